@@ -1,0 +1,366 @@
+//! The one pool that counts every byte, by kind.
+
+use std::fmt;
+use std::sync::{Arc, Weak};
+
+use datafusion::execution::memory_pool::{MemoryLimit, MemoryPool, MemoryReservation};
+use parking_lot::Mutex;
+use serde::Serialize;
+
+use super::buffer::Pages;
+use super::{Budget, MIB, show_bytes};
+use crate::error::{Error, Result};
+use crate::tuning::Fault;
+
+/// What a reservation is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Readers,
+    Query,
+    Shuffle,
+    Prefetch,
+    /// Buffers that wait to be used again.
+    Spare,
+    /// Batches that were delivered. They are the caller's, so they do not count against the limit.
+    Held,
+}
+
+const KINDS: usize = Kind::Held as usize + 1;
+
+/// Bytes in use now, and the most there have been.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Usage {
+    /// In use now.
+    pub current_bytes: usize,
+    /// The most in use at one time.
+    pub peak_bytes: usize,
+}
+
+impl Usage {
+    fn add(&mut self, bytes: usize) {
+        self.current_bytes += bytes;
+        self.peak_bytes = self.peak_bytes.max(self.current_bytes);
+    }
+}
+
+/// Where a loader's memory is.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct MemoryReport {
+    /// The limit and its division.
+    pub budget: Budget,
+    /// Everything that counts against the pool: all the kinds below but `held`.
+    pub total: Usage,
+    /// File metadata, pages and decoded rows.
+    pub readers: Usage,
+    /// Joins, aggregates, windows and sorts.
+    pub query: Usage,
+    /// The snapshot while it is in memory, the runs being written, and the windows being read.
+    pub shuffle: Usage,
+    /// Batches being made or waiting for the caller.
+    pub prefetch: Usage,
+    /// Buffers kept to be used again. They are freed when anything else needs the room.
+    pub spare: Usage,
+    /// Batches that the caller holds.
+    pub held: Usage,
+    /// Bytes in spill files.
+    pub spill: Usage,
+    /// Bytes written to spill files in all.
+    pub spilled_bytes: u64,
+}
+
+/// Something in memory that can move to disk when the pool runs short.
+pub(crate) trait Evictable: Send + Sync {
+    fn evict(&self) -> Result<()>;
+}
+
+#[derive(Default)]
+struct Counts {
+    kinds: [Usage; KINDS],
+    total: Usage,
+}
+
+impl Counts {
+    fn add(&mut self, kind: Kind, bytes: usize) {
+        self.kinds[kind as usize].add(bytes);
+        if kind != Kind::Held {
+            self.total.add(bytes);
+        }
+    }
+
+    fn subtract(&mut self, kind: Kind, bytes: usize) {
+        self.kinds[kind as usize].current_bytes -= bytes;
+        if kind != Kind::Held {
+            self.total.current_bytes -= bytes;
+        }
+    }
+}
+
+pub(crate) struct Pool {
+    budget: Budget,
+    counts: Mutex<Counts>,
+    /// `None` once the loader is closed, after which buffers go straight back to the system.
+    spare: Mutex<Option<Vec<Pages>>>,
+    evictable: Mutex<Vec<Weak<dyn Evictable>>>,
+    fault: Fault,
+}
+
+/// Spare buffers are searched one by one, so their number is bounded.
+const MAX_SPARE_BUFFERS: usize = 256;
+
+impl Pool {
+    pub fn new(limit_bytes: usize, fault: Fault) -> Arc<Self> {
+        Arc::new(Self {
+            budget: Budget::new(limit_bytes),
+            counts: Mutex::default(),
+            spare: Mutex::new(Some(Vec::new())),
+            evictable: Mutex::default(),
+            fault,
+        })
+    }
+
+    pub fn budget(&self) -> Budget {
+        self.budget
+    }
+
+    /// Reserves `bytes` until the result is dropped. `what` names them in the error: `a page of …`.
+    pub fn reserve(
+        self: &Arc<Self>,
+        kind: Kind,
+        bytes: usize,
+        what: impl fmt::Display,
+    ) -> Result<Reservation> {
+        let mut reservation = self.nothing(kind);
+        reservation.resize(bytes, what)?;
+        Ok(reservation)
+    }
+
+    /// An empty reservation, to be resized.
+    pub fn nothing(self: &Arc<Self>, kind: Kind) -> Reservation {
+        Reservation { pool: Arc::clone(self), kind, bytes: 0 }
+    }
+
+    /// Bytes that could be reserved without sending anything to disk.
+    pub fn free_bytes(&self) -> usize {
+        let counts = self.counts.lock();
+        let busy = counts.total.current_bytes - counts.kinds[Kind::Spare as usize].current_bytes;
+        self.budget.pool_bytes.saturating_sub(busy)
+    }
+
+    pub fn register_evictable(&self, item: Weak<dyn Evictable>) {
+        let mut evictable = self.evictable.lock();
+        if evictable.len() == evictable.capacity() {
+            evictable.retain(|item| item.strong_count() > 0);
+        }
+        evictable.push(item);
+    }
+
+    pub fn report(&self, spill: Usage, spilled_bytes: u64) -> MemoryReport {
+        let counts = self.counts.lock();
+        let [readers, query, shuffle, prefetch, spare, held] = counts.kinds;
+        MemoryReport {
+            budget: self.budget,
+            total: counts.total,
+            readers,
+            query,
+            shuffle,
+            prefetch,
+            spare,
+            held,
+            spill,
+            spilled_bytes,
+        }
+    }
+
+    /// Frees the spare buffers.
+    pub fn trim(&self) {
+        while self.free_a_spare() {}
+    }
+
+    /// Frees the spare buffers, and keeps none from now on.
+    pub fn close(&self) {
+        let spare = self.spare.lock().take().unwrap_or_default();
+        self.counts.lock().subtract(Kind::Spare, spare.iter().map(Pages::capacity).sum());
+    }
+
+    fn take(&self, kind: Kind, bytes: usize, own: usize, what: &dyn fmt::Display) -> Result<()> {
+        let injected = self.fault.strikes();
+        loop {
+            let used = {
+                let mut counts = self.counts.lock();
+                let used = counts.total.current_bytes;
+                if !injected && used.saturating_add(bytes) <= self.budget.pool_bytes {
+                    counts.add(kind, bytes);
+                    return Ok(());
+                }
+                used
+            };
+            let hopeless = injected || bytes > self.budget.pool_bytes;
+            if hopeless || !(self.free_a_spare() || self.evict_one()?) {
+                return Err(self.refusal(own.saturating_add(bytes), used.saturating_sub(own), what));
+            }
+        }
+    }
+
+    fn refusal(&self, bytes: usize, others: usize, what: &dyn fmt::Display) -> Error {
+        let would_do = Budget::limit_for(bytes.saturating_add(others));
+        Error::memory(format!(
+            "{what} needs {}, which does not fit in the memory limit of {} (its pool is {}, of which other work holds {})",
+            show_bytes(bytes as u64),
+            show_bytes(self.budget.limit_bytes as u64),
+            show_bytes(self.budget.pool_bytes as u64),
+            show_bytes(others as u64),
+        ))
+        .with_help(format!("raise the limit: --memory {}MiB would do", would_do / MIB))
+    }
+
+    fn free_a_spare(&self) -> bool {
+        let oldest = match self.spare.lock().as_mut() {
+            Some(spare) if !spare.is_empty() => spare.remove(0),
+            _ => return false,
+        };
+        let bytes = oldest.capacity();
+        drop(oldest);
+        self.counts.lock().subtract(Kind::Spare, bytes);
+        true
+    }
+
+    fn evict_one(&self) -> Result<bool> {
+        let Some(item) = self.evictable.lock().pop() else {
+            return Ok(false);
+        };
+        item.upgrade().map_or(Ok(()), |item| item.evict())?;
+        Ok(true)
+    }
+
+    /// The latest spare buffer that holds `bytes` without much waste, counted under `kind`.
+    pub(super) fn take_spare(
+        self: &Arc<Self>,
+        kind: Kind,
+        bytes: usize,
+    ) -> Option<(Pages, Reservation)> {
+        let mut spare = self.spare.lock();
+        let spare = spare.as_mut()?;
+        let suits = |pages: &Pages| (bytes..=bytes + bytes / 2).contains(&pages.capacity());
+        let pages = spare.remove(spare.iter().rposition(suits)?);
+        let mut reservation =
+            Reservation { pool: Arc::clone(self), kind: Kind::Spare, bytes: pages.capacity() };
+        reservation.change_kind(kind);
+        Some((pages, reservation))
+    }
+
+    /// Keeps `pages` for reuse if there is room. `reservation` is what counted them so far.
+    pub(super) fn keep_spare(&self, pages: Pages, reservation: &mut Reservation) {
+        let mut spare = self.spare.lock();
+        let Some(spare) = spare.as_mut() else { return };
+        let mut counts = self.counts.lock();
+        counts.subtract(reservation.kind, std::mem::take(&mut reservation.bytes));
+        if spare.len() == MAX_SPARE_BUFFERS {
+            counts.subtract(Kind::Spare, spare.remove(0).capacity());
+        }
+        let spare_bytes = counts.kinds[Kind::Spare as usize].current_bytes + pages.capacity();
+        if counts.total.current_bytes + pages.capacity() <= self.budget.pool_bytes
+            && spare_bytes <= (self.budget.pool_bytes / 2).min(512 * MIB)
+        {
+            counts.add(Kind::Spare, pages.capacity());
+            spare.push(pages);
+        }
+    }
+}
+
+/// Bytes counted in the pool, and given back on drop.
+pub(crate) struct Reservation {
+    pool: Arc<Pool>,
+    kind: Kind,
+    bytes: usize,
+}
+
+impl Reservation {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn resize(&mut self, bytes: usize, what: impl fmt::Display) -> Result<()> {
+        if bytes > self.bytes {
+            self.pool.take(self.kind, bytes - self.bytes, self.bytes, &what)?;
+        } else {
+            self.pool.counts.lock().subtract(self.kind, self.bytes - bytes);
+        }
+        self.bytes = bytes;
+        Ok(())
+    }
+
+    pub fn grow(&mut self, bytes: usize, what: impl fmt::Display) -> Result<()> {
+        self.resize(self.bytes.saturating_add(bytes), what)
+    }
+
+    /// Grows to `bytes` if it is smaller.
+    pub fn cover(&mut self, bytes: usize, what: impl fmt::Display) -> Result<()> {
+        if bytes > self.bytes { self.resize(bytes, what) } else { Ok(()) }
+    }
+
+    pub fn change_kind(&mut self, kind: Kind) {
+        let mut counts = self.pool.counts.lock();
+        counts.subtract(self.kind, self.bytes);
+        counts.add(kind, self.bytes);
+        self.kind = kind;
+    }
+
+    pub(super) fn pool(&self) -> &Arc<Pool> {
+        &self.pool
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        if self.bytes > 0 {
+            self.pool.counts.lock().subtract(self.kind, self.bytes);
+        }
+    }
+}
+
+impl fmt::Debug for Reservation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes for {:?}", self.bytes, self.kind)
+    }
+}
+
+/// DataFusion's own operators draw on the same counts, as part of the query.
+impl MemoryPool for Pool {
+    fn name(&self) -> &str {
+        "sql-loader"
+    }
+
+    fn grow(&self, _: &MemoryReservation, additional: usize) {
+        self.counts.lock().add(Kind::Query, additional);
+    }
+
+    fn shrink(&self, _: &MemoryReservation, shrink: usize) {
+        self.counts.lock().subtract(Kind::Query, shrink);
+    }
+
+    fn try_grow(&self, held: &MemoryReservation, more: usize) -> datafusion::error::Result<()> {
+        Ok(self.take(Kind::Query, more, held.size(), &held.consumer().name())?)
+    }
+
+    fn reserved(&self) -> usize {
+        self.counts.lock().total.current_bytes
+    }
+
+    fn memory_limit(&self) -> MemoryLimit {
+        MemoryLimit::Finite(self.budget.pool_bytes)
+    }
+}
+
+impl fmt::Display for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "a pool of {}", show_bytes(self.budget.pool_bytes as u64))
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,127 @@
+//! Watching and stopping a loader from another thread.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+
+use crate::error::printable;
+
+/// A handle on a loader's progress and warnings, which can also stop it.
+///
+/// Give one to [`Builder::monitor`](crate::Builder::monitor) to watch the files being inspected,
+/// before there is a loader to ask.
+#[derive(Clone, Debug, Default)]
+pub struct Monitor(Arc<Shared>);
+
+#[derive(Debug, Default)]
+struct Shared {
+    stopped: AtomicBool,
+    rows: AtomicU64,
+    stages: Mutex<Stages>,
+    warnings: Mutex<Warnings>,
+}
+
+#[derive(Debug, Default)]
+struct Stages {
+    current: Option<(&'static str, Instant)>,
+    seconds: BTreeMap<&'static str, f64>,
+}
+
+#[derive(Debug, Default)]
+struct Warnings {
+    all: Vec<String>,
+    taken: usize,
+}
+
+/// What a loader is doing now.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Progress {
+    /// A few words for a person, such as `shuffling`. Empty when the loader is idle.
+    pub stage: &'static str,
+    /// Rows that the stage has handled.
+    pub rows: u64,
+    /// Seconds since the stage began.
+    pub seconds: f64,
+}
+
+impl Monitor {
+    /// What the loader is doing now.
+    pub fn progress(&self) -> Progress {
+        let current = self.0.stages.lock().current;
+        current.map_or_else(Progress::default, |(stage, since)| Progress {
+            stage,
+            rows: self.0.rows.load(Ordering::Relaxed),
+            seconds: since.elapsed().as_secs_f64(),
+        })
+    }
+
+    /// The warnings since the last call. Each is also logged through `tracing`.
+    pub fn take_warnings(&self) -> Vec<String> {
+        let mut warnings = self.0.warnings.lock();
+        let first = warnings.taken;
+        warnings.taken = warnings.all.len();
+        warnings.all[first..].to_vec()
+    }
+
+    /// Makes the loader's work, now and later, end with [`ErrorKind::Closed`](crate::ErrorKind).
+    pub fn stop(&self) {
+        self.0.stopped.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.0.stopped.load(Ordering::Relaxed)
+    }
+
+    /// Warns once: the same words again are dropped.
+    pub(crate) fn warn(&self, warning: impl std::fmt::Display) {
+        let warning = printable(&warning.to_string());
+        let mut warnings = self.0.warnings.lock();
+        if !warnings.all.contains(&warning) {
+            tracing::warn!("{warning}");
+            warnings.all.push(warning);
+        }
+    }
+
+    pub(crate) fn add_rows(&self, rows: usize) {
+        self.0.rows.fetch_add(rows as u64, Ordering::Relaxed);
+    }
+
+    /// Shows `stage`, and counts time under it, until the result is dropped.
+    pub(crate) fn enter(&self, stage: &'static str) -> Stage {
+        tracing::debug!(stage);
+        Stage { monitor: self.clone(), outer: self.switch(Some(stage)) }
+    }
+
+    pub(crate) fn seconds_by_stage(&self) -> BTreeMap<&'static str, f64> {
+        let stages = self.0.stages.lock();
+        let mut seconds = stages.seconds.clone();
+        if let Some((stage, since)) = stages.current {
+            *seconds.entry(stage).or_default() += since.elapsed().as_secs_f64();
+        }
+        seconds
+    }
+
+    fn switch(&self, stage: Option<&'static str>) -> Option<&'static str> {
+        let mut stages = self.0.stages.lock();
+        self.0.rows.store(0, Ordering::Relaxed);
+        let next = stage.map(|stage| (stage, Instant::now()));
+        let (ended, since) = std::mem::replace(&mut stages.current, next)?;
+        *stages.seconds.entry(ended).or_default() += since.elapsed().as_secs_f64();
+        Some(ended)
+    }
+}
+
+pub(crate) struct Stage {
+    monitor: Monitor,
+    outer: Option<&'static str>,
+}
+
+impl Drop for Stage {
+    fn drop(&mut self) {
+        self.monitor.switch(self.outer);
+    }
+}

@@ -1,0 +1,86 @@
+//! Paths, formats and schemas: files as tables that are read in fixed pieces.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use arrow::datatypes::SchemaRef;
+use datafusion::physical_expr::PhysicalExpr;
+
+use crate::error::{Error, Result};
+use crate::value::Value;
+use crate::work::{Batches, Work};
+
+/// A table as a spec names it: a quoted path, or a call such as `read_csv(path, header => false)`.
+#[derive(Clone, Debug)]
+pub(crate) struct Request {
+    /// One of [`FUNCTIONS`], or `None` for a bare path.
+    pub function: Option<String>,
+    /// Files, folders, globs or URLs.
+    pub paths: Vec<String>,
+    /// The named arguments, with names in lower case.
+    pub options: BTreeMap<String, Value>,
+    /// Where a relative path starts.
+    pub base: PathBuf,
+}
+
+/// The table functions that read files.
+pub(crate) const FUNCTIONS: &[&str] = &["read_parquet", "read_csv", "read_json", "read_files"];
+
+/// Finds the files and works out their schema.
+pub(crate) fn open(request: &Request, work: &Work) -> Result<Arc<dyn Table>> {
+    let _ = (request, work);
+    Err(Error::internal("no readers"))
+}
+
+pub(crate) trait Table: Debug + Send + Sync {
+    fn schema(&self) -> SchemaRef;
+
+    /// The files as they were when listed, in the order they are read.
+    fn files(&self) -> Vec<FileStamp>;
+
+    /// Lines for `describe`: the format, and whatever was detected.
+    fn notes(&self) -> Vec<String>;
+
+    /// Plans a read of `columns`, which may be none. Rows that cannot pass `filter`, which is over
+    /// the whole schema, may be left out; the query applies it again.
+    fn scan(
+        &self,
+        columns: &[usize],
+        filter: Option<Arc<dyn PhysicalExpr>>,
+        cut: Cut,
+    ) -> Result<Arc<dyn Scan>>;
+}
+
+/// How a scan is divided into pieces. It depends on the files and the filter alone.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Cut {
+    /// Pieces that are cheap to read: about this many stored bytes, never less than a row group.
+    Whole { stored_bytes: usize },
+    /// Pieces of about this many decoded bytes, even inside a row group, for the streaming shuffle.
+    Slices { decoded_bytes: usize },
+}
+
+pub(crate) trait Scan: Debug + Send + Sync {
+    /// One after another, the pieces give the rows in source order.
+    fn pieces(&self) -> usize;
+
+    /// A rough size of the decoded rows, to choose the small side of a join.
+    fn estimated_bytes(&self) -> u64;
+
+    /// Reads one piece. It may be read again, and from any thread.
+    fn open(&self, piece: usize, work: &Work) -> Result<Batches>;
+}
+
+/// What tells whether a file has changed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct FileStamp {
+    /// The absolute path or the URL, with no secrets.
+    pub location: String,
+    /// The path below the folder that the spec names, which stays the same when the data is moved.
+    pub name: String,
+    pub bytes: u64,
+    /// Times of change, or an ETag.
+    pub version: String,
+}

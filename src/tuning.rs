@@ -1,0 +1,88 @@
+//! The fixed sizes of work, which tests shrink, and the faults that tests inject.
+//!
+//! The order of rows follows from these sizes and the data, never from `memory` or `threads`.
+//! Changing a default changes every shuffle, so it takes a new version of the stored formats.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::error::{Error, Result};
+use crate::memory::{KIB, MIB};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Tuning {
+    /// A run that is permuted in memory, and a window of an epoch.
+    pub run_bytes: usize,
+    /// The unit that is checksummed, read, and dealt to windows.
+    pub block_bytes: usize,
+    /// The rows that a join, aggregate or window holds at once.
+    pub part_bytes: usize,
+    /// The stored bytes that one thread reads in a row.
+    pub piece_bytes: usize,
+    /// Stored rows stay in memory only up to this.
+    pub resident_bytes: usize,
+    pub fail_reservation: u64,
+    pub fail_spill_write: u64,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self {
+            run_bytes: 16 * MIB,
+            block_bytes: 32 * KIB,
+            part_bytes: 12 * MIB,
+            piece_bytes: 32 * MIB,
+            resident_bytes: usize::MAX,
+            fail_reservation: 0,
+            fail_spill_write: 0,
+        }
+    }
+}
+
+impl Tuning {
+    /// Parses `name=number,…`.
+    pub fn parse(text: &str) -> Result<Self> {
+        let mut tuning = Self::default();
+        for pair in text.split(',') {
+            let wrong = || Error::setting(format!("tuning cannot take \"{pair}\""));
+            let (name, value) = pair.split_once('=').ok_or_else(wrong)?;
+            let value: u32 = value.parse().map_err(|_| wrong())?;
+            let size = (value as usize).clamp(1, 256 * MIB);
+            match name {
+                "run_bytes" => tuning.run_bytes = size,
+                "block_bytes" => tuning.block_bytes = size,
+                "part_bytes" => tuning.part_bytes = size,
+                "piece_bytes" => tuning.piece_bytes = size,
+                "resident_bytes" => tuning.resident_bytes = value as usize,
+                "fail_reservation" => tuning.fail_reservation = value.into(),
+                "fail_spill_write" => tuning.fail_spill_write = value.into(),
+                _ => return Err(wrong()),
+            }
+        }
+        Ok(tuning)
+    }
+
+    /// The sizes that decide the order of rows.
+    pub fn order_key(&self) -> [usize; 4] {
+        [self.run_bytes, self.block_bytes, self.part_bytes, self.piece_bytes]
+    }
+}
+
+/// Strikes on the nth call, counted from 1, or never for 0.
+pub(crate) struct Fault {
+    nth: u64,
+    calls: AtomicU64,
+}
+
+impl Fault {
+    pub fn on_call(nth: u64) -> Self {
+        Self { nth, calls: AtomicU64::new(0) }
+    }
+
+    pub fn strikes(&self) -> bool {
+        let strikes = self.nth != 0 && self.calls.fetch_add(1, Ordering::Relaxed) + 1 == self.nth;
+        if strikes {
+            tracing::debug!(self.nth, "injected a fault");
+        }
+        strikes
+    }
+}
