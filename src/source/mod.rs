@@ -1,4 +1,27 @@
 //! Paths, formats and schemas: files as tables that are read in fixed pieces.
+//!
+//! `list` finds the files. A format's folder works out their schemas and reads one part of one file.
+//! `table` makes one table of them: it gathers parts into pieces, and gives every batch the table's
+//! types and a bounded size.
+
+mod blobs;
+mod cells;
+mod chunk;
+mod conform;
+mod csv;
+mod file;
+mod format;
+mod hive;
+mod ipc;
+mod json;
+mod lines;
+mod list;
+mod npy;
+mod options;
+mod parquet;
+mod schema;
+mod table;
+mod text;
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -8,7 +31,7 @@ use std::sync::Arc;
 use arrow::datatypes::SchemaRef;
 use datafusion::physical_expr::PhysicalExpr;
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::value::Value;
 use crate::work::{Batches, Work};
 
@@ -26,12 +49,13 @@ pub(crate) struct Request {
 }
 
 /// The table functions that read files.
-pub(crate) const FUNCTIONS: &[&str] = &["read_parquet", "read_csv", "read_json", "read_files"];
+pub(crate) const FUNCTIONS: &[&str] =
+    &["read_parquet", "read_csv", "read_json", "read_text", "read_arrow", "read_npy", "read_files"];
 
 /// Finds the files and works out their schema.
 pub(crate) fn open(request: &Request, work: &Work) -> Result<Arc<dyn Table>> {
-    let _ = (request, work);
-    Err(Error::internal("no readers"))
+    let _stage = work.monitor.enter("inspecting files");
+    Ok(Arc::new(table::FileTable::open(request, work)?))
 }
 
 pub(crate) trait Table: Debug + Send + Sync {

@@ -1,0 +1,266 @@
+//! Values written as text: what type they show, and the arrays that they fill.
+
+mod evidence;
+mod moment;
+mod number;
+
+use std::sync::Arc;
+
+use arrow::array::{
+    ArrayRef, BooleanArray, BooleanBufferBuilder, Decimal128Array, Float32Array, Float64Array,
+    Int64Array, NullBufferBuilder, StringArray, UInt64Array,
+};
+use arrow::buffer::OffsetBuffer;
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, TimeUnit};
+
+pub(super) use self::evidence::{Context, Doubt, Evidence};
+use self::moment::{DAY_NANOSECONDS, Moment, time_of_day};
+pub(super) use self::number::Mark;
+use self::number::{Number, small_int};
+use crate::error::{Error, Result};
+
+/// How a column spells its numbers and dates.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Style {
+    pub mark: Mark,
+    /// `None` takes only dates that leave no doubt.
+    pub day_first: Option<bool>,
+    pub date_format: Option<Arc<str>>,
+}
+
+/// The words for "no value" in a column that is not text.
+pub(super) fn is_missing(value: &[u8]) -> bool {
+    const WORDS: [&str; 10] = ["na", "n/a", "null", "none", "nan", "#n/a", "<na>", "\\n", "?", "-"];
+    value.len() <= 4 && WORDS.iter().any(|word| word.as_bytes().eq_ignore_ascii_case(value))
+}
+
+fn boolean(value: &[u8]) -> Option<bool> {
+    let is_among =
+        |words: [&str; 4]| words.iter().any(|it| it.as_bytes().eq_ignore_ascii_case(value));
+    match () {
+        _ if value.len() > 5 => None,
+        _ if is_among(["true", "yes", "t", "y"]) => Some(true),
+        _ => is_among(["false", "no", "f", "n"]).then_some(false),
+    }
+}
+
+/// Builds an array from texts.
+pub(super) struct Cells {
+    data_type: DataType,
+    style: Style,
+    values: Values,
+    nulls: NullBufferBuilder,
+}
+
+enum Values {
+    Boolean(BooleanBufferBuilder),
+    /// With the least and the most that the type holds.
+    Int(Vec<i64>, i64, i64),
+    UInt64(Vec<u64>),
+    Float32(Vec<f32>),
+    Float64(Vec<f64>),
+    Decimal(Vec<i128>, u8, i8),
+    /// With the nanoseconds in a unit.
+    Moment(Vec<i64>, i128),
+    Text(Vec<i32>, Vec<u8>),
+}
+
+impl Cells {
+    pub fn new(data_type: &DataType, style: Style) -> Result<Self> {
+        let int = |least: i64, most: i64| Values::Int(Vec::new(), least, most);
+        let values = match data_type {
+            DataType::Boolean => Values::Boolean(BooleanBufferBuilder::new(0)),
+            DataType::Int8 => int(i8::MIN.into(), i8::MAX.into()),
+            DataType::Int16 => int(i16::MIN.into(), i16::MAX.into()),
+            DataType::Int32 => int(i32::MIN.into(), i32::MAX.into()),
+            DataType::Int64 => int(i64::MIN, i64::MAX),
+            DataType::UInt8 => int(0, u8::MAX.into()),
+            DataType::UInt16 => int(0, u16::MAX.into()),
+            DataType::UInt32 => int(0, u32::MAX.into()),
+            DataType::UInt64 => Values::UInt64(Vec::new()),
+            DataType::Float32 => Values::Float32(Vec::new()),
+            DataType::Float64 => Values::Float64(Vec::new()),
+            DataType::Decimal128(precision, scale) => {
+                Values::Decimal(Vec::new(), *precision, *scale)
+            }
+            DataType::Date32 => Values::Moment(Vec::new(), DAY_NANOSECONDS),
+            DataType::Timestamp(unit, _) | DataType::Time64(unit) => {
+                Values::Moment(Vec::new(), if *unit == TimeUnit::Nanosecond { 1 } else { 1000 })
+            }
+            DataType::Utf8 => Values::Text(vec![0], Vec::new()),
+            other => {
+                return Err(Error::spec(format!("a field of text cannot be read as {other}"))
+                    .with_help("read it as TEXT, and take it apart with string_to_array"));
+            }
+        };
+        Ok(Self { data_type: data_type.clone(), style, values, nulls: NullBufferBuilder::new(0) })
+    }
+
+    pub fn data_type(&self) -> &DataType {
+        &self.data_type
+    }
+
+    pub fn is_text(&self) -> bool {
+        matches!(self.values, Values::Text(..))
+    }
+
+    pub fn len(&self) -> usize {
+        self.nulls.len()
+    }
+
+    pub fn push_null(&mut self) {
+        self.nulls.append_null();
+        match &mut self.values {
+            Values::Boolean(values) => values.append(false),
+            Values::Int(values, ..) | Values::Moment(values, _) => values.push(0),
+            Values::UInt64(values) => values.push(0),
+            Values::Float32(values) => values.push(0.0),
+            Values::Float64(values) => values.push(0.0),
+            Values::Decimal(values, ..) => values.push(0),
+            Values::Text(offsets, bytes) => offsets.push(bytes.len() as i32),
+        }
+    }
+
+    /// Gives false, and adds nothing, if the type does not hold the value exactly.
+    #[inline]
+    pub fn push(&mut self, value: &[u8]) -> bool {
+        let pushed = match &mut self.values {
+            Values::Int(values, least, most) => small_int(value)
+                .filter(|it| (*least..=*most).contains(it))
+                .map(|it| values.push(it)),
+            Values::Float64(values) => {
+                plain_float(value, self.style.mark).map(|it| values.push(it))
+            }
+            Values::Float32(values) => {
+                plain_float(value, self.style.mark).map(|it| values.push(it))
+            }
+            Values::Text(offsets, bytes) => {
+                let end = i32::try_from(bytes.len() + value.len()).ok();
+                let Some(end) = end.filter(|_| value.is_ascii() || str::from_utf8(value).is_ok())
+                else {
+                    return false;
+                };
+                bytes.extend_from_slice(value);
+                offsets.push(end);
+                Some(())
+            }
+            _ => None,
+        };
+        if pushed.or_else(|| self.push_unusual(value.trim_ascii())).is_some() {
+            self.nulls.append_non_null();
+        } else if value.trim_ascii().is_empty() || is_missing(value.trim_ascii()) {
+            self.push_null();
+        } else {
+            return false;
+        }
+        true
+    }
+
+    /// Adds a float that is not a number, where the text `NaN` would add a null.
+    pub fn push_nan(&mut self) -> bool {
+        match &mut self.values {
+            Values::Float32(values) => values.push(f32::NAN),
+            Values::Float64(values) => values.push(f64::NAN),
+            _ => return self.push(b"NaN"),
+        }
+        self.nulls.append_non_null();
+        true
+    }
+
+    fn push_unusual(&mut self, value: &[u8]) -> Option<()> {
+        let number = || Number::parse(value, self.style.mark);
+        match &mut self.values {
+            Values::Boolean(values) => values.append(match value {
+                b"0" | b"1" => value == b"1",
+                _ => boolean(value)?,
+            }),
+            Values::Int(values, least, most) => {
+                let value = number()?.to_scaled(0)?.try_into().ok();
+                values.push(value.filter(|it| (*least..=*most).contains(it))?);
+            }
+            Values::UInt64(values) => values.push(number()?.to_scaled(0)?.try_into().ok()?),
+            Values::Float64(values) => values.push(number()?.to_float()?),
+            Values::Float32(values) => {
+                let number = number()?;
+                let (wide, narrow) = (number.to_float()?, number.as_str().parse::<f32>().ok()?);
+                values.push((narrow.is_finite() == wide.is_finite()).then_some(narrow)?);
+            }
+            Values::Decimal(values, precision, scale) => {
+                let value = number()?.to_scaled(*scale)?;
+                values.push((value.abs() < 10i128.pow((*precision).into())).then_some(value)?);
+            }
+            Values::Moment(values, unit) => {
+                let nanoseconds = match self.data_type {
+                    DataType::Time64(_) => time_of_day(value)?.into(),
+                    _ => self.style.since_1970(value)?,
+                };
+                values.push(
+                    (nanoseconds % *unit == 0).then_some(nanoseconds / *unit)?.try_into().ok()?,
+                );
+            }
+            Values::Text(..) => return None,
+        }
+        Some(())
+    }
+
+    /// Takes the values so far, and starts again with room for as many.
+    pub fn finish(&mut self) -> Result<ArrayRef> {
+        let nulls = self.nulls.finish();
+        let array: ArrayRef = match &mut self.values {
+            Values::Boolean(values) => Arc::new(BooleanArray::new(values.finish(), nulls)),
+            Values::Int(values, ..) | Values::Moment(values, _) => {
+                Arc::new(Int64Array::new(take_fitted(values).into(), nulls))
+            }
+            Values::UInt64(values) => Arc::new(UInt64Array::new(take_fitted(values).into(), nulls)),
+            Values::Float32(values) => {
+                Arc::new(Float32Array::new(take_fitted(values).into(), nulls))
+            }
+            Values::Float64(values) => {
+                Arc::new(Float64Array::new(take_fitted(values).into(), nulls))
+            }
+            Values::Decimal(values, ..) => {
+                let array = Decimal128Array::new(take_fitted(values).into(), nulls);
+                Arc::new(array.with_data_type(self.data_type.clone()))
+            }
+            Values::Text(offsets, bytes) => {
+                let ends = OffsetBuffer::new(take_fitted(offsets).into());
+                offsets.push(0);
+                Arc::new(StringArray::try_new(ends, take_fitted(bytes).into(), nulls)?)
+            }
+        };
+        Ok(if *array.data_type() == self.data_type {
+            array
+        } else {
+            cast(&array, &self.data_type)?
+        })
+    }
+}
+
+impl Style {
+    fn since_1970(&self, value: &[u8]) -> Option<i128> {
+        let by_format = self.date_format.as_ref().and_then(|it| Moment::parse_as(value, it));
+        let moment = by_format.or_else(|| Moment::parse(value))?;
+        let days = match self.day_first {
+            Some(true) => moment.day_first,
+            Some(false) => moment.month_first,
+            None => moment
+                .day_first
+                .filter(|_| moment.day_first == moment.month_first && !moment.has_short_year),
+        };
+        Some(i128::from(days?) * DAY_NANOSECONDS + i128::from(moment.nanoseconds.unwrap_or(0)))
+    }
+}
+
+#[inline]
+fn plain_float<F: std::str::FromStr + Into<f64> + Copy>(value: &[u8], mark: Mark) -> Option<F> {
+    let text = str::from_utf8(value).ok().filter(|_| mark != Mark::Comma)?;
+    text.parse().ok().filter(|value: &F| (*value).into().is_finite())
+}
+
+pub(super) fn take_fitted<T>(values: &mut Vec<T>) -> Vec<T> {
+    let room = (values.len() + values.len() / 8).min(crate::work::CHUNK_BYTES / size_of::<T>());
+    let mut taken = std::mem::replace(values, Vec::with_capacity(room));
+    taken.shrink_to_fit();
+    taken
+}

@@ -1,0 +1,95 @@
+//! Plain text, with a row for each line.
+
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, Fields, Schema};
+
+use super::cells::{Cells, Style};
+use super::file::{Files, SourceFile};
+use super::format::{Format, Part, Wanted};
+use super::options::Options;
+use super::table::until_error;
+use super::text::{self, Charset, Coding, Input, Overrides, Sample};
+use super::{Cut, chunk};
+use crate::error::Result;
+use crate::work::{Batches, CHUNK_BYTES, CHUNK_ROWS, Work};
+
+pub(super) const OPTIONS: &[&str] = &["encoding", "compression"];
+
+pub(super) struct Lines {
+    /// The coding of each file, and the byte that ends its lines.
+    files: Vec<(Coding, u8)>,
+    notes: Vec<String>,
+}
+
+impl Lines {
+    pub fn open(files: &Files, options: Options, work: &Work) -> Result<Self> {
+        let overrides = Overrides::new(options)?;
+        let found = work.each(files.len(), |index, work| {
+            let sample = Sample::take(&files[index], overrides, work)?;
+            let (mut coding, mut charset) = (sample.0.coding, Charset::default());
+            charset.see(sample.lines(), sample.0.position());
+            if overrides.encoding.is_none() && charset.is_legacy(&sample.0.handle, coding)? {
+                coding.encoding = encoding_rs::WINDOWS_1252;
+            }
+            let has = |byte| sample.bytes().contains(&byte);
+            Ok((coding, if has(b'\r') && !has(b'\n') { b'\r' } else { b'\n' }))
+        })?;
+        let notes = found.iter().map(|(coding, _)| format!("text by line, {}", coding.describe()));
+        Ok(Self { notes: text::tally(notes.zip(files.iter().map(|file| &**file))), files: found })
+    }
+}
+
+impl Format for Lines {
+    fn fields(&self) -> Fields {
+        vec![Field::new("text", DataType::Utf8, true)].into()
+    }
+
+    fn notes(&self) -> Vec<String> {
+        self.notes.clone()
+    }
+
+    fn parts(&self, index: usize, file: &SourceFile, cut: Cut) -> Vec<Part> {
+        let (coding, end) = self.files[index];
+        let whole = Part::whole(index, file, coding.text_bytes(file.bytes));
+        match coding.can_seek() && end == b'\n' {
+            true => Part { range: 0..file.bytes, ..whole }.divide(cut),
+            false => vec![whole],
+        }
+    }
+
+    fn read(
+        &self,
+        part: &Part,
+        file: &Arc<SourceFile>,
+        _: &Wanted,
+        work: &Work,
+    ) -> Result<Batches> {
+        let ((coding, line_end), end) = (self.files[part.file], part.range.end);
+        let mut input = Input::open_at_line(&file.open(work)?, coding, part.range.clone(), false)?;
+        let mut cells = Cells::new(&DataType::Utf8, Style::default())?;
+        let schema = Arc::new(Schema::new(self.fields()));
+        Ok(Box::new(until_error(move || {
+            let full = end.min(input.position() + CHUNK_BYTES as u64);
+            while input.position() < full
+                && cells.len() < CHUNK_ROWS
+                && let Some(len) = input.next_line(line_end)?
+            {
+                let line = &input.bytes()[..len];
+                let line = line.strip_suffix(b"\n").unwrap_or(line);
+                if !cells.push(line.strip_suffix(b"\r").unwrap_or(line)) {
+                    return Err(input.error(input.position(), "the text is not UTF-8").with_help(
+                        "mend the line, or name the encoding, as in read_text(…, encoding => 'windows-1252')",
+                    ));
+                }
+                input.consume(len);
+            }
+            match cells.len() {
+                0 => Ok(None),
+                rows => {
+                    Ok(Some(chunk::with_rows(Arc::clone(&schema), vec![cells.finish()?], rows)?))
+                }
+            }
+        })))
+    }
+}

@@ -1,0 +1,111 @@
+//! From the paths of a spec to the files that they name.
+
+mod local;
+mod pattern;
+
+use std::sync::Arc;
+
+use super::Request;
+use super::file::{Root, SourceFile};
+use crate::error::{Error, Result};
+use crate::memory::{Kind, Reservation};
+use crate::work::Work;
+
+/// What a listed file takes beside its name, here and in the parts of a scan.
+const FILE_BYTES: usize = 256;
+
+pub(super) struct Listed {
+    pub file: Arc<SourceFile>,
+    /// A path or a glob names it, so it is read whatever its extension.
+    pub named: bool,
+}
+
+struct Entry {
+    name: Box<str>,
+    bytes: u64,
+    version: Box<str>,
+    named: bool,
+}
+
+/// Collects the files of one path.
+struct Finder<'a> {
+    work: &'a Work,
+    loose_files: bool,
+    reservation: &'a mut Reservation,
+    entries: Vec<Entry>,
+    /// The kind of table whose log lies among the files.
+    log: Option<&'static str>,
+}
+
+impl Finder<'_> {
+    fn add(&mut self, entry: Entry) -> Result<()> {
+        self.work.monitor.add_rows(1);
+        self.reservation.grow(FILE_BYTES + entry.name.len(), "the list of files")?;
+        self.entries.push(entry);
+        Ok(())
+    }
+
+    /// Looks for the signs of a table format in a path, taken or not.
+    fn notice(&mut self, name: &str) {
+        let has = |folder: &str| name.split('/').any(|level| level == folder);
+        if has("_delta_log") {
+            self.log = Some("Delta");
+        } else if has(".hoodie") {
+            self.log = Some("Hudi");
+        } else if has("metadata") && name.ends_with(".metadata.json") {
+            self.log = Some("Iceberg");
+        }
+    }
+}
+
+/// The files of each path in turn, sorted by name within it, and the memory that they take.
+pub(super) fn list(
+    request: &Request,
+    loose_files: bool,
+    work: &Work,
+) -> Result<(Vec<Listed>, Reservation)> {
+    if request.paths.is_empty() || request.paths.iter().any(String::is_empty) {
+        return Err(Error::spec("a table needs a path, and this one is empty"));
+    }
+    let mut reservation = work.pool.nothing(Kind::Readers);
+    let mut found = Vec::new();
+    for path in &request.paths {
+        let reservation = &mut reservation;
+        let mut finder = Finder { work, loose_files, reservation, entries: Vec::new(), log: None };
+        let root = local::find(path, &request.base, &mut finder)?;
+        let Finder { mut entries, log, .. } = finder;
+        if let Some(log) = log.filter(|_| !loose_files) {
+            entries.retain(|entry| log != "Iceberg" || !entry.name.starts_with("metadata/"));
+            work.monitor.warn(format_args!(
+                "'{path}' belongs to a table in {log} format, whose log is not read: its files are \
+                 taken as they lie, so rows that were deleted or rewritten may come back or come twice"
+            ));
+        }
+        if entries.is_empty() {
+            return Err(Error::spec(format!("'{path}' holds no files"))
+                .with_help("names that start with . or _ are passed over"));
+        }
+        entries.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        found.push((root, entries));
+    }
+
+    let shared = shared_folder(found.iter().map(|(root, _)| root.location.as_str()));
+    let mut listed = Vec::new();
+    for (mut root, entries) in found {
+        root.branch = root.location[shared..].to_owned();
+        let root: Arc<Root> = Arc::new(root);
+        listed.extend(entries.into_iter().map(|Entry { name, bytes, version, named }| Listed {
+            file: Arc::new(SourceFile { root: Arc::clone(&root), name, bytes, version }),
+            named,
+        }));
+    }
+    Ok((listed, reservation))
+}
+
+/// The length of the longest folder that all of `folders` start with.
+fn shared_folder<'a>(mut folders: impl Iterator<Item = &'a str>) -> usize {
+    let first = folders.next().unwrap_or("").as_bytes();
+    let alike = |other: &str| first.iter().zip(other.bytes()).take_while(|(a, b)| *a == b).count();
+    let alike = folders.map(alike).min().unwrap_or(first.len());
+    memchr::memrchr(b'/', &first[..alike]).map_or(0, |slash| slash + 1)
+}

@@ -1,0 +1,280 @@
+//! Parquet, page by page.
+//!
+//! The parquet crate decompresses and decodes. This module feeds it: it reserves each page from its
+//! header, measures rows before they are decoded, and reads a very wide row group in bands of
+//! columns, of which those that do not fit wait on disk.
+
+mod band;
+mod footer;
+mod leaf;
+mod pages;
+mod prune;
+mod runs;
+mod spool;
+mod thrift;
+mod weigh;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{Fields, Schema, SchemaRef, TimeUnit};
+use parking_lot::Mutex;
+use parquet::basic::Type as Physical;
+use parquet::file::metadata::ColumnChunkMetaData;
+
+use self::band::{Band, Group};
+use self::footer::{Footer, Layouts, value_bytes};
+use self::leaf::{Leaf, Mark};
+use self::pages::Pages;
+use super::file::{Files, SourceFile};
+use super::format::{Format, Part, Wanted};
+use super::options::Options;
+use super::schema::{self, Clash};
+use super::table::until_error;
+use super::{Cut, chunk};
+use crate::error::{Error, Result};
+use crate::memory::{KIB, Kind, MIB, Reservation};
+use crate::work::{Batches, CHUNK_BYTES, CHUNK_ROWS, Work};
+
+pub(super) const OPTIONS: &[&str] = &["int96"];
+
+/// The pages and dictionaries of a band of columns are likely to fit in this.
+const BAND_BYTES: u64 = 16 * MIB as u64;
+/// What the decoder of a leaf column holds, beside pages.
+const DECODER_BYTES: u64 = 8 * KIB as u64;
+const MIN_BAND_BATCH_BYTES: u64 = 128 * KIB as u64;
+
+pub(super) struct Parquet {
+    footers: Vec<Footer>,
+    fields: Fields,
+    int96: TimeUnit,
+    has_int96: bool,
+    marks: Mutex<Marks>,
+}
+
+/// The pages found so far by reads that start inside a row group, by file, group and leaf.
+struct Marks {
+    by_chunk: HashMap<[usize; 3], Vec<Mark>>,
+    reservation: Reservation,
+}
+
+impl Parquet {
+    pub fn open(files: &Files, options: Options, work: &Work) -> Result<Self> {
+        let units = [("us", TimeUnit::Microsecond), ("ns", TimeUnit::Nanosecond)];
+        let int96 = options.choice("int96", &units)?.unwrap_or(TimeUnit::Microsecond);
+        let layouts = Layouts::default();
+        let footers = work.each(files.len(), |index, work| {
+            Footer::read(&*files[index].open(work)?, &layouts, int96)
+        })?;
+        let layouts: Vec<_> = layouts.0.into_inner().into_values().flatten().collect();
+        let fields =
+            schema::merge(layouts.iter().map(|it| (&it.fields, &*it.example)), Clash::Refuse)?;
+        let mut leaves = layouts.iter().flat_map(|layout| layout.descriptor.columns());
+        let has_int96 = leaves.any(|leaf| leaf.physical_type() == Physical::INT96);
+        let marks =
+            Marks { by_chunk: HashMap::new(), reservation: work.pool.nothing(Kind::Readers) };
+        Ok(Self { footers, fields, int96, has_int96, marks: Mutex::new(marks) })
+    }
+
+    fn seek(&self, leaf: &mut Leaf, chunk: [usize; 3], row: u64, work: &Work) -> Result<()> {
+        const ENTRY_BYTES: usize = 96;
+        let mut known = self.marks.lock().by_chunk.get(&chunk).cloned().unwrap_or_default();
+        let before = known.len();
+        leaf.seek(row, &mut known)?;
+        let added = size_of_val(&known[before..]) + if before == 0 { ENTRY_BYTES } else { 0 };
+        let mut marks = self.marks.lock();
+        if marks.reservation.bytes() + added > work.pool.budget().pool_bytes / 16 {
+            marks.by_chunk = HashMap::new();
+            marks.reservation.resize(0, "")?;
+        } else if added > 0 {
+            marks.reservation.grow(added, "the places of Parquet pages")?;
+            marks.by_chunk.insert(chunk, known);
+        }
+        Ok(())
+    }
+
+    /// Opens each band in turn. Whether it waits on disk changes none of its batches.
+    fn open_bands(
+        &self,
+        group: &Arc<Group>,
+        part: &Part,
+        columns: &[usize],
+    ) -> Result<Vec<Batches>> {
+        let (work, chunks) = (&group.handle.work, group.metadata.row_group(0).columns());
+        let bands =
+            divide(columns.iter().map(|&column| group.layout.leaves[column].clone()), chunks);
+        let sum = |leaves: &[usize], size: fn(&ColumnChunkMetaData) -> u64| {
+            leaves.iter().map(|&leaf| size(&chunks[leaf])).fold(0, u64::saturating_add)
+        };
+        let all = bands.concat();
+        let (all_decoded, pool_bytes) = (sum(&all, decoded_bytes), work.pool.budget().pool_bytes);
+        // When most bands must go to disk anyway, the memory is better spent on another thread.
+        let is_hopeless = sum(&all, likely_held_bytes) > 2 * pool_bytes as u64;
+        let mut room = if is_hopeless { 0 } else { pool_bytes / 3 };
+        let mut opened: Vec<Batches> = Vec::new();
+        for leaves in &bands {
+            let decoders =
+                group.handle.reserve(leaves.len() * DECODER_BYTES as usize, "the columns")?;
+            let sharers = if is_hopeless { leaves.len() } else { all.len() };
+            let open = |&index: &usize| {
+                Ok((
+                    index,
+                    Leaf::new(Pages::new(&group.handle, &chunks[index], sharers, self.int96)?),
+                ))
+            };
+            let mut open = leaves.iter().map(open).collect::<Result<Vec<_>>>()?;
+            for (index, leaf) in open.iter_mut().filter(|_| part.range.start > 0) {
+                self.seek(leaf, [part.file, part.group, *index], part.range.start, work)?;
+            }
+            let share = sum(leaves, decoded_bytes) as f64 / all_decoded.max(1) as f64;
+            let target = ((CHUNK_BYTES as f64 * share) as u64).max(MIN_BAND_BATCH_BYTES);
+            let mut band = Band::new(group, open, part.range.clone(), target)?;
+            let first = band.next_batch()?.ok_or_else(|| Error::internal("a part has no rows"))?;
+            let held = band.held_bytes() + decoders.bytes();
+            let rest = until_error(move || {
+                let _held = &decoders;
+                band.next_batch()
+            });
+            if held <= room || opened.len() + 1 == bands.len() {
+                room = room.saturating_sub(held);
+                opened.push(Box::new(std::iter::once(Ok(first)).chain(rest)));
+            } else {
+                opened.push(spool::spool(first, rest, work)?);
+            }
+        }
+        Ok(opened)
+    }
+}
+
+impl Format for Parquet {
+    fn fields(&self) -> Fields {
+        self.fields.clone()
+    }
+
+    fn notes(&self) -> Vec<String> {
+        let groups = || self.footers.iter().flat_map(|footer| &footer.groups);
+        let rows = groups().map(|group| group.rows).fold(0, u64::saturating_add);
+        let mut notes = vec![format!("Parquet, rows: {rows}, row groups: {}", groups().count())];
+        if self.has_int96 {
+            notes.push(format!("INT96 timestamps are read in {} (int96)", self.int96));
+        }
+        notes
+    }
+
+    fn parts(&self, file: usize, _: &SourceFile, cut: Cut) -> Vec<Part> {
+        let parts = self.footers[file].groups.iter().enumerate().map(|(group, own)| Part {
+            file,
+            group,
+            range: 0..own.rows,
+            stored_bytes: own.stored_bytes,
+            decoded_bytes: own.decoded_bytes,
+        });
+        match cut {
+            Cut::Whole { .. } => parts.collect(),
+            Cut::Slices { .. } => parts.flat_map(|part| part.divide(cut)).collect(),
+        }
+    }
+
+    fn read(
+        &self,
+        part: &Part,
+        file: &Arc<SourceFile>,
+        wanted: &Wanted,
+        work: &Work,
+    ) -> Result<Batches> {
+        let footer = &self.footers[part.file];
+        let (handle, layout) = (file.open(work)?, Arc::clone(&footer.layout));
+        let (metadata, reservation) = footer.row_group(&handle, part.group)?;
+        let may_pass = || Ok::<_, Error>(prune::may_pass(metadata.row_group(0), &layout, wanted));
+        if !file.decode(may_pass)? {
+            return Ok(Box::new(std::iter::empty()));
+        }
+        let columns = wanted.among(&layout.fields).into_iter().map(|(place, _)| place);
+        let columns: Vec<_> = columns.filter(|&column| !layout.leaves[column].is_empty()).collect();
+        let row_bytes = columns.iter().map(|&it| chunk::fixed_bytes(layout.fields[it].data_type()));
+        let most_rows = 1 << chunk::most_rows(row_bytes.fold(0, usize::saturating_add)).ilog2();
+        let group =
+            Arc::new(Group { handle, layout, metadata, most_rows, _reservation: reservation });
+        let mut bands = self.open_bands(&group, part, &columns)?;
+        if bands.len() == 1 {
+            return Ok(bands.remove(0));
+        }
+        let bands = bands.into_iter().map(|band| (band, None)).collect();
+        let mut joined =
+            SideBySide { bands, schema: None, rows: part.range.end - part.range.start };
+        Ok(Box::new(until_error(move || joined.next_batch())))
+    }
+}
+
+fn decoded_bytes(chunk: &ColumnChunkMetaData) -> u64 {
+    let values = (chunk.num_values() as u64).saturating_mul(value_bytes(chunk.column_descr()));
+    values.max(chunk.uncompressed_size() as u64)
+}
+
+/// Writers aim at a megabyte for a page, and the same for a dictionary.
+fn likely_held_bytes(chunk: &ColumnChunkMetaData) -> u64 {
+    let dictionary = chunk.dictionary_page_offset().filter(|&offset| offset > 0);
+    let dictionary = dictionary.map_or(0, |offset| chunk.data_page_offset().saturating_sub(offset));
+    let most = (MIB as u64).saturating_add((dictionary.max(0) as u64).saturating_mul(2));
+    (chunk.uncompressed_size() as u64).min(most).saturating_add(DECODER_BYTES)
+}
+
+/// Gathers the leaves of neighbouring columns into bands.
+fn divide(
+    columns: impl Iterator<Item = std::ops::Range<usize>>,
+    chunks: &[ColumnChunkMetaData],
+) -> Vec<Vec<usize>> {
+    let (mut bands, mut filled) = (Vec::<Vec<usize>>::new(), 0u64);
+    for leaves in columns {
+        let size =
+            chunks[leaves.clone()].iter().map(likely_held_bytes).fold(0, u64::saturating_add);
+        filled = filled.saturating_add(size);
+        match bands.last_mut() {
+            Some(band) if filled <= BAND_BYTES => band.extend(leaves),
+            _ => {
+                bands.push(leaves.collect());
+                filled = size;
+            }
+        }
+    }
+    bands
+}
+
+/// Joins the columns of bands, of which there may be none.
+struct SideBySide {
+    /// Each with what is left of its last batch.
+    bands: Vec<(Batches, Option<RecordBatch>)>,
+    schema: Option<SchemaRef>,
+    rows: u64,
+}
+
+impl SideBySide {
+    fn next_batch(&mut self) -> Result<Option<RecordBatch>> {
+        if self.rows == 0 {
+            return Ok(None);
+        }
+        let mut batches = Vec::with_capacity(self.bands.len());
+        for (band, rest) in &mut self.bands {
+            let batch = rest.take().map(Ok).or_else(|| band.next());
+            batches.push(batch.ok_or_else(|| Error::internal("a band of columns ended early"))??);
+        }
+        let most = self.rows.min(CHUNK_ROWS as u64) as usize;
+        let rows = batches.iter().map(RecordBatch::num_rows).fold(most, usize::min);
+        self.rows -= rows as u64;
+        let schema = self.schema.get_or_insert_with(|| {
+            let fields =
+                batches.iter().flat_map(|batch| batch.schema_ref().fields().iter().cloned());
+            Arc::new(Schema::new(fields.collect::<Fields>()))
+        });
+        let mut columns = Vec::with_capacity(schema.fields().len());
+        for (mut batch, (_, rest)) in batches.into_iter().zip(&mut self.bands) {
+            if batch.num_rows() > rows {
+                *rest = Some(batch.slice(rows, batch.num_rows() - rows));
+                batch = batch.slice(0, rows);
+            }
+            columns.extend(batch.into_parts().1);
+        }
+        Ok(Some(chunk::with_rows(Arc::clone(schema), columns, rows)?))
+    }
+}
