@@ -109,6 +109,12 @@ impl Error {
         self
     }
 
+    /// Says what the error happened in: `column "x": …`.
+    pub(crate) fn within(mut self, what: impl fmt::Display) -> Self {
+        self.0.message = format!("{}: {}", printable(&what.to_string()), self.0.message);
+        self
+    }
+
     pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
         self.0.kind = kind;
         self

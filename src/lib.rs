@@ -1,12 +1,36 @@
+#![doc = include_str!("../docs/rust.md")]
+#![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
+
+#[cfg(not(all(unix, target_endian = "little", target_pointer_width = "64")))]
+compile_error!("sql-loader needs a 64-bit, little-endian Unix");
+
+mod batch;
+mod epoch;
 mod error;
+mod feed;
+mod functions;
+mod loader;
 mod memory;
 mod monitor;
+mod plan;
+mod query;
+mod random;
+mod rows;
+mod snapshot;
 mod source;
+mod spec;
 mod tuning;
 mod value;
 mod work;
 
+pub use batch::{Batch, DType, Element, Tensor, TensorInfo, Text};
+pub use epoch::State;
 pub use error::{Error, ErrorKind, Result};
+pub use loader::{BatchStream, Builder, Closed, Description, Epoch, Loader, Stats};
 pub use memory::{Budget, MemoryReport, Usage};
 pub use monitor::{Monitor, Progress};
+pub use snapshot::cache::{CacheEntry, clear_cache, list_cache};
+pub use spec::Setting;
 pub use value::Value;
+/// The versions that [`Builder::table`], [`Builder::function`] and [`Tensor::as_slice`] take.
+pub use {arrow, datafusion, half};

@@ -20,9 +20,9 @@ pub(crate) const CHUNK_BYTES: usize = MIB;
 pub(crate) const CHUNK_ROWS: usize = 8192;
 
 /// What each thread reserves for the chunks in its hands and the temporaries of expressions.
-const SCRATCH_BYTES: usize = 6 * MIB;
+pub(crate) const SCRATCH_BYTES: usize = 6 * MIB;
 /// A thread is started only for this much of the pool. It usually needs a run and a reader.
-pub(crate) const THREAD_BYTES: usize = 40 * MIB;
+const THREAD_BYTES: usize = 40 * MIB;
 /// Plans and expressions are walked by recursion. Only the pages that are touched count.
 const STACK_BYTES: usize = 64 * MIB;
 
@@ -130,5 +130,15 @@ pub(crate) fn guarded<T>(job: impl FnOnce() -> Result<T>) -> Result<T> {
         let text = text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
         Err(Error::internal(format!("internal error: {text}"))
             .with_help("please report this, with the spec that caused it"))
+    })
+}
+
+/// Runs `job` on a thread with a deep stack and no async runtime, and waits for it.
+pub(crate) fn on_own_thread<T: Send>(job: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    std::thread::scope(|scope| {
+        let handle = thread()
+            .spawn_scoped(scope, || guarded(job))
+            .map_err(|cause| Error::io("start a thread", cause))?;
+        handle.join().unwrap_or_else(|_| Err(Error::internal("a thread died")))
     })
 }

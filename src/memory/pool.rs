@@ -173,11 +173,6 @@ impl Pool {
         }
     }
 
-    /// Frees the spare buffers.
-    pub fn trim(&self) {
-        while self.free_a_spare() {}
-    }
-
     /// Frees the spare buffers, and keeps none from now on.
     pub fn close(&self) {
         let spare = self.spare.lock().take().unwrap_or_default();
@@ -198,12 +193,16 @@ impl Pool {
             };
             let hopeless = injected || bytes > self.budget.pool_bytes;
             if hopeless || !(self.free_a_spare() || self.evict_one()?) {
-                return Err(self.refusal(own.saturating_add(bytes), used.saturating_sub(own), what));
+                return Err(self.refusal(
+                    own.saturating_add(bytes),
+                    used.saturating_sub(own),
+                    what,
+                ));
             }
         }
     }
 
-    fn refusal(&self, bytes: usize, others: usize, what: &dyn fmt::Display) -> Error {
+    pub fn refusal(&self, bytes: usize, others: usize, what: &dyn fmt::Display) -> Error {
         let would_do = Budget::limit_for(bytes.saturating_add(others));
         Error::memory(format!(
             "{what} needs {}, which does not fit in the memory limit of {} (its pool is {}, of which other work holds {})",

@@ -91,18 +91,23 @@ impl Spill {
                 .with_help("name a folder with --spill-dir")
         })?;
         let dir = state.dir.insert(dir);
-        std::fs::create_dir_all(&*dir).and_then(|()| tempfile::tempfile_in(&*dir)).map_err(|cause| {
-            Error::io(format_args!("create a spill file in {}", dir.display()), cause)
-                .with_help("name a writable folder with --spill-dir")
-        })
+        std::fs::create_dir_all(&*dir).and_then(|()| tempfile::tempfile_in(&*dir)).map_err(
+            |cause| {
+                Error::io(format_args!("create a spill file in {}", dir.display()), cause)
+                    .with_help("name a writable folder with --spill-dir")
+            },
+        )
     }
 
     fn failure(&self, action: &str, cause: io::Error) -> Error {
         let state = self.state.lock();
         let dir = state.dir.clone().unwrap_or_default();
         let so_far = show_bytes(state.usage.current_bytes as u64);
-        Error::io(format_args!("{action} a spill file in {} (with {so_far} spilled)", dir.display()), cause)
-            .with_help("free some space there, or name a folder on a larger disk with --spill-dir")
+        Error::io(
+            format_args!("{action} a spill file in {} (with {so_far} spilled)", dir.display()),
+            cause,
+        )
+        .with_help("free some space there, or name a folder on a larger disk with --spill-dir")
     }
 }
 

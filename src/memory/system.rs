@@ -22,7 +22,9 @@ pub(crate) fn container_limit() -> Option<usize> {
             _ => return None,
         };
         (Path::new(group.trim_start_matches('/')).ancestors())
-            .filter_map(|group| std::fs::read_to_string(Path::new(root).join(group).join(file)).ok())
+            .filter_map(|group| {
+                std::fs::read_to_string(Path::new(root).join(group).join(file)).ok()
+            })
             .filter_map(|limit| limit.trim().parse::<usize>().ok())
             .min()
     });
@@ -93,7 +95,9 @@ pub(crate) fn read_if_cached(file: &File, offset: u64, bytes: &mut [u8]) -> bool
     {
         use rustix::io::{ReadWriteFlags, preadv2};
         let len = bytes.len();
-        if preadv2(file, &mut [io::IoSliceMut::new(bytes)], offset, ReadWriteFlags::NOWAIT) == Ok(len) {
+        if preadv2(file, &mut [io::IoSliceMut::new(bytes)], offset, ReadWriteFlags::NOWAIT)
+            == Ok(len)
+        {
             return true;
         }
         let len = std::num::NonZero::new(len as u64);

@@ -1,0 +1,249 @@
+//! A column as its leaves: one for each field of its structs, with the tensors that each gives.
+
+use arrow::datatypes::DataType;
+
+use super::convert::{dtype_of, element_of};
+use super::{Column, DType, Layout, Nulls, Options, Padding};
+use crate::error::{Error, Result, Span};
+
+/// A way down from an array to the one inside it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Level {
+    Field(usize),
+    /// A list or a map, or the bytes of text.
+    List,
+    Fixed(usize),
+}
+
+/// Which of a leaf's tensors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    Values,
+    Mask,
+    Valid,
+    /// The lengths or, if ragged, the offsets of this level of lists, counted from the outside.
+    Bounds(usize),
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Leaf {
+    pub column: usize,
+    pub name: String,
+    pub span: Option<Span>,
+    pub levels: Vec<Level>,
+    pub dtype: DType,
+    /// For text and binary, whether it is text. Their bytes are one more level of lists.
+    pub is_text: Option<bool>,
+    /// `None` if ragged.
+    pub padding: Option<Padding>,
+    /// One element, or nothing for zeros.
+    pub pad_value: Vec<u8>,
+    pub nulls: Nulls,
+}
+
+/// A tensor of a leaf. An axis is a number, or a name where its size differs between batches.
+pub(super) struct Output {
+    pub role: Role,
+    pub name: String,
+    pub dtype: DType,
+    pub axes: Vec<String>,
+}
+
+impl Leaf {
+    /// The leaves of a column whose type is plain.
+    pub fn all_of(
+        index: usize,
+        column: &Column,
+        data_type: &DataType,
+        options: &Options,
+    ) -> Result<Vec<Self>> {
+        let mut found = Vec::new();
+        collect(data_type, column.name.clone(), Vec::new(), &mut found);
+        let leaves = found.into_iter().map(|(name, levels, data_type)| {
+            Self::new(index, column, name, levels, data_type, options)
+        });
+        let leaves = leaves.collect::<Result<Vec<_>>>().map_err(|error| error.at(column.span))?;
+        let deepest = leaves.iter().map(Self::list_depth).max().unwrap_or(0);
+        let misuse =
+            |problem: String, help: &str| Err(Error::spec(problem).with_help(help).at(column.span));
+        match &column.layout {
+            Layout::Pad(_) | Layout::Ragged
+                if deepest == 0 && leaves.iter().all(|leaf| leaf.is_text.is_none()) =>
+            {
+                misuse(
+                    format!(
+                        "pad and ragged are for lists whose length varies, and \"{}\" is {data_type}",
+                        column.name
+                    ),
+                    "select it as it is",
+                )
+            }
+            Layout::Pad(padding) if padding.lengths.len() > deepest => misuse(
+                format!(
+                    "pad has {} lengths, and \"{}\" has {deepest} levels of lists",
+                    padding.lengths.len(),
+                    column.name
+                ),
+                "give one length for each level",
+            ),
+            _ => Ok(leaves),
+        }
+    }
+
+    fn new(
+        index: usize,
+        column: &Column,
+        name: String,
+        levels: Vec<Level>,
+        data_type: &DataType,
+        options: &Options,
+    ) -> Result<Self> {
+        let is_text = match data_type {
+            DataType::Utf8 => Some(true),
+            DataType::Binary | DataType::FixedSizeBinary(_) => Some(false),
+            _ => None,
+        };
+        let dtype = is_text
+            .map(|_| DType::U8)
+            .or_else(|| dtype_of(data_type, options.float))
+            .ok_or_else(|| {
+                Error::spec(format!("column \"{name}\" is {data_type}, which no tensor can hold"))
+                    .with_help("turn it into a number, for instance with date_part or a cast")
+            })?;
+        let padding = match (&column.layout, is_text) {
+            (Layout::Pad(_), Some(_)) => {
+                return Err(Error::spec(format!("\"{name}\" holds text or bytes, which cannot be padded"))
+                    .with_help("turn it into ids first, or select it as it is and cut a list with a slice such as x[:10]"));
+            }
+            (Layout::Ragged, _) | (_, Some(_)) => None,
+            (Layout::Pad(padding), _) => Some(padding.clone()),
+            (Layout::Plain, _) => Some(Padding::default()),
+        };
+        let mut pad_value = match padding.as_ref().and_then(|padding| padding.value.as_ref()) {
+            Some(value) => element_of(value, dtype).ok_or_else(|| {
+                Error::spec(format!(
+                    "the pad value {value} does not fit \"{name}\", which is {dtype}"
+                ))
+                .with_help("choose a value of that type, or cast the list to a wider one")
+            })?,
+            None => Vec::new(),
+        };
+        if pad_value.iter().all(|&byte| byte == 0) {
+            pad_value.clear();
+        }
+        // A field beside a list, in a struct, has nothing to lay out.
+        let padding = padding
+            .or((is_text.is_none() && !levels.contains(&Level::List)).then(Padding::default));
+        Ok(Self {
+            column: index,
+            name,
+            span: column.span,
+            levels,
+            dtype,
+            is_text,
+            padding,
+            pad_value,
+            nulls: options.nulls,
+        })
+    }
+
+    pub fn list_depth(&self) -> usize {
+        self.levels.iter().filter(|&&level| level == Level::List).count()
+    }
+
+    /// In the order in which a walk gives them.
+    pub fn outputs(&self) -> Vec<Output> {
+        let output = |role, suffix: &str, dtype, axes: &[String]| Output {
+            role,
+            name: format!("{}{suffix}", self.name),
+            dtype,
+            axes: axes.to_vec(),
+        };
+        let (mut axes, mut bounds, mut mask) = (vec!["B".to_owned()], Vec::new(), None);
+        let mut valid_axes = None;
+        let bytes = self.is_text.map(|_| Level::List);
+        for (at, level) in self.levels.iter().copied().chain(bytes).enumerate() {
+            if at == self.levels.len() {
+                valid_axes = Some(axes.clone());
+            }
+            let depth = bounds.len();
+            let number = if depth == 0 { String::new() } else { (depth + 1).to_string() };
+            match (level, &self.padding) {
+                (Level::Field(_), _) => {}
+                (Level::Fixed(size), _) => axes.push(size.to_string()),
+                (Level::List, Some(padding)) => {
+                    bounds.push(output(
+                        Role::Bounds(depth),
+                        &format!("__lengths{number}"),
+                        DType::I64,
+                        &axes,
+                    ));
+                    let varying =
+                        if self.list_depth() == 1 { "L".into() } else { format!("L{}", depth + 1) };
+                    axes.push(
+                        padding
+                            .lengths
+                            .get(depth)
+                            .copied()
+                            .flatten()
+                            .map_or(varying, |length| length.to_string()),
+                    );
+                    mask = Some(output(Role::Mask, "__mask", DType::Bool, &axes));
+                }
+                (Level::List, None) => {
+                    let count = [format!("{} + 1", axes.join(" × "))];
+                    bounds.push(output(
+                        Role::Bounds(depth),
+                        &format!("__offsets{number}"),
+                        DType::I64,
+                        &count,
+                    ));
+                    axes = vec![format!("N{number}")];
+                }
+            }
+        }
+        let values = output(
+            Role::Values,
+            if self.padding.is_some() { "" } else { "__values" },
+            self.dtype,
+            &axes,
+        );
+        let valid = (self.nulls == Nulls::Mask)
+            .then(|| output(Role::Valid, "__valid", DType::Bool, &valid_axes.unwrap_or(axes)));
+        [values].into_iter().chain(mask).chain(bounds).chain(valid).collect()
+    }
+}
+
+fn collect<'a>(
+    data_type: &'a DataType,
+    name: String,
+    levels: Vec<Level>,
+    found: &mut Vec<(String, Vec<Level>, &'a DataType)>,
+) {
+    let below = |level| [&levels[..], &[level]].concat();
+    match data_type {
+        DataType::List(item) => collect(item.data_type(), name, below(Level::List), found),
+        DataType::FixedSizeList(item, size) => {
+            collect(item.data_type(), name, below(Level::Fixed(*size as usize)), found)
+        }
+        DataType::Map(entries, _) => {
+            let DataType::Struct(fields) = entries.data_type() else { return };
+            // Writers name a map's two fields in several ways.
+            for (index, (field, word)) in fields.iter().zip(["key", "value"]).enumerate() {
+                let levels = [&levels[..], &[Level::List, Level::Field(index)]].concat();
+                collect(field.data_type(), format!("{name}__{word}"), levels, found);
+            }
+        }
+        DataType::Struct(fields) => {
+            for (index, field) in fields.iter().enumerate() {
+                collect(
+                    field.data_type(),
+                    format!("{name}__{}", field.name()),
+                    below(Level::Field(index)),
+                    found,
+                );
+            }
+        }
+        _ => found.push((name, levels, data_type)),
+    }
+}

@@ -1,0 +1,170 @@
+//! The command line. The settings' flags come from the library's table.
+
+use std::path::PathBuf;
+
+use clap::{Arg, ArgAction, ArgGroup, ArgMatches, value_parser};
+use sql_loader::{Builder, Loader, Setting};
+
+use crate::output::Format;
+
+pub enum Command {
+    Run(Builder, RunOptions),
+    Describe(Builder),
+    Show(Builder),
+    /// With the file for `--stats`.
+    Prepare(Builder, Option<PathBuf>),
+    ListCache(PathBuf),
+    ClearCache(PathBuf),
+}
+
+pub struct RunOptions {
+    pub out: Option<PathBuf>,
+    pub format: Format,
+    pub steps: Option<u64>,
+    pub save_state: Option<PathBuf>,
+    pub resume: Option<PathBuf>,
+    pub stats: Option<PathBuf>,
+}
+
+/// Exits, with status 2, if the call is wrong.
+pub fn parse() -> Command {
+    let matches = program().get_matches();
+    let path = |matches: &ArgMatches, name| matches.get_one::<PathBuf>(name).cloned();
+    match matches.subcommand() {
+        Some(("describe", matches)) => Command::Describe(builder(matches)),
+        Some(("show", matches)) => Command::Show(builder(matches)),
+        Some(("prepare", matches)) => Command::Prepare(builder(matches), path(matches, "stats")),
+        Some((_, matches)) => {
+            let dir = path(matches, "dir").unwrap_or_default();
+            match matches.get_one::<String>("action").map(String::as_str) {
+                Some("clear") => Command::ClearCache(dir),
+                _ => Command::ListCache(dir),
+            }
+        }
+        None => {
+            let npz = matches.get_one::<String>("format").is_some_and(|format| format == "npz");
+            let options = RunOptions {
+                out: path(&matches, "out"),
+                format: if npz { Format::Npz } else { Format::Safetensors },
+                steps: matches.get_one("steps").copied(),
+                save_state: path(&matches, "save-state"),
+                resume: path(&matches, "resume"),
+                stats: path(&matches, "stats"),
+            };
+            Command::Run(builder(&matches), options)
+        }
+    }
+}
+
+fn program() -> clap::Command {
+    let file = |name: &'static str, help| {
+        Arg::new(name).long(name).value_name("FILE").value_parser(value_parser!(PathBuf)).help(help)
+    };
+    let stats =
+        file("stats", "Write rows, batches, times by stage, memory by kind and spill, as JSON");
+    let with_spec =
+        |name: &'static str, about| spec_arguments(clap::Command::new(name).about(about));
+    let cache = clap::Command::new("cache")
+        .about("List the snapshots in a cache, or remove those that are not in use")
+        .arg(Arg::new("action").required(true).value_parser(["list", "clear"]))
+        .arg(Arg::new("dir").required(true).value_name("DIR").value_parser(value_parser!(PathBuf)));
+    with_spec("loader", "Runs a SQL spec and gives shuffled, padded tensors inside a memory limit")
+        .version(env!("CARGO_PKG_VERSION"))
+        .arg_required_else_help(true)
+        .args_conflicts_with_subcommands(true)
+        .subcommand_negates_reqs(true)
+        .arg(
+            file(
+                "out",
+                "Write batch-000000.safetensors, … into this folder, or with - to standard output",
+            )
+            .value_name("DIR"),
+        )
+        .arg(
+            Arg::new("format")
+                .long("format")
+                .value_parser(["safetensors", "npz"])
+                .requires("out")
+                .help("The files that --out writes"),
+        )
+        .arg(
+            Arg::new("steps")
+                .long("steps")
+                .value_name("N")
+                .value_parser(value_parser!(u64))
+                .help("Stop after this many batches"),
+        )
+        .arg(file("save-state", "Write where the run stopped, as small JSON"))
+        .arg(file("resume", "Start where a saved state stopped, on any world"))
+        .arg(stats.clone())
+        .subcommand(with_spec(
+            "describe",
+            "Print the tensors, the plan and the memory budget, without running the query",
+        ))
+        .subcommand(with_spec("show", "Print the first batch, for a person to read"))
+        .subcommand(
+            with_spec("prepare", "Build the snapshot into a cache, and stop")
+                .mut_arg("cache", |cache| cache.required(true))
+                .arg(stats),
+        )
+        .subcommand(cache)
+}
+
+fn spec_arguments(command: clap::Command) -> clap::Command {
+    let settings = Setting::ALL.iter().map(|setting| {
+        Arg::new(setting.name)
+            .long(setting.name.replace('_', "-"))
+            .value_name(setting.placeholder)
+            .allow_negative_numbers(true)
+            .help(format!("{} [default: {}]", setting.help.trim_end_matches('.'), setting.default))
+            .help_heading("Settings (each wins over the spec's SET loader.…)")
+    });
+    let pair = |text: &str| match text.split_once('=') {
+        Some((name, value)) if !name.is_empty() => Ok((name.to_owned(), value.to_owned())),
+        _ => Err("write it as NAME=VALUE"),
+    };
+    command
+        .args_override_self(true)
+        .arg(
+            Arg::new("spec")
+                .value_name("SPEC")
+                .value_parser(value_parser!(PathBuf))
+                .help("A SQL file; its paths start at its folder"),
+        )
+        .arg(
+            Arg::new("sql")
+                .short('c')
+                .value_name("SQL")
+                .allow_hyphen_values(true)
+                .help("The spec as text; its paths start at the working folder"),
+        )
+        .group(ArgGroup::new("source").args(["spec", "sql"]).required(true))
+        .arg(
+            Arg::new("param")
+                .long("param")
+                .value_name("NAME=VALUE")
+                .action(ArgAction::Append)
+                .value_parser(pair)
+                .help("Give $NAME a value"),
+        )
+        .arg(Arg::new("tuning").long("tuning").hide(true))
+        .args(settings)
+}
+
+fn builder(matches: &ArgMatches) -> Builder {
+    let mut builder = match matches.get_one::<PathBuf>("spec") {
+        Some(path) => Loader::builder().spec_file(path),
+        None => {
+            Loader::builder().spec(matches.get_one::<String>("sql").cloned().unwrap_or_default())
+        }
+    };
+    for (name, value) in matches.get_many::<(String, String)>("param").into_iter().flatten() {
+        builder = builder.param(name, value);
+    }
+    for name in Setting::ALL.iter().map(|setting| setting.name).chain(["tuning"]) {
+        if let Some(value) = matches.get_one::<String>(name) {
+            builder = builder.set(name, value);
+        }
+    }
+    builder
+}

@@ -1,0 +1,12 @@
+//! The arithmetic of an epoch, with no I/O: which block goes to which window, which position to
+//! which rank and step, and the state that says how far a run has come.
+
+pub(crate) mod bucket;
+mod deal;
+mod schedule;
+mod state;
+
+pub(crate) use deal::deal;
+pub(crate) use schedule::{Batching, Division, Last, Schedule, Step};
+pub use state::State;
+pub(crate) use state::{Cursor, Origin, Place, SourceStamp, Stint};

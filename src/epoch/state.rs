@@ -1,0 +1,178 @@
+//! Where a run stopped, and what it was a run of.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::Division;
+use crate::error::{Error, Result};
+
+const VERSION: u32 = 1;
+const MAX_STATE_BYTES: usize = 16 << 20;
+
+/// Where a run stopped: a position, never rows. It counts the batches that were delivered, not
+/// those that were prefetched. Any one rank's state serves all ranks, on any `world`.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub struct State {
+    version: u32,
+    #[serde(flatten)]
+    pub(crate) place: Place,
+    /// The settings that decide the order of an epoch, which a resumed run cannot change.
+    order: BTreeMap<String, String>,
+    #[serde(flatten)]
+    origin: Origin,
+    /// A hash of the snapshot's rows, if there was one.
+    pub(crate) rows: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+pub(crate) struct Place {
+    pub epoch: u64,
+    /// The steps taken in this epoch, under each division that it has been run with.
+    pub taken: Vec<Stint>,
+    /// Only for the streaming shuffle, where each rank has a place of its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stream: Option<(u64, Cursor)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+pub(crate) struct Stint {
+    #[serde(flatten)]
+    pub division: Division,
+    pub steps: u64,
+}
+
+/// The next batch of a rank: its step and, where rows are streamed, the piece and row it starts at.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+pub(crate) struct Cursor {
+    pub step: u64,
+    pub piece: u64,
+    pub row: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub(crate) struct Origin {
+    pub spec: String,
+    pub params: BTreeMap<String, String>,
+    pub sources: Vec<SourceStamp>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub(crate) struct SourceStamp {
+    pub name: String,
+    pub files: usize,
+    pub bytes: u64,
+    /// A hash of the files' names and sizes.
+    pub listing: String,
+    /// A hash of their times of change, which copying them also changes.
+    pub versions: String,
+}
+
+impl State {
+    /// The epoch that the next batch belongs to.
+    pub fn epoch(&self) -> u64 {
+        self.place.epoch
+    }
+
+    /// The batches of that epoch that each rank has had.
+    pub fn step(&self) -> u64 {
+        self.place.taken.iter().fold(0, |steps, stint| steps.saturating_add(stint.steps))
+    }
+
+    /// The state as small, versioned JSON.
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(self).unwrap_or_default()
+    }
+
+    /// Reads what [`to_json`](Self::to_json) wrote, in this release or an earlier one.
+    pub fn from_json(json: &str) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Head {
+            version: u32,
+        }
+        let wrong = |cause: &dyn std::fmt::Display| {
+            Error::state(format!("this is not a loader's state: {cause}"))
+                .with_help("use what --save-state or state() gave, unchanged")
+        };
+        if json.len() > MAX_STATE_BYTES {
+            return Err(wrong(&"it is over 16 MiB"));
+        }
+        let json = json.trim_start_matches('\u{feff}');
+        let Head { version } = serde_json::from_str(json).map_err(|cause| wrong(&cause))?;
+        if version != VERSION {
+            return Err(Error::state(format!(
+                "the state has version {version}, and this release reads version {VERSION}"
+            ))
+            .with_help("use the release that wrote it, or a later one"));
+        }
+        serde_json::from_str(json).map_err(|cause| wrong(&cause))
+    }
+
+    pub(crate) fn new(
+        place: Place,
+        order: BTreeMap<String, String>,
+        origin: Origin,
+        rows: Option<String>,
+    ) -> Self {
+        Self { version: VERSION, place, order, origin, rows }
+    }
+
+    /// Checks that this saved state belongs to the run that gives `now`. If files were touched but
+    /// kept their sizes, gives the error to raise should their rows turn out to differ.
+    pub(crate) fn check_against(&self, now: &Self) -> Result<Option<Error>> {
+        let changed = |what: String| {
+            Error::state(format!("the state cannot be resumed: {what}"))
+                .with_help("resume with what it was saved from, or start afresh with --epoch")
+        };
+        let sane = |stint: &Stint| {
+            (1..=1 << 16).contains(&stint.division.world)
+                && (1..=1 << 30).contains(&stint.division.batch)
+        };
+        let far = self
+            .place
+            .stream
+            .map_or(0, |(_, cursor)| cursor.step.max(cursor.piece).max(cursor.row));
+        if !self.place.taken.iter().all(sane)
+            || self.place.epoch.max(self.step()).max(far) > 1 << 56
+        {
+            return Err(changed("its position is not one that a run can reach".into()));
+        }
+        if self.origin.spec != now.origin.spec {
+            return Err(changed("the spec has changed".into()));
+        }
+        if let Some(name) = first_difference(&self.origin.params, &now.origin.params) {
+            return Err(changed(format!("the parameter ${name} has changed")));
+        }
+        if let Some(name) = first_difference(&self.order, &now.order) {
+            let [then, now] =
+                [self, now].map(|state| state.order.get(name).map_or("not set", String::as_str));
+            return Err(changed(format!("{name} was {then}, and is now {now}")));
+        }
+        if self.origin.sources.len() != now.origin.sources.len() {
+            return Err(changed("the spec reads other tables".into()));
+        }
+        let mut touched = None;
+        for (then, now) in self.origin.sources.iter().zip(&now.origin.sources) {
+            let what = format!("the files of {} have changed", now.name);
+            if then.listing != now.listing {
+                let sizes = format!(
+                    "{} files of {} bytes, and now {} of {}",
+                    then.files, then.bytes, now.files, now.bytes
+                );
+                return Err(changed(format!("{what}: there were {sizes}")));
+            }
+            touched = touched.or((then.versions != now.versions).then(|| changed(what)));
+        }
+        match touched {
+            Some(error) if self.rows.is_none() => Err(error),
+            other => Ok(other),
+        }
+    }
+}
+
+fn first_difference<'a>(
+    a: &'a BTreeMap<String, String>,
+    b: &'a BTreeMap<String, String>,
+) -> Option<&'a String> {
+    a.keys().chain(b.keys()).find(|name| a.get(*name) != b.get(*name))
+}

@@ -1,0 +1,152 @@
+//! The public face of the crate: a [`Loader`], its builder, its epochs and its reports.
+
+mod builder;
+mod core;
+mod iterate;
+mod report;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use self::core::Core;
+use crate::batch::TensorInfo;
+use crate::epoch::State;
+use crate::error::Result;
+use crate::memory::MemoryReport;
+use crate::monitor::Monitor;
+pub use builder::Builder;
+pub use iterate::{BatchStream, Epoch};
+pub use report::{Closed, Description, Stats};
+
+/// A planned spec, which gives the batches of any epoch.
+///
+/// It works on threads of its own, so it can be used inside or outside an async runtime. Clones
+/// share one loader, which closes when the last clone and the last [`Epoch`] are dropped.
+///
+/// ```
+/// let loader = sql_loader::Loader::builder()
+///     .spec("SELECT value AS id FROM range(10) ORDER BY random()")
+///     .batch(4)
+///     .build()?;
+/// assert_eq!(loader.steps(0)?, Some(3));
+/// for batch in loader.epoch(0)? {
+///     let batch = batch?;
+///     assert!(batch.tensor("id")?.as_slice::<i64>()?.iter().all(|id| (0..10).contains(id)));
+/// }
+/// # Ok::<(), sql_loader::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Loader(Arc<Owner>);
+
+/// The loader's threads hold the core too, so it is this that says when the caller is done.
+struct Owner(Arc<Core>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+impl Loader {
+    /// Starts describing a loader.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    fn core(&self) -> &Arc<Core> {
+        &self.0.0
+    }
+
+    /// Starts making the batches of epoch `epoch`, and returns at once.
+    ///
+    /// After [`resume`](Self::resume), the state's epoch starts where the state stopped.
+    pub fn epoch(&self, epoch: u64) -> Result<Epoch> {
+        Epoch::start(self.clone(), epoch).map_err(|error| self.core().placed(error))
+    }
+
+    /// The epochs that are still to run: from the current one to the last that the settings
+    /// `epoch` and `epochs` ask for.
+    pub fn epochs(&self) -> Range<u64> {
+        let settings = &self.core().settings;
+        self.core().position.lock().place.epoch..settings.epoch + settings.epochs
+    }
+
+    /// How many batches [`epoch`](Self::epoch) would give. Every rank gets the same number.
+    ///
+    /// This blocks until the snapshot is built. It is `None` only for the streaming shuffle
+    /// without `steps_per_epoch`.
+    pub fn steps(&self, epoch: u64) -> Result<Option<u64>> {
+        self.core().blocking(|core, work| core.steps(epoch, work))
+    }
+
+    /// Builds the snapshot, or opens it from the cache, and gives its number of rows.
+    pub fn prepare(&self) -> Result<u64> {
+        self.core().blocking(|core, work| Ok(core.snapshot(work)?.rows()))
+    }
+
+    /// Where the run stands, after the last batch that was delivered.
+    pub fn state(&self) -> State {
+        self.core().state()
+    }
+
+    /// Goes to where `state` stopped, which may have been on another number of ranks.
+    ///
+    /// Fails, naming what changed, if the state is from another spec, other parameters, another
+    /// seed or changed files.
+    ///
+    /// ```
+    /// use sql_loader::{Loader, State};
+    ///
+    /// let open = || Loader::builder().spec("SELECT * FROM range(10) ORDER BY random()").batch(4).build();
+    /// let first = open()?;
+    /// first.epoch(0)?.next();
+    /// let saved = first.state().to_json();
+    ///
+    /// let second = open()?;
+    /// second.resume(&State::from_json(&saved)?)?;
+    /// assert_eq!(second.epoch(0)?.count(), 2);
+    /// # Ok::<(), sql_loader::Error>(())
+    /// ```
+    pub fn resume(&self, state: &State) -> Result<()> {
+        self.core().resume(state)
+    }
+
+    /// The tensors that every batch has.
+    pub fn tensors(&self) -> &[TensorInfo] {
+        &self.core().tensors
+    }
+
+    /// The tensors, the plan and the memory budget. It does not run the query.
+    pub fn describe(&self) -> Result<Description> {
+        self.core().describe()
+    }
+
+    /// Rows, batches, times by stage, and memory, so far.
+    pub fn stats(&self) -> Stats {
+        self.core().stats()
+    }
+
+    /// Current and peak bytes by kind, and bytes spilled.
+    pub fn memory(&self) -> MemoryReport {
+        self.core().memory()
+    }
+
+    /// A handle on this loader's progress and warnings.
+    pub fn monitor(&self) -> Monitor {
+        self.core().work.monitor.clone()
+    }
+
+    /// Stops the threads, removes the spill files, and gives memory back to the system.
+    ///
+    /// It is safe to call twice. Batches that the caller holds stay valid, and the report counts
+    /// them. Afterwards, whatever needs the data fails with [`ErrorKind::Closed`](crate::ErrorKind).
+    pub fn close(&self) -> Closed {
+        self.core().close()
+    }
+}
+
+impl std::fmt::Debug for Loader {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Loader").field("spec", &self.core().text.name).finish_non_exhaustive()
+    }
+}

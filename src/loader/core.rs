@@ -1,0 +1,313 @@
+//! What a loader's handles and threads share: the plan, the snapshot and the position.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use parking_lot::{Mutex, RwLock};
+
+use super::Closed;
+use super::report::Counters;
+use crate::batch::TensorInfo;
+use crate::epoch::{Batching, Cursor, Division, Origin, Place, Schedule, State, Stint};
+use crate::error::{Error, Result};
+use crate::feed::{Queue, Share};
+use crate::memory::system;
+use crate::plan::Plan;
+use crate::rows::Target;
+use crate::snapshot::{Arrangement, Buckets, Snapshot, Windows, cache};
+use crate::spec::{Settings, Shuffle, Text};
+use crate::work::{Work, on_own_thread};
+
+pub(super) struct Core {
+    pub text: Text,
+    pub settings: Settings,
+    pub tensors: Vec<TensorInfo>,
+    pub work: Work,
+    pub position: Mutex<Position>,
+    pub counters: Counters,
+    /// The threads of the epochs that were started and not yet joined.
+    pub passes: Mutex<Vec<Pass>>,
+    /// `None` once closed.
+    plan: RwLock<Option<Arc<Plan>>>,
+    origin: Origin,
+    /// Locked for as long as the snapshot takes to build.
+    snapshot: Mutex<Option<Arc<Snapshot>>>,
+    /// Read-locked by each call that works on the caller's thread, so that `close` can wait for it.
+    calls: RwLock<()>,
+}
+
+pub(super) struct Position {
+    pub place: Place,
+    /// `place` came from a saved state, so its epoch starts there rather than at its beginning.
+    pub resumed: bool,
+    /// The hash of the snapshot's rows: our own or, until that is built, a saved state's.
+    rows: Option<String>,
+    /// What to say if the two differ.
+    if_rows_differ: Option<Error>,
+    /// The files were touched since the state was saved, so only the rows can tell.
+    pub must_compare_rows: bool,
+}
+
+pub(super) struct Pass {
+    pub thread: Option<JoinHandle<()>>,
+    pub queue: Weak<Queue>,
+    pub work: Work,
+}
+
+impl Core {
+    pub fn new(text: Text, settings: Settings, plan: Plan, work: Work) -> Result<Self> {
+        let place = Place { epoch: settings.epoch, ..Place::default() };
+        Ok(Self {
+            text,
+            tensors: plan.batcher.tensors().to_vec(),
+            position: Mutex::new(Position {
+                place,
+                resumed: false,
+                rows: None,
+                if_rows_differ: None,
+                must_compare_rows: false,
+            }),
+            counters: Counters::default(),
+            passes: Mutex::default(),
+            origin: plan.origin()?,
+            plan: RwLock::new(Some(Arc::new(plan))),
+            snapshot: Mutex::default(),
+            calls: RwLock::default(),
+            settings,
+            work,
+        })
+    }
+
+    pub fn plan(&self) -> Result<Arc<Plan>> {
+        self.plan.read().clone().ok_or_else(Error::closed)
+    }
+
+    /// Adds the line of the spec that `error` points at.
+    pub fn placed(&self, error: Error) -> Error {
+        error.quoting(&self.text.name, &self.text.sql)
+    }
+
+    pub fn blocking<T: Send>(
+        &self,
+        call: impl FnOnce(&Self, &Work) -> Result<T> + Send,
+    ) -> Result<T> {
+        let _call = self.calls.read();
+        on_own_thread(|| call(self, &self.work)).map_err(|error| self.placed(error))
+    }
+
+    pub fn division(&self) -> Division {
+        Division {
+            world: self.settings.world as u64,
+            batch: self.settings.batch as u64,
+            last: self.settings.last,
+        }
+    }
+
+    pub fn has_snapshot(&self) -> bool {
+        self.snapshot.try_lock().is_none_or(|snapshot| snapshot.is_some())
+    }
+
+    pub fn snapshot(&self, work: &Work) -> Result<Arc<Snapshot>> {
+        if self.settings.shuffle == Shuffle::Streaming {
+            return Err(Error::setting("the streaming shuffle has no snapshot to prepare"));
+        }
+        let mut slot = loop {
+            work.check()?;
+            if let Some(slot) = self.snapshot.try_lock_for(Duration::from_millis(50)) {
+                break slot;
+            }
+        };
+        let snapshot = match &*slot {
+            Some(snapshot) => Arc::clone(snapshot),
+            None => Arc::clone(slot.insert(Arc::new(self.build_snapshot(work)?))),
+        };
+        let (mut position, rows) = (self.position.lock(), snapshot.digest());
+        if let Some(error) = position
+            .if_rows_differ
+            .as_ref()
+            .filter(|_| position.rows.as_ref().is_some_and(|saved| *saved != rows))
+        {
+            return Err(error.clone());
+        }
+        (position.rows, position.if_rows_differ, position.must_compare_rows) =
+            (Some(rows), None, false);
+        Ok(snapshot)
+    }
+
+    fn build_snapshot(&self, work: &Work) -> Result<Snapshot> {
+        let plan = self.plan()?;
+        let arrangement = match (plan.bucket, plan.ending.shuffled, plan.ending.sorted) {
+            (Some((_, stored)), ..) => Arrangement::Bucketed(stored),
+            (None, false, _) => Arrangement::Ordered,
+            (None, true, false) => Arrangement::Shuffled,
+            (None, true, true) => Arrangement::Grouped,
+        };
+        let build = |target: &Target| {
+            Snapshot::build(
+                plan.run_once(&self.settings, work)?,
+                &plan.stored,
+                arrangement,
+                target,
+                work,
+            )
+        };
+        let built = match &self.settings.cache {
+            Some(dir) => {
+                let wanted = cache::Wanted {
+                    key: plan.key,
+                    spec: &self.text.name,
+                    schema: &plan.stored,
+                    arrangement,
+                };
+                cache::open_or_build(dir, &wanted, work, build)
+            }
+            None => build(&Target::Temporary(crate::memory::Kind::Shuffle))
+                .map(|snapshot| (snapshot, true)),
+        };
+        let (snapshot, is_new) = built?;
+        if is_new {
+            // What the readers freed would otherwise stay resident beside the epoch's windows.
+            system::trim_heap();
+        }
+        self.counters.note_snapshot(&snapshot, is_new);
+        Ok(snapshot)
+    }
+
+    /// Where `epoch` would start: the stints that are over, and the next batch of this division.
+    pub fn start_of(&self, epoch: u64) -> (Vec<Stint>, Cursor) {
+        let position = self.position.lock();
+        if !position.resumed || position.place.epoch != epoch {
+            return Default::default();
+        }
+        let mut earlier = position.place.taken.clone();
+        let step = earlier
+            .pop_if(|stint| stint.division == self.division())
+            .map_or(0, |stint| stint.steps);
+        (
+            earlier,
+            position
+                .place
+                .stream
+                .map_or(Cursor { step, ..Cursor::default() }, |(_, cursor)| cursor),
+        )
+    }
+
+    /// This rank's share of what `earlier` stints have left of `epoch`.
+    pub fn share(&self, epoch: u64, earlier: &[Stint], work: &Work) -> Result<Share> {
+        let (plan, snapshot, settings) = (self.plan()?, self.snapshot(work)?, &self.settings);
+        let buckets = plan.bucket.map(|(column, _)| {
+            let (fixed, multiple) = plan.batcher.outer_padding(column);
+            Buckets {
+                batch: settings.batch,
+                max_tokens: settings.max_tokens,
+                fixed: fixed.map(|length| length as u64),
+                multiple: multiple as u64,
+            }
+        });
+        let windows = Windows::new(&snapshot, settings.seed, epoch, buckets, work)?;
+        let ends = windows.batch_ends(work)?;
+        let in_turn = matches!(snapshot.arrangement, Arrangement::Ordered | Arrangement::Grouped);
+        let batching = Batching { in_turn, ends: ends.as_deref() };
+
+        let end = plan
+            .ending
+            .limit
+            .map_or(u64::MAX, |limit| limit.saturating_add(plan.ending.offset))
+            .min(snapshot.rows());
+        let mut left: Vec<_> = std::iter::once(plan.ending.offset.min(end)..end).collect();
+        for stint in earlier {
+            left = Schedule::new(left, stint.division, batching)?.left_after(stint.steps);
+        }
+        Ok(Share {
+            schedule: Schedule::new(left, self.division(), batching)?,
+            windows,
+            rank: settings.rank as u64,
+            columns: (0..plan.stored.fields().len()).collect(),
+            bytes_read: Arc::clone(&self.counters.snapshot_bytes_read),
+        })
+    }
+
+    pub fn steps(&self, epoch: u64, work: &Work) -> Result<Option<u64>> {
+        let (earlier, start) = self.start_of(epoch);
+        let steps = match self.settings.shuffle {
+            Shuffle::Streaming => self.settings.steps_per_epoch,
+            Shuffle::Global => Some(self.share(epoch, &earlier, work)?.schedule.steps),
+        };
+        Ok(steps.map(|steps| steps.saturating_sub(start.step)))
+    }
+
+    pub fn state(&self) -> State {
+        let settings = &self.settings;
+        let streams = settings.shuffle == Shuffle::Streaming;
+        let order = [
+            ("seed", Some(settings.seed.to_string())),
+            ("shuffle", streams.then(|| "streaming".into())),
+            ("bucket_by", settings.bucket_by.clone()),
+            ("max_tokens", settings.max_tokens.map(|tokens| tokens.to_string())),
+            (
+                "batch",
+                (streams || settings.bucket_by.is_some() && settings.max_tokens.is_none())
+                    .then(|| settings.batch.to_string()),
+            ),
+            (
+                "tuning",
+                (settings.tuning.order_key() != crate::tuning::Tuning::default().order_key())
+                    .then(|| format!("{:?}", settings.tuning.order_key())),
+            ),
+        ];
+        let order: BTreeMap<_, _> =
+            order.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect();
+        let position = self.position.lock();
+        State::new(position.place.clone(), order, self.origin.clone(), position.rows.clone())
+    }
+
+    pub fn resume(&self, state: &State) -> Result<()> {
+        let touched = state.check_against(&self.state())?;
+        let Settings { rank, world, .. } = self.settings;
+        if let (Some((saved_rank, _)), Some(stint)) = (state.place.stream, state.place.taken.last())
+            && (saved_rank, stint.division.world) != (rank as u64, world as u64)
+        {
+            let saved_world = stint.division.world;
+            return Err(Error::state(format!("the state is of rank {saved_rank} of {saved_world}, and this is rank {rank} of {world}"))
+                .with_help("within an epoch of the streaming shuffle, each rank resumes from its own state, on the same world"));
+        }
+        let must_compare_rows = touched.is_some();
+        // Within an epoch, other rows would be lost or repeated, even if no file has changed.
+        let if_rows_differ = touched.or((state.step() > 0).then(|| {
+            Error::state("the state cannot be resumed: the query now gives other rows").with_help(
+                "if it calls now() or a function of your own, keep its rows with --cache",
+            )
+        }));
+        *self.position.lock() = Position {
+            place: state.place.clone(),
+            resumed: true,
+            rows: state.rows.clone(),
+            if_rows_differ,
+            must_compare_rows,
+        };
+        Ok(())
+    }
+
+    pub fn close(&self) -> Closed {
+        self.work.stop();
+        let passes = std::mem::take(&mut *self.passes.lock());
+        for pass in passes {
+            pass.queue.upgrade().inspect(|queue| queue.abandon());
+            pass.thread.map(JoinHandle::join);
+        }
+        let _no_calls = self.calls.write();
+        let held = (self.plan.write().take(), self.snapshot.lock().take());
+        if held.0.is_some() {
+            // A plan is freed by recursion, which may be deeper than the caller's stack.
+            let _ = on_own_thread(|| {
+                drop(held);
+                Ok(())
+            });
+            self.work.pool.close();
+            system::trim_heap();
+        }
+        self.closed_report()
+    }
+}

@@ -1,0 +1,285 @@
+//! One pass over one epoch, as a blocking iterator or an async stream.
+
+use std::pin::Pin;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, Waker};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use super::core::Pass;
+use super::{Core, Loader};
+use crate::batch::Batch;
+use crate::epoch::{Cursor, Place, Stint};
+use crate::error::{Error, Result};
+use crate::feed::{
+    self, Effort, Feed, Made, PieceFeed, Pieces, Queue, SnapshotFeed, Taken, streaming_shuffle,
+};
+use crate::spec::Shuffle;
+use crate::work::{Work, guarded, thread};
+
+/// A long wait is counted in slices, each under the stage that the loader was then in.
+const WAIT_SLICE: Duration = Duration::from_millis(50);
+
+/// The batches of one epoch. Dropping it stops the work.
+///
+/// It ends after the first error.
+pub struct Epoch {
+    loader: Loader,
+    queue: Arc<Queue>,
+    work: Work,
+    number: u64,
+    /// The stints of this epoch under other divisions, before a resume.
+    earlier: Vec<Stint>,
+    /// The step at which the epoch ends, once that is known.
+    end: Arc<OnceLock<u64>>,
+    finished: bool,
+}
+
+impl Epoch {
+    pub(super) fn start(loader: Loader, number: u64) -> Result<Self> {
+        let core = Arc::clone(loader.core());
+        let mut passes = core.passes.lock();
+        core.work.check()?;
+        if number > 1 << 56 {
+            return Err(Error::setting(format!("epoch {number} is over the limit of 2^56")));
+        }
+        let (earlier, start) = core.start_of(number);
+        {
+            let mut position = core.position.lock();
+            if !(position.resumed && position.place.epoch == number) {
+                position.place = Place { epoch: number, ..Place::default() };
+                position.resumed = false;
+            }
+        }
+        // Epochs that were dropped may still hold memory, so the new thread waits for them first.
+        let dropped = passes
+            .extract_if(.., |pass| pass.queue.strong_count() == 0 || pass.work.check().is_err());
+        let dropped: Vec<JoinHandle<()>> = dropped.filter_map(|pass| pass.thread).collect();
+        let (queue, work, end) = (Arc::<Queue>::default(), core.work.scope(), Arc::default());
+        let maker = Maker {
+            core: Arc::clone(&core),
+            queue: Arc::clone(&queue),
+            end: Arc::clone(&end),
+            number,
+            earlier: earlier.clone(),
+            start,
+        };
+        let own_work = work.clone();
+        let spawned = thread().spawn(move || {
+            dropped.into_iter().for_each(|thread| _ = thread.join());
+            maker.queue.end(guarded(|| maker.run(&own_work)));
+        });
+        let thread = Some(spawned.map_err(|cause| Error::io("start a thread", cause))?);
+        passes.push(Pass { thread, queue: Arc::downgrade(&queue), work: work.clone() });
+        Ok(Self { loader, queue, work, number, earlier, end, finished: false })
+    }
+
+    /// Like [`next`](Iterator::next), but gives `Pending` if no batch comes within `timeout`, so
+    /// that the caller can show progress or look for an interrupt.
+    pub fn next_within(&mut self, timeout: Duration) -> Poll<Option<Result<Batch>>> {
+        if let ready @ Poll::Ready(_) = self.poll(None, None) {
+            return ready;
+        }
+        let started = Instant::now();
+        loop {
+            let (since, stage) = (Instant::now(), self.work.monitor.progress().stage);
+            let next = self
+                .poll(Some(since + timeout.saturating_sub(since - started).min(WAIT_SLICE)), None);
+            self.loader.core().counters.note_wait(stage, since.elapsed());
+            if next.is_ready() || started.elapsed() >= timeout {
+                return next;
+            }
+        }
+    }
+
+    /// The step at which the epoch ends, if the loader knows it yet.
+    pub fn steps(&self) -> Option<u64> {
+        self.end.get().copied()
+    }
+
+    /// The same batches as a `Stream`, for any async runtime. Waiting for one blocks no thread.
+    pub fn into_stream(self) -> BatchStream {
+        BatchStream(self)
+    }
+
+    fn poll(
+        &mut self,
+        deadline: Option<Instant>,
+        waker: Option<&Waker>,
+    ) -> Poll<Option<Result<Batch>>> {
+        if self.finished {
+            return Poll::Ready(None);
+        }
+        let outcome = match self.work.check().map(|()| self.queue.take(deadline, waker)) {
+            Ok(Taken::NotYet) => return Poll::Pending,
+            Ok(Taken::Batch(made)) => return Poll::Ready(Some(Ok(self.deliver(made)))),
+            Ok(Taken::End(outcome)) => outcome,
+            Err(stopped) => Err(stopped),
+        };
+        self.finished = true;
+        if outcome.is_ok() {
+            self.move_to(Place { epoch: self.number + 1, ..Place::default() });
+        }
+        Poll::Ready(outcome.err().map(|error| Err(self.loader.core().placed(error))))
+    }
+
+    fn deliver(&mut self, mut made: Made) -> Batch {
+        let core = self.loader.core();
+        core.note_delivery(&mut made);
+        self.move_to(match self.steps() {
+            Some(end) if made.next.step >= end => {
+                Place { epoch: self.number + 1, ..Place::default() }
+            }
+            _ => {
+                let own = Stint { division: core.division(), steps: made.next.step };
+                let stream = (core.settings.shuffle == Shuffle::Streaming)
+                    .then_some((core.settings.rank as u64, made.next));
+                Place { epoch: self.number, taken: [&self.earlier[..], &[own]].concat(), stream }
+            }
+        });
+        made.batch
+    }
+
+    fn move_to(&self, place: Place) {
+        let mut position = self.loader.core().position.lock();
+        (position.place, position.resumed) = (place, false);
+    }
+}
+
+impl Iterator for Epoch {
+    type Item = Result<Batch>;
+
+    fn next(&mut self) -> Option<Result<Batch>> {
+        loop {
+            if let Poll::Ready(next) = self.next_within(Duration::MAX) {
+                return next;
+            }
+        }
+    }
+}
+
+impl Drop for Epoch {
+    fn drop(&mut self) {
+        self.work.stop();
+        self.queue.abandon();
+    }
+}
+
+impl std::fmt::Debug for Epoch {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Epoch").field("number", &self.number).finish_non_exhaustive()
+    }
+}
+
+/// The batches of one epoch as an async stream, from [`Epoch::into_stream`].
+///
+/// ```
+/// use futures::TryStreamExt;
+///
+/// # #[tokio::main]
+/// # async fn main() -> sql_loader::Result<()> {
+/// let loader = sql_loader::Loader::builder().spec("SELECT * FROM range(10)").build()?;
+/// let mut batches = loader.epoch(0)?.into_stream();
+/// while let Some(batch) = batches.try_next().await? {
+///     assert_eq!(batch.rows(), 10);
+/// }
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Debug)]
+pub struct BatchStream(Epoch);
+
+impl futures::Stream for BatchStream {
+    type Item = Result<Batch>;
+
+    fn poll_next(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Batch>>> {
+        self.0.poll(None, Some(context.waker()))
+    }
+}
+
+/// The thread behind an epoch.
+struct Maker {
+    core: Arc<Core>,
+    queue: Arc<Queue>,
+    end: Arc<OnceLock<u64>>,
+    number: u64,
+    earlier: Vec<Stint>,
+    start: Cursor,
+}
+
+impl Maker {
+    fn run(&self, work: &Work) -> Result<()> {
+        let (core, plan) = (&self.core, self.core.plan()?);
+        let late = plan.late.clone().seeded(core.settings.seed, Some(self.number));
+        let deliver = |open: &dyn Fn(Cursor, Effort) -> Result<Box<dyn Feed>>, stage| {
+            let _stage = work.monitor.enter(stage);
+            feed::run(
+                open,
+                self.start,
+                (&late, &plan.batcher),
+                (&self.queue, &core.counters.timers),
+                work,
+            )
+        };
+        if let Some(pieces) = self.unstored_pieces(work)? {
+            pieces.steps.map(|steps| self.end.set(steps));
+            return deliver(
+                &|start, effort| Ok(Box::new(PieceFeed::new(&pieces, start, effort, work))),
+                "streaming batches",
+            );
+        }
+        let share = Arc::new(core.share(self.number, &self.earlier, work)?);
+        let _ = self.end.set(share.schedule.steps);
+        core.counters.dropped_rows.fetch_add(share.schedule.dropped, Ordering::Relaxed);
+        deliver(
+            &|start, effort| Ok(Box::new(SnapshotFeed::new(&share, start, effort, work))),
+            super::report::MAKING_BATCHES,
+        )
+    }
+
+    /// The query's pieces, if this epoch needs no snapshot.
+    fn unstored_pieces(&self, work: &Work) -> Result<Option<Pieces>> {
+        let (core, plan, settings) = (&self.core, self.core.plan()?, &self.core.settings);
+        let streams = settings.shuffle == Shuffle::Streaming;
+        let once = !plan.ending.shuffled
+            && settings.world == 1
+            && settings.epochs == 1
+            && settings.cache.is_none();
+        let from_start = self.earlier.is_empty()
+            && self.start == Cursor::default()
+            && !core.position.lock().must_compare_rows;
+        // A second pass shows that there will be more, so it stores the rows.
+        if !(streams
+            || once
+                && from_start
+                && !core.has_snapshot()
+                && !core.counters.streamed.swap(true, Ordering::Relaxed))
+        {
+            return Ok(None);
+        }
+        let (mut rows, mut lap) = (plan.run_once(settings, work)?, 0);
+        if streams {
+            let endless = settings.steps_per_epoch.is_some();
+            (rows, lap) = streaming_shuffle(
+                rows,
+                [settings.seed, self.number],
+                [settings.rank, settings.world],
+                endless,
+                work,
+            )?;
+        }
+        Ok(Some(Pieces {
+            rows,
+            batch: settings.batch,
+            last: settings.last,
+            steps: settings.steps_per_epoch,
+            lap,
+            first_position: (settings.rank as u64) << 48,
+            dropped: Arc::clone(&core.counters.dropped_rows),
+        }))
+    }
+}

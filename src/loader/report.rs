@@ -1,0 +1,308 @@
+//! What a loader tells about itself: its plan, its counts, and what closing it left.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use serde::Serialize;
+
+use super::Core;
+use crate::batch::TensorInfo;
+use crate::error::{Result, printable};
+use crate::feed::{Made, Timers};
+use crate::memory::{Budget, MemoryReport, show_bytes};
+use crate::snapshot::Snapshot;
+use crate::spec::Shuffle;
+
+pub(super) const MAKING_BATCHES: &str = "making batches";
+
+/// What a loader has done so far.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Real rows delivered.
+    pub rows: u64,
+    /// Batches delivered.
+    pub batches: u64,
+    /// Rows that `last = drop` left out, over all ranks.
+    pub dropped_rows: u64,
+    /// Rows that `last = pad` added, on this rank.
+    pub added_rows: u64,
+    /// Rows that lost elements to `pad`.
+    pub truncated_rows: u64,
+    /// The share of the padded tensors' places that hold padding.
+    pub padding_share: f64,
+    /// Seconds from when the loader was planned to its first batch.
+    pub first_batch_seconds: Option<f64>,
+    /// Seconds in each stage.
+    pub stage_seconds: BTreeMap<&'static str, f64>,
+    /// Seconds that a blocking caller waited for a batch, by the stage that it waited on.
+    pub waited_seconds: BTreeMap<&'static str, f64>,
+    /// Seconds that all the workers together spent on each step of making batches.
+    pub worker_seconds: BTreeMap<&'static str, f64>,
+    /// The snapshot's size, or 0 if there is none.
+    pub snapshot_bytes: u64,
+    /// Bytes of it that were read.
+    pub snapshot_bytes_read: u64,
+    /// Whether the snapshot came from the cache.
+    pub cache_hit: bool,
+    /// Memory by kind, and spill.
+    pub memory: MemoryReport,
+}
+
+/// What [`Loader::close`](crate::Loader::close) could not release. Its `Display` says why.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Closed {
+    /// Batches that the caller still holds. They stay valid.
+    pub held_batches: usize,
+    /// Their bytes, which go back to the system when they are dropped.
+    pub held_bytes: usize,
+    /// Bytes in memory or spill files that anything else still holds.
+    pub other_bytes: usize,
+}
+
+impl fmt::Display for Closed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let held = show_bytes(self.held_bytes as u64);
+        match self.held_batches {
+            0 if self.other_bytes == 0 => return f.write_str("everything was released"),
+            0 => f.write_str("no batch is held")?,
+            1 => write!(
+                f,
+                "1 batch of {held} is still held by the caller, and is freed when dropped"
+            )?,
+            count => write!(
+                f,
+                "{count} batches of {held} in all are still held by the caller, and are freed when dropped"
+            )?,
+        }
+        match self.other_bytes {
+            0 => Ok(()),
+            bytes => {
+                write!(f, "; {} is held by work that is still ending", show_bytes(bytes as u64))
+            }
+        }
+    }
+}
+
+/// A loader's tensors, plan and memory budget. Its `Display` is what `loader describe` prints.
+#[derive(Clone, Debug)]
+pub struct Description {
+    tensors: Vec<TensorInfo>,
+    sections: Vec<(&'static str, Vec<String>)>,
+}
+
+impl fmt::Display for Description {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "Tensors")?;
+        let names: Vec<_> = self.tensors.iter().map(|tensor| printable(&tensor.name)).collect();
+        let width = names.iter().map(|name| name.chars().count()).max().unwrap_or(0);
+        for (name, tensor) in names.iter().zip(&self.tensors) {
+            writeln!(f, "  {name:width$}  {:8}  [{}]", tensor.dtype, tensor.axes.join(", "))?;
+        }
+        for (title, lines) in self.sections.iter().filter(|(_, lines)| !lines.is_empty()) {
+            writeln!(f, "\n{title}")?;
+            lines.iter().try_for_each(|line| writeln!(f, "  {}", printable(line)))?;
+        }
+        Ok(())
+    }
+}
+
+pub(super) struct Counters {
+    pub timers: Timers,
+    pub dropped_rows: Arc<AtomicU64>,
+    pub snapshot_bytes_read: Arc<AtomicU64>,
+    /// A pass has gone by without a snapshot.
+    pub streamed: AtomicBool,
+    counts: Mutex<Counts>,
+    /// Each batch that the caller holds has a reference.
+    holder: Arc<()>,
+    started: Instant,
+}
+
+#[derive(Default)]
+struct Counts {
+    rows: u64,
+    batches: u64,
+    added_rows: u64,
+    truncated_rows: u64,
+    padded_slots: u64,
+    filled_slots: u64,
+    first_batch: Option<Duration>,
+    waited_seconds: BTreeMap<&'static str, f64>,
+    snapshot_bytes: u64,
+    cache_hit: bool,
+    warned_of_hoarding: bool,
+}
+
+impl Default for Counters {
+    fn default() -> Self {
+        Self {
+            timers: Timers::default(),
+            dropped_rows: Arc::default(),
+            snapshot_bytes_read: Arc::default(),
+            streamed: AtomicBool::default(),
+            counts: Mutex::default(),
+            holder: Arc::new(()),
+            started: Instant::now(),
+        }
+    }
+}
+
+impl Counters {
+    pub fn note_snapshot(&self, snapshot: &Snapshot, is_new: bool) {
+        let mut counts = self.counts.lock();
+        (counts.snapshot_bytes, counts.cache_hit) = (snapshot.bytes(), !is_new);
+    }
+
+    pub fn note_wait(&self, stage: &'static str, time: Duration) {
+        let stage = if stage.is_empty() { MAKING_BATCHES } else { stage };
+        *self.counts.lock().waited_seconds.entry(stage).or_default() += time.as_secs_f64();
+    }
+
+    fn held_batches(&self) -> usize {
+        Arc::strong_count(&self.holder) - 1
+    }
+}
+
+impl Core {
+    pub fn note_delivery(&self, made: &mut Made) {
+        /// A loop that holds the last batch or two while it takes the next is not hoarding.
+        const USUAL_HELD_BATCHES: usize = 4;
+        made.batch.hand_over(&self.counters.holder);
+        let mut counts = self.counters.counts.lock();
+        counts.rows += made.real as u64;
+        counts.batches += 1;
+        counts.added_rows += (made.batch.rows() - made.real) as u64;
+        counts.truncated_rows += made.tally.cut_rows.len() as u64;
+        counts.padded_slots += made.tally.padded_slots;
+        counts.filled_slots += made.tally.filled_slots;
+        counts.first_batch.get_or_insert_with(|| self.counters.started.elapsed());
+        // With no snapshot, the readers count the rows.
+        if counts.snapshot_bytes > 0 {
+            self.work.monitor.add_rows(made.real);
+        }
+        let batches = self.counters.held_batches();
+        if batches > USUAL_HELD_BATCHES && !counts.warned_of_hoarding {
+            let bytes = self.memory().held.current_bytes;
+            counts.warned_of_hoarding = bytes > self.settings.memory / 2;
+            if counts.warned_of_hoarding {
+                self.work.monitor.warn(format_args!(
+                    "the caller holds {batches} batches ({}), which the memory limit does not cover; \
+                     drop each batch when done with it, and copy any tensor that is to be kept",
+                    show_bytes(bytes as u64)
+                ));
+            }
+        }
+    }
+
+    pub fn memory(&self) -> MemoryReport {
+        let (spill, spilled_bytes) = self.work.spill.usage();
+        self.work.pool.report(spill, spilled_bytes)
+    }
+
+    pub fn closed_report(&self) -> Closed {
+        let memory = self.memory();
+        let other_bytes = memory.total.current_bytes + memory.spill.current_bytes;
+        Closed {
+            held_batches: self.counters.held_batches(),
+            held_bytes: memory.held.current_bytes,
+            other_bytes,
+        }
+    }
+
+    pub fn stats(&self) -> Stats {
+        let Timers { reading, computing, filling } = &self.counters.timers;
+        let timers = [
+            ("reading rows", reading),
+            ("computing late columns", computing),
+            ("filling tensors", filling),
+        ];
+        let counts = self.counters.counts.lock();
+        Stats {
+            rows: counts.rows,
+            batches: counts.batches,
+            dropped_rows: self.counters.dropped_rows.load(Ordering::Relaxed),
+            added_rows: counts.added_rows,
+            truncated_rows: counts.truncated_rows,
+            padding_share: (counts.padded_slots - counts.filled_slots) as f64
+                / counts.padded_slots.max(1) as f64,
+            first_batch_seconds: counts.first_batch.map(|time| time.as_secs_f64()),
+            stage_seconds: self.work.monitor.seconds_by_stage(),
+            waited_seconds: counts.waited_seconds.clone(),
+            worker_seconds: timers
+                .map(|(step, timer)| (step, timer.load(Ordering::Relaxed) as f64 / 1e9))
+                .into(),
+            snapshot_bytes: counts.snapshot_bytes,
+            snapshot_bytes_read: self.counters.snapshot_bytes_read.load(Ordering::Relaxed),
+            cache_hit: counts.cache_hit,
+            memory: self.memory(),
+        }
+    }
+
+    pub fn describe(&self) -> Result<Description> {
+        let plan = self.plan()?;
+        let order = match (
+            self.settings.shuffle,
+            &self.settings.bucket_by,
+            plan.ending.shuffled,
+            plan.ending.sorted,
+        ) {
+            (Shuffle::Streaming, ..) => {
+                "Shuffle approximately while streaming; the query runs again in each epoch".into()
+            }
+            (_, Some(column), ..) => {
+                format!("Shuffle all rows, and batch those whose {column} are of like length")
+            }
+            (_, _, true, false) => "Shuffle all rows".into(),
+            (_, _, true, true) => "Shuffle the rows that tie on the sort's keys".into(),
+            _ => "Keep the order of the rows".into(),
+        };
+        let limit = plan.ending.limit.map(|limit| format!("Take {limit} rows"));
+        let each_epoch = [order]
+            .into_iter()
+            .chain(limit)
+            .chain(plan.late_lines())
+            .chain(["Fill the tensors".into()]);
+        let sections = self.blocking(|_, _| {
+            Ok(vec![
+                ("Sources", plan.source_lines()),
+                ("Runs once", plan.once_lines()),
+                ("Runs in each epoch", each_epoch.collect()),
+                ("Left open by SQL", plan.notes().to_vec()),
+                (
+                    "Memory",
+                    budget_lines(
+                        self.work.pool.budget(),
+                        self.work.affordable_threads(),
+                        self.work.spill.dir(),
+                    ),
+                ),
+            ])
+        })?;
+        Ok(Description { tensors: self.tensors.clone(), sections })
+    }
+}
+
+fn budget_lines(budget: Budget, threads: usize, spill_dir: Option<PathBuf>) -> Vec<String> {
+    let parts = [
+        (budget.limit_bytes, "the limit, of which"),
+        (budget.program_bytes, "the program's own pages"),
+        (budget.slack_bytes, "the allocator's slack"),
+        (budget.pool_bytes, "the pool for readers, query, shuffle and prefetch"),
+    ];
+    let spill_dir = spill_dir.map_or_else(
+        || "nowhere: name a folder with --spill-dir".into(),
+        |dir| dir.display().to_string(),
+    );
+    let lines = parts.map(|(bytes, what)| format!("{:>10}  {what}", show_bytes(bytes as u64)));
+    lines
+        .into_iter()
+        .chain([format!("The query runs on up to {threads} threads, and spills to {spill_dir}")])
+        .collect()
+}

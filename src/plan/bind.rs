@@ -1,0 +1,291 @@
+//! Plans each statement with DataFusion, and points its errors at the spec.
+
+use std::collections::HashMap;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::common::{Column, SchemaError};
+use datafusion::error::DataFusionError;
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableSource};
+use datafusion::sql::planner::SqlToRel;
+use sqlparser::ast::{self, Query, Statement, visit_expressions};
+
+use super::catalog::Catalog;
+use crate::error::{Error, Result, Span};
+use crate::query::{Input, InputKind};
+use crate::spec::{KnownNames, Params, Script, Use, respell, span_of};
+
+/// Views that each read the one before twice would double the plan each time.
+const MAX_PLAN_NODES: usize = 20_000;
+const MAX_RESPELLINGS: usize = 500;
+
+impl Catalog {
+    /// Adds the script's views and tables, and gives the analyzed plan of its query.
+    pub(super) fn bind_script(
+        &mut self,
+        script: &mut Script,
+        params: &Params,
+    ) -> Result<LogicalPlan> {
+        let mut known = KnownNames::default();
+        for (name, table) in &self.tables {
+            known.add(name);
+            known.add_fields(table.schema().fields());
+        }
+        for definition in &script.definitions {
+            definition
+                .columns
+                .iter()
+                .chain([&definition.name])
+                .for_each(|name| known.add(&name.value));
+        }
+        script.queries_mut().for_each(|query| known.add_declared(query));
+        script.queries_mut().for_each(|query| known.respell_all(query));
+
+        for definition in &mut script.definitions {
+            let name = definition.name.value.clone();
+            let kind = self.bind(&mut definition.query, params).and_then(|plan| {
+                if self.tables.keys().any(|other| other.to_lowercase() == name.to_lowercase()) {
+                    return Err(Error::spec(format!("\"{name}\" is defined twice"))
+                        .with_help("give each view and table a name of its own"));
+                }
+                let plan = rename(plan, &definition.columns)?;
+                Ok(match definition.computed {
+                    true => InputKind::Computed { optimized: self.optimize(plan.clone())?, plan },
+                    false => InputKind::View(plan),
+                })
+            });
+            let kind = kind.map_err(|error| error.at(definition.span))?;
+            self.tables.insert(
+                name.clone(),
+                Arc::new(Input { label: name.clone(), identity: name, kind }),
+            );
+        }
+        self.bind(&mut script.query, params).map_err(|error| error.at(script.query_span))
+    }
+
+    fn bind(&self, query: &mut Query, params: &Params) -> Result<LogicalPlan> {
+        if !params.bind_plain(query)? {
+            return self.analyzed(query);
+        }
+        // Planned with its parameters open, the query shows what it wants of each.
+        let mut uses = HashMap::new();
+        if let Ok(open) = self.planned(query) {
+            note_uses(&open, &mut uses);
+            self.analyze(open).iter().for_each(|coerced| note_uses(coerced, &mut uses));
+        }
+        let attempt = |guess| {
+            let mut query = query.clone();
+            params.bind_rest(&mut query, &uses, guess)?;
+            self.analyzed(&mut query)
+        };
+        attempt(false).or_else(|as_text| attempt(true).map_err(|_| as_text))
+    }
+
+    fn analyzed(&self, query: &mut Query) -> Result<LogicalPlan> {
+        let plan = self.planned(query)?;
+        let mut nodes = 0;
+        plan.apply_with_subqueries(|_| {
+            nodes += 1;
+            Ok(if nodes > MAX_PLAN_NODES {
+                TreeNodeRecursion::Stop
+            } else {
+                TreeNodeRecursion::Continue
+            })
+        })?;
+        if nodes > MAX_PLAN_NODES {
+            return Err(Error::spec(format!(
+                "with its views written out, the query has more than {MAX_PLAN_NODES} steps"
+            ))
+            .with_help("define a view that is read many times with CREATE TABLE … AS"));
+        }
+        self.analyze(plan).map_err(|error| self.explain(error, query))
+    }
+
+    /// Plans `query`, respelling each column that is in scope under another letter case.
+    fn planned(&self, query: &mut Query) -> Result<LogicalPlan> {
+        let mut attempts = 0;
+        loop {
+            let statement = Statement::Query(Box::new(query.clone()));
+            let error = match SqlToRel::new(self).sql_statement_to_plan(statement) {
+                Ok(plan) => return Ok(plan),
+                Err(error) => error,
+            };
+            attempts += 1;
+            let respelt = missing_column(&error).filter(|_| attempts < MAX_RESPELLINGS).and_then(
+                |(column, valid)| {
+                    let [only] = alike(column, valid)[..] else { return None };
+                    let place = place(&error, Some(column));
+                    let tables = column
+                        .relation
+                        .as_ref()
+                        .zip(only.relation.as_ref())
+                        .map(|(from, to)| (from.table(), to.table()));
+                    let changes = tables
+                        .into_iter()
+                        .chain([(column.name(), only.name())])
+                        .filter(|(from, to)| from != to);
+                    changes.filter_map(|(from, to)| respell(query, from, to, place)).last()
+                },
+            );
+            if respelt.is_none() {
+                return Err(self.explain(error, query));
+            }
+        }
+    }
+
+    fn explain(&self, error: DataFusionError, query: &mut Query) -> Error {
+        if let Some((column, valid)) = missing_column(&error) {
+            let name = column.name();
+            let place = place(&error, Some(column)).or_else(|| respell(query, name, name, None));
+            let mut spellings: Vec<_> =
+                alike(column, valid).iter().map(|other| format!("\"{}\"", other.name)).collect();
+            spellings.dedup();
+            let spelled = |other: &Column| {
+                if column.relation.is_some() { other.flat_name() } else { other.name.clone() }
+            };
+            let known = valid.iter().filter(|other| !other.name.starts_with("__")).map(spelled);
+            return match spellings.len() {
+                0 | 1 => Error::spec(format!("unknown column \"{}\"", column.flat_name()))
+                    .suggest(&column.flat_name(), known),
+                _ => Error::spec(format!(
+                    "column \"{name}\" is ambiguous: it could be {}",
+                    spellings.join(" or ")
+                ))
+                .with_help("spell it exactly"),
+            }
+            .at(place);
+        }
+        if let DataFusionError::SchemaError(cause, _) = error.find_root()
+            && let SchemaError::AmbiguousReference { field } = &**cause
+        {
+            let place = place(&error, Some(field))
+                .or_else(|| respell(query, &field.name, &field.name, None));
+            return Error::spec(format!("column \"{}\" is in more than one table", field.name))
+                .with_help("put its table's name and a dot before it")
+                .at(place);
+        }
+        let place = place(&error, None);
+        let error = Error::from(error);
+        let message = error.message();
+        if let Some(name) =
+            message.strip_prefix("Invalid function '").and_then(|rest| rest.split('\'').next())
+        {
+            return Error::spec(format!("unknown function \"{name}\""))
+                .suggest(name, self.function_names())
+                .at(place);
+        }
+        if message.starts_with("Projections require unique expression names") {
+            return Error::spec("two items of a select list have the same name")
+                .with_help("rename one with AS");
+        }
+        let place = place.or_else(|| named_call(query, message));
+        // DataFusion appends a plea to report a bug to some plain type errors.
+        let message =
+            message.split("\nThis issue was likely caused by a bug").next().unwrap_or(message);
+        let plain = Error::spec(message.trim_end());
+        error.help().into_iter().fold(plain, Error::with_help).at(place)
+    }
+}
+
+fn missing_column(error: &DataFusionError) -> Option<(&Column, &[Column])> {
+    match error.find_root() {
+        DataFusionError::SchemaError(cause, _) => match &**cause {
+            SchemaError::FieldNotFound { field, valid_fields } => Some((field, valid_fields)),
+            _ => None,
+        },
+        _ => None,
+    }
+}
+
+/// The columns in scope that differ from `column` only in case, one for each spelling.
+fn alike<'a>(column: &Column, valid: &'a [Column]) -> Vec<&'a Column> {
+    let same = |a: &str, b: &str| a.to_lowercase() == b.to_lowercase();
+    let same_table = |other: &Column| match (&column.relation, &other.relation) {
+        (Some(ours), Some(theirs)) => same(ours.table(), theirs.table()),
+        (ours, _) => ours.is_none(),
+    };
+    let mut alike: Vec<_> =
+        valid.iter().filter(|other| same(&other.name, &column.name) && same_table(other)).collect();
+    alike.sort_by_key(|other| &other.name);
+    alike.dedup_by_key(|other| other.name.clone());
+    alike
+}
+
+fn place(error: &DataFusionError, column: Option<&Column>) -> Option<Span> {
+    let span =
+        column.and_then(|column| column.spans().first()).or_else(|| error.diagnostic()?.span)?;
+    let width = if span.end.line == span.start.line {
+        span.end.column.saturating_sub(span.start.column)
+    } else {
+        u64::MAX
+    };
+    Some(Span {
+        line: span.start.line as usize,
+        column: span.start.column as usize,
+        width: width as usize,
+    })
+    .filter(|span| span.line > 0)
+}
+
+/// The first call of a function that `message` names in quotes.
+fn named_call(query: &Query, message: &str) -> Option<Span> {
+    let found = visit_expressions(query, |expr| match expr {
+        ast::Expr::Function(call)
+            if ["'", "("].iter().any(|end| message.contains(&format!("'{}{end}", call.name))) =>
+        {
+            ControlFlow::Break(span_of(&call.name))
+        }
+        _ => ControlFlow::Continue(()),
+    });
+    found.break_value().flatten()
+}
+
+fn note_uses(plan: &LogicalPlan, uses: &mut HashMap<String, Use>) {
+    let mut note = |expr: &Expr| {
+        let (id, data_type) = match expr {
+            Expr::Placeholder(open) => (&open.id, open.field.as_ref()?.data_type()),
+            Expr::Cast(cast) => match &*cast.expr {
+                Expr::Placeholder(open) => (&open.id, cast.field.data_type()),
+                _ => return None,
+            },
+            _ => return None,
+        };
+        let wanted = match data_type {
+            arrow::datatypes::DataType::Null => return None,
+            arrow::datatypes::DataType::Boolean => Use::Bool,
+            other if other.is_numeric() => Use::Number,
+            _ => Use::Text,
+        };
+        uses.entry(id.clone()).or_insert(wanted);
+        Some(())
+    };
+    let _ = plan.apply_with_subqueries(|node| {
+        node.apply_expressions(|expr| {
+            expr.apply(|expr| {
+                note(expr);
+                Ok(TreeNodeRecursion::Continue)
+            })
+        })
+    });
+}
+
+/// `CREATE VIEW name (a, b) AS …`.
+fn rename(plan: LogicalPlan, names: &[ast::Ident]) -> Result<LogicalPlan> {
+    let columns = plan.schema().columns();
+    if names.is_empty() {
+        return Ok(plan);
+    }
+    if names.len() != columns.len() {
+        return Err(Error::spec(format!(
+            "the view names {} columns, but its query gives {}",
+            names.len(),
+            columns.len()
+        )));
+    }
+    let renamed = columns
+        .into_iter()
+        .zip(names)
+        .map(|(column, name)| Expr::Column(column).alias(&name.value));
+    Ok(LogicalPlanBuilder::from(plan).project(renamed)?.build()?)
+}

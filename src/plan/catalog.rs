@@ -1,0 +1,288 @@
+//! The tables and functions that a spec can name, and DataFusion's analyzer and optimizer.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, SchemaRef};
+use datafusion::common::{DFSchemaRef, TableReference};
+use datafusion::config::ConfigOptions;
+use datafusion::execution::SessionStateDefaults;
+use datafusion::logical_expr::execution_props::ExecutionProps;
+use datafusion::logical_expr::planner::{ContextProvider, ExprPlanner};
+use datafusion::logical_expr::{
+    AggregateUDF, EmptyRelation, Expr, HigherOrderUDF, LogicalPlan, Projection, ScalarUDF,
+    TableSource, WindowUDF,
+};
+use datafusion::optimizer::simplify_expressions::SimplifyExpressions;
+use datafusion::optimizer::{Analyzer, Optimizer, OptimizerContext};
+use sqlparser::ast::Query;
+
+use crate::error::{Error, Result};
+use crate::query::{Input, InputKind, MemoryTable, Series};
+use crate::spec::{Params, TableRequest, replace_tables};
+use crate::work::Work;
+use crate::{functions, source};
+
+/// Tables and functions of the caller's own.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Extensions {
+    pub tables: Vec<(String, MemoryTable)>,
+    pub scalars: Vec<Arc<ScalarUDF>>,
+    pub aggregates: Vec<Arc<AggregateUDF>>,
+    pub windows: Vec<Arc<WindowUDF>>,
+}
+
+pub(super) struct Catalog {
+    pub tables: BTreeMap<String, Arc<Input>>,
+    /// The files and the caller's tables, in the order that they were named.
+    inputs: Vec<Arc<Input>>,
+    scalars: HashMap<String, Arc<ScalarUDF>>,
+    higher_order: HashMap<String, Arc<HigherOrderUDF>>,
+    aggregates: HashMap<String, Arc<AggregateUDF>>,
+    windows: HashMap<String, Arc<WindowUDF>>,
+    planners: Vec<Arc<dyn ExprPlanner>>,
+    options: Arc<ConfigOptions>,
+    started: chrono::DateTime<chrono::Utc>,
+}
+
+/// Each function under its name and its aliases. A later one replaces an earlier.
+macro_rules! by_name {
+    ($($functions:expr),*) => {
+        std::iter::empty()$(.chain($functions))*
+            .flat_map(|function: Arc<_>| {
+                let names: Vec<String> = function.aliases().iter().cloned().chain([function.name().into()]).collect();
+                names.into_iter().map(move |name| (name.to_lowercase(), Arc::clone(&function)))
+            })
+            .collect()
+    };
+}
+
+impl Catalog {
+    pub fn new(extensions: &Extensions) -> Self {
+        let mut options = ConfigOptions::new();
+        options.sql_parser.enable_ident_normalization = false;
+        options.sql_parser.collect_spans = true;
+        options.sql_parser.map_string_types_to_utf8view = false;
+        // Our operators keep the order of rows, so a subquery's ORDER BY means something.
+        options.sql_parser.enable_subquery_sort_elimination = false;
+        options.optimizer.enable_leaf_expression_pushdown = false;
+        let tables = extensions.tables.iter().map(|(name, table)| {
+            let input = Input {
+                label: name.clone(),
+                identity: name.clone(),
+                kind: InputKind::Memory(table.clone()),
+            };
+            (name.clone(), Arc::new(input))
+        });
+        let tables: BTreeMap<_, _> = tables.collect();
+        Self {
+            inputs: tables.values().cloned().collect(),
+            tables,
+            scalars: by_name!(
+                SessionStateDefaults::default_scalar_functions(),
+                functions::all(),
+                extensions.scalars.clone()
+            ),
+            higher_order: by_name!(SessionStateDefaults::default_higher_order_functions()),
+            aggregates: by_name!(
+                SessionStateDefaults::default_aggregate_functions(),
+                extensions.aggregates.clone()
+            ),
+            windows: by_name!(
+                SessionStateDefaults::default_window_functions(),
+                extensions.windows.clone()
+            ),
+            planners: SessionStateDefaults::default_expr_planners(),
+            options: Arc::new(options),
+            started: chrono::Utc::now(),
+        }
+    }
+
+    /// Lists the files that `query` names and reads their schemas, once for each distinct call.
+    pub fn open_tables(
+        &mut self,
+        query: &mut Query,
+        params: &Params,
+        base: &Path,
+        work: &Work,
+    ) -> Result<()> {
+        let mut opened: HashMap<String, String> =
+            (self.tables.iter().map(|(name, input)| (input.identity.clone(), name.clone())))
+                .collect();
+        replace_tables(query, params, base, &mut |request| {
+            let identity = match &request {
+                TableRequest::Files(files) => {
+                    format!("{:?}", (&files.function, &files.paths, &files.options))
+                }
+                TableRequest::Series { start, step, count } => {
+                    format!("{:?}", (start, step, count))
+                }
+            };
+            if let Some(name) = opened.get(&identity) {
+                return Ok(name.clone());
+            }
+            let (label, kind) = match request {
+                TableRequest::Files(files) => {
+                    (label(&files.paths), InputKind::Files(source::open(&files, work)?))
+                }
+                TableRequest::Series { start, step, count } => {
+                    ("a series".into(), InputKind::Series(Series { start, step, count }))
+                }
+            };
+            let name = format!("__table{}", self.inputs.len() + 1);
+            opened.insert(identity.clone(), name.clone());
+            let input = Arc::new(Input { label, identity, kind });
+            self.inputs.push(Arc::clone(&input));
+            self.tables.insert(name.clone(), input);
+            Ok(name)
+        })
+    }
+
+    pub fn into_inputs(self) -> Vec<Arc<Input>> {
+        self.inputs
+    }
+
+    pub fn function_names(&self) -> Vec<String> {
+        let mut names = [
+            self.udf_names(),
+            self.higher_order_function_names(),
+            self.udaf_names(),
+            self.udwf_names(),
+        ]
+        .concat();
+        names.retain(|name| !name.starts_with("__"));
+        names.extend(["pad", "ragged"].map(String::from));
+        names.sort();
+        names
+    }
+
+    /// Checks types, and casts where SQL does.
+    pub fn analyze(&self, plan: LogicalPlan) -> datafusion::error::Result<LogicalPlan> {
+        Analyzer::new().execute_and_check(plan, &self.options, |_, _| {})
+    }
+
+    fn context(&self) -> OptimizerContext {
+        OptimizerContext::new_with_config_options(Arc::clone(&self.options))
+            .with_query_execution_start_time(self.started)
+    }
+
+    pub fn optimize(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
+        Ok(Optimizer::new().optimize(plan, &self.context(), |_, _| {})?)
+    }
+
+    /// Folds constants. Some functions, such as `coalesce`, can run only after this.
+    pub fn simplify(&self, exprs: Vec<Expr>, input: &DFSchemaRef) -> Result<Vec<Expr>> {
+        let input = LogicalPlan::EmptyRelation(EmptyRelation {
+            produce_one_row: true,
+            schema: Arc::clone(input),
+        });
+        let named =
+            exprs.into_iter().enumerate().map(|(index, expr)| expr.alias(format!("late{index}")));
+        let plan = LogicalPlan::Projection(Projection::try_new(named.collect(), Arc::new(input))?);
+        let simplifier = Optimizer::with_rules(vec![Arc::new(SimplifyExpressions::new())]);
+        Ok(simplifier
+            .optimize(plan, &self.context(), |_, _| {})?
+            .expressions()
+            .into_iter()
+            .map(Expr::unalias)
+            .collect())
+    }
+
+    pub fn props(&self) -> ExecutionProps {
+        let mut props = ExecutionProps::new();
+        props.mark_start_execution(Arc::clone(&self.options));
+        props.with_query_execution_start_time(self.started)
+    }
+}
+
+/// The paths as written, without the parts of a URL that can hold a secret.
+fn label(paths: &[String]) -> String {
+    let first = match url::Url::parse(&paths[0]) {
+        Ok(url) if url.has_host() => {
+            format!("{}://{}{}", url.scheme(), url.host_str().unwrap_or_default(), url.path())
+        }
+        _ => paths[0].clone(),
+    };
+    if paths.len() > 1 {
+        format!("'{first}' and {} more", paths.len() - 1)
+    } else {
+        format!("'{first}'")
+    }
+}
+
+impl ContextProvider for Catalog {
+    fn get_table_source(
+        &self,
+        name: TableReference,
+    ) -> datafusion::error::Result<Arc<dyn TableSource>> {
+        let (spelled, known) =
+            (name.to_string(), self.tables.keys().filter(|name| !name.starts_with("__")));
+        let mut alike =
+            known.clone().filter(|known| known.to_lowercase() == spelled.to_lowercase());
+        let only_alike = alike.next().filter(|_| alike.next().is_none());
+        match self.tables.get(&spelled).or_else(|| self.tables.get(only_alike?)) {
+            Some(table) => Ok(Arc::clone(table) as _),
+            None => Err(Error::spec(format!("unknown table \"{spelled}\""))
+                .with_help(format!("a path goes in single quotes: FROM '{spelled}'"))
+                .suggest(&spelled, known)
+                .into()),
+        }
+    }
+
+    fn create_cte_work_table(
+        &self,
+        _: &str,
+        _: SchemaRef,
+    ) -> datafusion::error::Result<Arc<dyn TableSource>> {
+        Err(Error::spec(
+            "WITH RECURSIVE is not supported, since nothing bounds the rows that it makes",
+        )
+        .with_help("write one join for each level, or count with range(n)")
+        .into())
+    }
+
+    fn get_expr_planners(&self) -> &[Arc<dyn ExprPlanner>] {
+        &self.planners
+    }
+
+    fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {
+        self.scalars.get(name).cloned()
+    }
+
+    fn get_higher_order_meta(&self, name: &str) -> Option<Arc<HigherOrderUDF>> {
+        self.higher_order.get(name).cloned()
+    }
+
+    fn get_aggregate_meta(&self, name: &str) -> Option<Arc<AggregateUDF>> {
+        self.aggregates.get(name).cloned()
+    }
+
+    fn get_window_meta(&self, name: &str) -> Option<Arc<WindowUDF>> {
+        self.windows.get(name).cloned()
+    }
+
+    fn get_variable_type(&self, _: &[String]) -> Option<DataType> {
+        None
+    }
+
+    fn options(&self) -> &ConfigOptions {
+        &self.options
+    }
+
+    fn udf_names(&self) -> Vec<String> {
+        self.scalars.keys().cloned().collect()
+    }
+
+    fn higher_order_function_names(&self) -> Vec<String> {
+        self.higher_order.keys().cloned().collect()
+    }
+
+    fn udaf_names(&self) -> Vec<String> {
+        self.aggregates.keys().cloned().collect()
+    }
+
+    fn udwf_names(&self) -> Vec<String> {
+        self.windows.keys().cloned().collect()
+    }
+}

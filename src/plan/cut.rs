@@ -1,0 +1,200 @@
+//! The cut: late functions in the final select list move after the snapshot, with whatever is
+//! computed from them. The snapshot stores their arguments.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
+use datafusion::common::{Column, DFSchema, DFSchemaRef};
+use datafusion::logical_expr::{Expr, LogicalPlan, Projection, Sort};
+
+use crate::error::Result;
+use crate::functions;
+
+pub(super) struct Cut {
+    pub once: LogicalPlan,
+    /// The columns of `once` that are stored. Any others are the keys of its sort.
+    pub stored: DFSchemaRef,
+    /// One for each column of the query, over `stored`.
+    pub late: Vec<Expr>,
+}
+
+/// A plan, and expressions over its columns that give the original plan's columns.
+struct Halves {
+    once: LogicalPlan,
+    late: Vec<Expr>,
+    sort_keys: Vec<Expr>,
+}
+
+pub(super) fn cut(plan: LogicalPlan, keep_sort_keys: bool) -> Result<Cut> {
+    let Halves { once, late, sort_keys } = split(&plan)?;
+    let read: std::collections::HashSet<_> =
+        late.iter().flat_map(Expr::column_refs).cloned().collect();
+    let stored: Vec<_> = once
+        .schema()
+        .columns()
+        .into_iter()
+        .filter(|column| read.contains(column))
+        .map(Expr::Column)
+        .collect();
+    let (mut columns, late) = rename(stored, late, "stored")?;
+    let count = columns.len();
+    if keep_sort_keys {
+        columns.extend(
+            sort_keys.into_iter().enumerate().map(|(index, key)| key.alias(format!("key{index}"))),
+        );
+    }
+    let once = LogicalPlan::Projection(Projection::try_new(columns, Arc::new(once))?);
+    let stored =
+        DFSchema::from_unqualified_fields(once.schema().fields()[..count].into(), HashMap::new())?;
+    Ok(Cut { once, stored: Arc::new(stored), late })
+}
+
+fn split(plan: &LogicalPlan) -> Result<Halves> {
+    let whole = || Halves {
+        once: plan.clone(),
+        late: plan.schema().columns().into_iter().map(Expr::Column).collect(),
+        sort_keys: Vec::new(),
+    };
+    match plan {
+        // The planner puts this above a sort by columns that are not selected.
+        LogicalPlan::Projection(top)
+            if matches!(*top.input, LogicalPlan::Sort(_))
+                && top.expr.iter().all(|expr| matches!(expr, Expr::Column(_))) =>
+        {
+            let halves = split(&top.input)?;
+            let late =
+                top.expr.iter().map(|expr| substitute(expr, top.input.schema(), &halves.late));
+            Ok(Halves { late: late.collect::<Result<_>>()?, ..halves })
+        }
+        LogicalPlan::Projection(select) => {
+            let exprs: Vec<_> =
+                select.expr.iter().map(|expr| expr.clone().unalias_nested().data).collect();
+            let mut early = Vec::new();
+            exprs.iter().try_for_each(|expr| collect_early(expr, &mut early))?;
+            // In an order of their own, so that moving or adding a late column stores the same rows.
+            early.sort_by_cached_key(|expr| format!("{expr}"));
+            early.dedup();
+            let (columns, late) = rename(early, exprs, "early")?;
+            let once =
+                LogicalPlan::Projection(Projection::try_new(columns, Arc::clone(&select.input))?);
+            Ok(Halves { once, late, sort_keys: Vec::new() })
+        }
+        LogicalPlan::Sort(sort) => {
+            let halves = split(&sort.input)?;
+            let keys = sort
+                .expr
+                .iter()
+                .map(|key| substitute(&key.expr, sort.input.schema(), &halves.late));
+            let sort_keys = keys.collect::<Result<Vec<_>>>()?;
+            if sort_keys.iter().any(has_late) {
+                return Ok(Halves {
+                    sort_keys: sort.expr.iter().map(|key| key.expr.clone()).collect(),
+                    ..whole()
+                });
+            }
+            let expr = sort
+                .expr
+                .iter()
+                .zip(&sort_keys)
+                .map(|(key, expr)| key.with_expr(expr.clone()))
+                .collect();
+            let once =
+                LogicalPlan::Sort(Sort { expr, input: Arc::new(halves.once), fetch: sort.fetch });
+            Ok(Halves { once, late: halves.late, sort_keys })
+        }
+        LogicalPlan::Limit(limit) => {
+            let halves = split(&limit.input)?;
+            let once = LogicalPlan::Limit(datafusion::logical_expr::Limit {
+                input: Arc::new(halves.once),
+                ..limit.clone()
+            });
+            Ok(Halves { once, ..halves })
+        }
+        _ => Ok(whole()),
+    }
+}
+
+fn contains(expr: &Expr, test: impl Fn(&Expr) -> bool) -> bool {
+    expr.exists(|part| Ok(test(part))).unwrap_or(false)
+}
+
+fn has_late(expr: &Expr) -> bool {
+    contains(
+        expr,
+        |part| matches!(part, Expr::ScalarFunction(call) if functions::is_late(call.name())),
+    )
+}
+
+/// Finds the largest parts of `expr` that read the data and call no late function.
+fn collect_early(expr: &Expr, early: &mut Vec<Expr>) -> Result<()> {
+    expr.apply(|part| {
+        let reads_data = contains(part, |inner| match inner {
+            Expr::Column(_) | Expr::ScalarSubquery(_) | Expr::Exists(_) | Expr::InSubquery(_) => {
+                true
+            }
+            Expr::ScalarFunction(call) => {
+                call.func.signature().volatility != datafusion::logical_expr::Volatility::Immutable
+            }
+            _ => false,
+        });
+        if !reads_data {
+            return Ok(TreeNodeRecursion::Jump);
+        }
+        if has_late(part) || needs_lambda(part) {
+            return Ok(TreeNodeRecursion::Continue);
+        }
+        early.push(part.clone());
+        Ok(TreeNodeRecursion::Jump)
+    })?;
+    Ok(())
+}
+
+/// Whether `expr` is a lambda, or reads a parameter of one around it.
+fn needs_lambda(expr: &Expr) -> bool {
+    let declares = |name: &String| {
+        contains(expr, |part| matches!(part, Expr::Lambda(lambda) if lambda.params.contains(name)))
+    };
+    matches!(expr, Expr::Lambda(_))
+        || contains(
+            expr,
+            |part| matches!(part, Expr::LambdaVariable(variable) if !declares(&variable.name)),
+        )
+}
+
+/// Names each of `parts`, and makes `exprs` read them by those names.
+fn rename(parts: Vec<Expr>, exprs: Vec<Expr>, prefix: &str) -> Result<(Vec<Expr>, Vec<Expr>)> {
+    let names: HashMap<&Expr, String> =
+        parts.iter().enumerate().map(|(index, part)| (part, format!("{prefix}{index}"))).collect();
+    let replace = |expr: Expr| match names.get(&expr) {
+        Some(name) => Ok(Transformed::new(
+            Expr::Column(Column::new_unqualified(name)),
+            true,
+            TreeNodeRecursion::Jump,
+        )),
+        None => Ok(Transformed::no(expr)),
+    };
+    let exprs = exprs
+        .into_iter()
+        .map(|expr| expr.transform_down(replace).data())
+        .collect::<Result<_, _>>()?;
+    Ok((
+        parts
+            .iter()
+            .enumerate()
+            .map(|(index, part)| part.clone().alias(format!("{prefix}{index}")))
+            .collect(),
+        exprs,
+    ))
+}
+
+/// Replaces each column of `schema` in `expr` with the expression in its place in `values`.
+fn substitute(expr: &Expr, schema: &DFSchema, values: &[Expr]) -> Result<Expr> {
+    let replaced = expr.clone().transform_up(|part| match &part {
+        Expr::Column(column) => {
+            Ok(Transformed::yes(values[schema.index_of_column(column)?].clone()))
+        }
+        _ => Ok(Transformed::no(part)),
+    });
+    Ok(replaced.data()?)
+}

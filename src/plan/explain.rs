@@ -1,0 +1,85 @@
+//! The plan in words, for `describe`.
+
+use std::fmt::Write;
+
+use datafusion::logical_expr::{Expr, LogicalPlan};
+
+use super::Plan;
+use crate::memory::show_bytes;
+use crate::query::{Input, InputKind, RANDOM};
+
+/// The longest line that a step is given, in characters.
+const MAX_STEP_WIDTH: usize = 240;
+
+impl Plan {
+    /// Each table that is read, with what was detected about it.
+    pub fn source_lines(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for input in &self.inputs {
+            match &input.kind {
+                InputKind::Files(table) => {
+                    let files = table.files();
+                    let (size, plural) = (
+                        show_bytes(files.iter().map(|file| file.bytes).sum()),
+                        if files.len() == 1 { "" } else { "s" },
+                    );
+                    lines.push(format!("{}: {} file{plural}, {size}", input.label, files.len()));
+                    lines.extend(table.notes().iter().map(|note| format!("  {note}")));
+                }
+                InputKind::Memory(table) => {
+                    lines.push(format!("{}: {} in memory", input.label, show_bytes(table.bytes())))
+                }
+                _ => {}
+            }
+        }
+        lines
+    }
+
+    pub fn once_lines(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        step_lines(&self.once, 0, &mut lines, &mut Vec::new());
+        lines
+    }
+
+    /// The columns that are computed for each batch.
+    pub fn late_lines(&self) -> Vec<String> {
+        let columns = self.batcher.column_names().zip(&self.late_exprs);
+        let computed = columns.filter(|(_, expr)| !matches!(expr, Expr::Column(_)));
+        computed.map(|(name, expr)| shorten(format!("{name} = {}", expr.human_display()))).collect()
+    }
+
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+}
+
+fn step_lines(step: &LogicalPlan, depth: usize, lines: &mut Vec<String>, shown: &mut Vec<String>) {
+    let mut line = "  ".repeat(depth);
+    let mut inputs = step.inputs();
+    match step {
+        LogicalPlan::SubqueryAlias(alias) => return step_lines(&alias.input, depth, lines, shown),
+        LogicalPlan::TableScan(scan) => {
+            let Some(input) = Input::of(&scan.source) else { return };
+            let columns: Vec<_> =
+                scan.projected_schema.fields().iter().map(|field| field.name().as_str()).collect();
+            let _ = write!(line, "Read {}: {}", input.label, columns.join(", "));
+            if let InputKind::Computed { optimized, .. } = &input.kind
+                && !shown.contains(&input.label)
+            {
+                shown.push(input.label.clone());
+                inputs.push(optimized);
+            }
+        }
+        other => _ = write!(line, "{}", other.display()),
+    }
+    lines.push(shorten(line));
+    inputs.into_iter().for_each(|input| step_lines(input, depth + 1, lines, shown));
+}
+
+fn shorten(line: String) -> String {
+    let line = line.replace(RANDOM, "random").replace('\n', " ");
+    match line.char_indices().nth(MAX_STEP_WIDTH) {
+        Some((end, _)) => format!("{}…", &line[..end]),
+        None => line,
+    }
+}

@@ -1,0 +1,157 @@
+//! DataFusion's expressions, compiled for a schema, with `random()` drawn from a seed.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Float64Array, RecordBatch};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
+use datafusion::common::{Column, DFSchema, ScalarValue};
+use datafusion::logical_expr::execution_props::ExecutionProps;
+use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
+use datafusion::logical_expr::{Expr, ExprSchemable};
+use datafusion::physical_expr::{PhysicalExpr, create_physical_expr};
+
+use super::batch_of;
+use crate::error::Result;
+use crate::random::Rng;
+
+/// What each `random()` of a spec becomes: a call of this, with the number of its place.
+pub(crate) const RANDOM: &str = "__random";
+
+#[derive(Clone)]
+pub(crate) struct Exprs {
+    pub schema: SchemaRef,
+    exprs: Vec<Arc<dyn PhysicalExpr>>,
+    /// The input, and after it a column for each of `sites`.
+    drawn_schema: SchemaRef,
+    sites: Vec<u64>,
+    seed: [u64; 2],
+}
+
+impl Exprs {
+    pub fn compile(exprs: &[Expr], input: &DFSchema, props: &ExecutionProps) -> Result<Self> {
+        let mut sites = Vec::new();
+        let mut draw = |expr: Expr| {
+            let Some(site) = random_site(&expr) else { return Ok(Transformed::no(expr)) };
+            if !sites.contains(&site) {
+                sites.push(site);
+            }
+            Ok(Transformed::yes(Expr::Column(Column::new_unqualified(format!("{RANDOM}{site}")))))
+        };
+        let rewritten = (exprs.iter().map(|expr| expr.clone().transform_up(&mut draw).data()))
+            .collect::<Result<Vec<_>, _>>()?;
+        let draws = sites
+            .iter()
+            .map(|site| Field::new(format!("{RANDOM}{site}"), DataType::Float64, false));
+        let input = input.join(&DFSchema::try_from(Schema::new(draws.collect::<Vec<_>>()))?)?;
+
+        let context = PhysicalPlanningContext::default();
+        let (mut fields, mut compiled) = (Vec::new(), Vec::new());
+        for expr in &rewritten {
+            fields.push(expr.to_field(&input)?.1.as_ref().clone().with_nullable(true));
+            compiled.push(create_physical_expr(expr, &input, props, &context)?);
+        }
+        let drawn = input.fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
+        Ok(Self {
+            schema: Arc::new(Schema::new(fields)),
+            exprs: compiled,
+            drawn_schema: Arc::new(Schema::new(drawn.collect::<Vec<_>>())),
+            sites,
+            seed: [0; 2],
+        })
+    }
+
+    /// Draws from `seed`: anew for each `epoch`, or once for `None`.
+    pub fn seeded(self, seed: u64, epoch: Option<u64>) -> Self {
+        Self { seed: [seed, epoch.map_or(0, |epoch| epoch.wrapping_add(1))], ..self }
+    }
+
+    /// Whether any result is more than a column of the input.
+    pub fn computes(&self) -> bool {
+        self.is_random()
+            || self
+                .exprs
+                .iter()
+                .any(|expr| !expr.is::<datafusion::physical_expr::expressions::Column>())
+    }
+
+    pub fn is_random(&self) -> bool {
+        !self.sites.is_empty()
+    }
+
+    /// `numbers` tell the rows apart: a row's random draws follow from its number.
+    pub fn evaluate(
+        &self,
+        batch: &RecordBatch,
+        numbers: impl Iterator<Item = u64> + Clone,
+    ) -> Result<RecordBatch> {
+        batch_of(&self.schema, self.columns(batch, numbers)?, batch.num_rows())
+    }
+
+    pub fn columns(
+        &self,
+        batch: &RecordBatch,
+        numbers: impl Iterator<Item = u64> + Clone,
+    ) -> Result<Vec<ArrayRef>> {
+        let rows = batch.num_rows();
+        let drawn;
+        let batch = if self.is_random() {
+            let draws = self.sites.iter().map(|&site| {
+                let rng = Rng::new("random()", &[self.seed[0], self.seed[1], site]);
+                let values = numbers.clone().take(rows).map(|number| rng.fraction_at(number));
+                Arc::new(Float64Array::from_iter_values(values)) as ArrayRef
+            });
+            drawn = batch_of(
+                &self.drawn_schema,
+                batch.columns().iter().cloned().chain(draws).collect(),
+                rows,
+            )?;
+            &drawn
+        } else {
+            batch
+        };
+        evaluate_all(&self.exprs, batch)
+    }
+}
+
+pub(super) fn evaluate_all(
+    exprs: &[Arc<dyn PhysicalExpr>],
+    batch: &RecordBatch,
+) -> Result<Vec<ArrayRef>> {
+    exprs.iter().map(|expr| Ok(expr.evaluate(batch)?.into_array(batch.num_rows())?)).collect()
+}
+
+fn random_site(expr: &Expr) -> Option<u64> {
+    let Expr::ScalarFunction(call) = expr else { return None };
+    match call.args.as_slice() {
+        [Expr::Literal(ScalarValue::Int64(Some(site)), _)] if call.name() == RANDOM => {
+            Some(*site as u64)
+        }
+        _ => None,
+    }
+}
+
+/// Collects what an aggregate or window reads, so that each is computed and stored once.
+#[derive(Default)]
+pub(super) struct Operands {
+    pub exprs: Vec<Expr>,
+    known: HashMap<Expr, usize>,
+}
+
+impl Operands {
+    pub fn index(&mut self, expr: &Expr) -> usize {
+        *self.known.entry(expr.clone()).or_insert_with(|| {
+            self.exprs.push(expr.clone().alias(format!("c{}", self.exprs.len())));
+            self.exprs.len() - 1
+        })
+    }
+
+    /// Replaces `expr` with its column. A constant stays, since functions read it when planned.
+    pub fn replace(&mut self, expr: &mut Expr) {
+        match expr.clone().unalias() {
+            constant @ Expr::Literal(..) => *expr = constant,
+            _ => *expr = Expr::Column(Column::new_unqualified(format!("c{}", self.index(expr)))),
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! Hashing and comparing keys. The hashes decide the order of rows, so they are our own and fixed.
+
+use std::cmp::Ordering;
+
+use arrow::array::{Array, ArrayRef, AsArray, DynComparator, make_comparator};
+use arrow::compute::{SortOptions, cast};
+use arrow::datatypes::DataType;
+use arrow::row::{RowConverter, SortField};
+use datafusion::common::utils::normalize_float_zero;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::error::Result;
+use crate::random::mix;
+use crate::rows::plain_type;
+
+const NULL_BITS: u64 = 0x6e75_6c6c_6e75_6c6c;
+
+/// Keys in the form in which equal ones have equal bits.
+#[derive(Clone)]
+pub(super) struct Keys(pub Vec<ArrayRef>);
+
+impl Keys {
+    pub fn new(columns: Vec<ArrayRef>) -> Result<Self> {
+        let canonical =
+            |column| Ok(normalize_float_zero(&cast(column, &plain_type(column.data_type())?)?));
+        Ok(Self(columns.iter().map(|column: &ArrayRef| canonical(column)).collect::<Result<_>>()?))
+    }
+
+    pub fn hashes(&self, rows: usize) -> Result<Vec<u64>> {
+        let mut hashes = vec![0; rows];
+        for column in &self.0 {
+            let data = column.to_data();
+            match (column.data_type(), column.data_type().primitive_width()) {
+                (DataType::Utf8, _) => {
+                    let texts = column.as_string::<i32>();
+                    fold(&mut hashes, column, |row| xxh3_64(texts.value(row).as_bytes()));
+                }
+                (_, Some(8)) => {
+                    let values = data.buffer::<u64>(0);
+                    fold(&mut hashes, column, |row| values[row]);
+                }
+                (_, Some(4)) => {
+                    let values = data.buffer::<u32>(0);
+                    fold(&mut hashes, column, |row| values[row].into());
+                }
+                (data_type, _) => {
+                    let converter = RowConverter::new(vec![SortField::new(data_type.clone())])?;
+                    let encoded = converter.convert_columns(std::slice::from_ref(column))?;
+                    fold(&mut hashes, column, |row| xxh3_64(encoded.row(row).data()));
+                }
+            }
+        }
+        Ok(hashes)
+    }
+
+    /// Tells whether a row of these keys equals a row of `other`. A null equals a null.
+    pub fn equality(&self, other: &Self) -> Result<impl Fn(usize, usize) -> bool + use<>> {
+        let comparators = (self.0.iter().zip(&other.0))
+            .map(|(ours, theirs)| make_comparator(ours, theirs, SortOptions::default()))
+            .collect::<Result<Vec<DynComparator>, _>>()?;
+        Ok(move |ours, theirs| {
+            comparators.iter().all(|compare| compare(ours, theirs) == Ordering::Equal)
+        })
+    }
+}
+
+fn fold(hashes: &mut [u64], column: &dyn Array, bits: impl Fn(usize) -> u64) {
+    let nulls = column.nulls();
+    for (row, hash) in hashes.iter_mut().enumerate() {
+        let bits =
+            if nulls.is_some_and(|nulls| nulls.is_null(row)) { NULL_BITS } else { bits(row) };
+        *hash = mix(hash.rotate_left(1) ^ bits);
+    }
+}

@@ -1,0 +1,31 @@
+//! Runs DataFusion's logical plan inside the memory limit, in an order that the data alone fixes.
+//!
+//! A [`Relation`] is a list of pieces, each of which one thread runs from start to end. Row-wise
+//! operators wrap a piece. The others first store their input, split by a hash or a range of its
+//! key into parts of a fixed size, and then work on one part at a time. More memory means more
+//! threads and less disk, never another algorithm, which is why it cannot change the order.
+//!
+//! Expressions, accumulators, window functions and `unnest` are DataFusion's own.
+
+mod aggregate;
+mod driven;
+mod exprs;
+mod groups;
+mod hash;
+mod join;
+mod join_table;
+mod lower;
+mod measure;
+mod part;
+mod partition;
+mod relation;
+mod sort;
+mod tables;
+mod unnest;
+mod window;
+mod window_stream;
+
+pub(crate) use exprs::{Exprs, RANDOM};
+pub(crate) use lower::Lowering;
+pub(crate) use relation::{Relation, batch_of};
+pub(crate) use tables::{Input, InputKind, MemoryTable, Series};

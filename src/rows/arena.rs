@@ -1,0 +1,129 @@
+//! Rows gathered in memory until they make a run.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::row::Rows;
+
+use super::Codec;
+use crate::error::{Error, Result};
+use crate::memory::{Buffer, Kind, Pool, Reservation};
+use crate::work::Work;
+
+/// A row's weight is its bytes and this, for the indexes that permute, sort or hash it.
+pub(crate) const ROW_OVERHEAD_BYTES: usize = 16;
+const MAX_ROW_BYTES: usize = 1 << 30;
+
+/// Holds rows up to a weight. Where it fills depends on the rows alone, not on how they arrive.
+pub(crate) struct Arena {
+    codec: Arc<Codec>,
+    pool: Arc<Pool>,
+    kind: Kind,
+    max_weight: usize,
+    buffer: Option<Buffer>,
+    /// Row `i` lies between bounds `i` and `i + 1`.
+    bounds: Vec<u32>,
+    indexes: Reservation,
+}
+
+impl Arena {
+    pub fn new(codec: &Arc<Codec>, kind: Kind, work: &Work) -> Self {
+        Self {
+            codec: Arc::clone(codec),
+            pool: Arc::clone(&work.pool),
+            kind,
+            max_weight: work.tuning.run_bytes,
+            buffer: None,
+            bounds: vec![0],
+            indexes: work.pool.nothing(kind),
+        }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.bounds.len() - 1
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bounds[self.rows()] as usize
+    }
+
+    #[inline]
+    pub fn row(&self, index: usize) -> &[u8] {
+        let bytes = self.buffer.as_deref().unwrap_or_default();
+        &bytes[self.bounds[index] as usize..self.bounds[index + 1] as usize]
+    }
+
+    /// The numbers of the rows, in the order they came.
+    pub fn order(&self) -> Vec<u32> {
+        (0..self.rows() as u32).collect()
+    }
+
+    pub fn clear(&mut self) {
+        self.bounds.truncate(1);
+    }
+
+    /// Adds the rows of `batch`. Whenever the next does not fit, `full` gets the arena, which is
+    /// then cleared.
+    pub fn extend(
+        &mut self,
+        batch: &RecordBatch,
+        keys: Option<&Rows>,
+        mut full: impl FnMut(&Self) -> Result<()>,
+    ) -> Result<()> {
+        let codec = Arc::clone(&self.codec);
+        let encoder = codec.encoder(batch, keys)?;
+        let mut next = 0;
+        while next < batch.num_rows() {
+            let (first, first_bound) = (next, self.rows());
+            while next < batch.num_rows() && self.admit(encoder.size(next))? {
+                next += 1;
+            }
+            let out = self.buffer.as_deref_mut().unwrap_or_default();
+            encoder.write(first, &self.bounds[first_bound..], out);
+            if next < batch.num_rows() {
+                full(self)?;
+                self.clear();
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds a row that is already encoded, if it fits. An empty arena takes any row.
+    pub fn push(&mut self, row: &[u8]) -> Result<bool> {
+        let start = self.bytes();
+        let fits = self.admit(row.len())?;
+        if let Some(buffer) = self.buffer.as_mut().filter(|_| fits) {
+            buffer[start..][..row.len()].copy_from_slice(row);
+        }
+        Ok(fits)
+    }
+
+    #[inline]
+    fn admit(&mut self, size: usize) -> Result<bool> {
+        let (rows, end) = (self.rows(), self.bytes() + size);
+        if rows == 0 {
+            self.make_room(size)?;
+        } else if end + (rows + 1) * ROW_OVERHEAD_BYTES > self.max_weight {
+            return Ok(false);
+        }
+        if rows % 4096 == 0 {
+            self.indexes.cover((rows + 4096) * ROW_OVERHEAD_BYTES, "the index of a run of rows")?;
+        }
+        self.bounds.push(end as u32);
+        Ok(true)
+    }
+
+    fn make_room(&mut self, size: usize) -> Result<()> {
+        if size > MAX_ROW_BYTES {
+            return Err(Error::data("a row is over the limit of 1 GiB")
+                .with_help("split it into several rows, or shorten its lists with a slice"));
+        }
+        let wanted = size.max(self.max_weight);
+        if self.buffer.as_ref().is_none_or(|buffer| buffer.len() != wanted) {
+            self.buffer = None;
+            let what = if size > self.max_weight { "one row" } else { "a run of rows" };
+            self.buffer = Some(Buffer::new(&self.pool, self.kind, wanted, what)?);
+        }
+        Ok(())
+    }
+}

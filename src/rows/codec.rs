@@ -1,0 +1,331 @@
+//! Record batches to rows, and back.
+//!
+//! A row is its length (only if that varies), a null bit and a slot for each fixed-width column,
+//! the other columns one after another, and for a sort its key and the key's length.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, RecordBatch, RecordBatchOptions};
+use arrow::buffer::{BooleanBuffer, Buffer, MutableBuffer, NullBuffer};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, FieldRef, SchemaRef};
+use arrow::row::Rows;
+
+use super::nested::{Builder, Source, fixed_array, fixed_values, fixed_width};
+use super::{malformed, prefetch, read_u32};
+use crate::error::{Error, Result};
+
+/// Fixed-width columns are moved a tile of rows at a time, so that the rows stay in the first cache.
+const TILE_ROWS: usize = 32;
+const LENGTH_BYTES: usize = 4;
+
+/// The type that stores the same values as `data_type` with no views, dictionaries or wide offsets.
+pub(crate) fn plain_type(data_type: &DataType) -> Result<DataType> {
+    use DataType::*;
+    let plain = |field: &FieldRef| -> Result<FieldRef> {
+        Ok(Arc::new(field.as_ref().clone().with_data_type(plain_type(field.data_type())?)))
+    };
+    Ok(match data_type {
+        LargeUtf8 | Utf8View => Utf8,
+        LargeBinary | BinaryView => Binary,
+        List(item) | LargeList(item) | ListView(item) | LargeListView(item) => List(plain(item)?),
+        FixedSizeList(item, size) => FixedSizeList(plain(item)?, *size),
+        Map(entry, sorted) => Map(plain(entry)?, *sorted),
+        Struct(fields) => Struct(fields.iter().map(plain).collect::<Result<_>>()?),
+        Dictionary(_, values) => plain_type(values)?,
+        RunEndEncoded(_, values) => plain_type(values.data_type())?,
+        Union(..) => {
+            return Err(Error::spec("a column of a union type cannot be stored")
+                .with_help("take one of its members with union_extract"));
+        }
+        other => other.clone(),
+    })
+}
+
+#[derive(Debug)]
+pub(crate) struct Codec {
+    schema: SchemaRef,
+    plain: Vec<DataType>,
+    slots: Vec<Slot>,
+    /// The columns that have no slot.
+    varying: Vec<usize>,
+    /// Where the null bits start: after the length, if there is one.
+    nulls_at: usize,
+    null_bytes: usize,
+    /// Where the slots end.
+    head_bytes: usize,
+}
+
+#[derive(Debug)]
+struct Slot {
+    column: usize,
+    offset: usize,
+    width: usize,
+}
+
+/// Calls `$function::<WIDTH>` for the usual widths, where a copy is one instruction, else `::<0>`.
+macro_rules! by_width {
+    ($width:expr, $function:ident($($argument:expr),*)) => {
+        match $width {
+            1 => $function::<1>($($argument),*),
+            2 => $function::<2>($($argument),*),
+            4 => $function::<4>($($argument),*),
+            8 => $function::<8>($($argument),*),
+            _ => $function::<0>($($argument),*),
+        }
+    };
+}
+
+impl Codec {
+    pub fn new(schema: &SchemaRef) -> Result<Arc<Self>> {
+        Self::lay_out(schema, false)
+    }
+
+    /// For rows that each end with a sort key.
+    pub fn keyed(schema: &SchemaRef) -> Result<Arc<Self>> {
+        Self::lay_out(schema, true)
+    }
+
+    fn lay_out(schema: &SchemaRef, keyed: bool) -> Result<Arc<Self>> {
+        let plain: Vec<_> = schema
+            .fields()
+            .iter()
+            .map(|field| plain_type(field.data_type()))
+            .collect::<Result<_>>()?;
+        let (fixed, varying): (Vec<_>, Vec<_>) =
+            (0..plain.len()).partition(|&column| fixed_width(&plain[column]).is_some());
+        let nulls_at = if keyed || !varying.is_empty() { LENGTH_BYTES } else { 0 };
+        let null_bytes = fixed.len().div_ceil(8).max(1);
+        let mut head_bytes = nulls_at + null_bytes;
+        let slots = (fixed.into_iter())
+            .map(|column| {
+                let width = fixed_width(&plain[column]).unwrap_or(0);
+                head_bytes += width;
+                Slot { column, offset: head_bytes - width, width }
+            })
+            .collect();
+        let schema = Arc::clone(schema);
+        Ok(Arc::new(Self { schema, plain, slots, varying, nulls_at, null_bytes, head_bytes }))
+    }
+
+    pub fn schema(&self) -> &SchemaRef {
+        &self.schema
+    }
+
+    /// The row that `bytes` starts with.
+    #[inline]
+    pub fn first_row<'a>(&self, bytes: &'a [u8]) -> Option<&'a [u8]> {
+        let len = if self.nulls_at == 0 { self.head_bytes } else { read_u32(bytes)? };
+        bytes.get(..len).filter(|row| row.len() >= self.head_bytes)
+    }
+
+    /// The sort key of a keyed row.
+    #[inline]
+    pub fn key(row: &[u8]) -> &[u8] {
+        let (body, len) = row.split_at(row.len() - LENGTH_BYTES);
+        &body[body.len() - read_u32(len).unwrap_or(0)..]
+    }
+
+    /// The last column of `row`, where that is a 64-bit tag.
+    #[inline]
+    pub fn tag(&self, row: &[u8]) -> u64 {
+        row[..self.head_bytes].last_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes))
+    }
+
+    pub(super) fn encoder<'a>(
+        &'a self,
+        batch: &RecordBatch,
+        keys: Option<&'a Rows>,
+    ) -> Result<Encoder<'a>> {
+        let plain = |column: usize| convert(batch.column(column), &self.plain[column]);
+        let fixed = self.slots.iter().map(|slot| {
+            let array = plain(slot.column)?;
+            Ok((
+                fixed_values(&array),
+                array.nulls().filter(|nulls| nulls.null_count() > 0).cloned(),
+            ))
+        });
+        let varying = self.varying.iter().map(|&column| Ok(Source::new(&plain(column)?)));
+        Ok(Encoder {
+            codec: self,
+            fixed: fixed.collect::<Result<_>>()?,
+            varying: varying.collect::<Result<_>>()?,
+            keys,
+        })
+    }
+
+    pub fn decode(&self, rows: &[&[u8]]) -> Result<RecordBatch> {
+        let (shortest, total) = (rows.iter())
+            .fold((usize::MAX, 0), |(least, sum), row| (row.len().min(least), sum + row.len()));
+        if shortest < self.head_bytes {
+            return Err(malformed());
+        }
+        let varying_bytes = total - rows.len() * self.head_bytes;
+        let leaf_bytes = varying_bytes.min(2 * varying_bytes / self.varying.len().max(1));
+        let mut builders: Vec<_> = (self.varying.iter())
+            .map(|&column| Builder::new(&self.plain[column], rows.len(), leaf_bytes))
+            .collect();
+        let mut values: Vec<_> =
+            self.slots.iter().map(|slot| MutableBuffer::new(slot.width * rows.len())).collect();
+        let mut any_nulls = vec![0u8; self.null_bytes];
+
+        for (number, tile) in rows.chunks(TILE_ROWS).enumerate() {
+            rows.iter()
+                .skip((number + 1) * TILE_ROWS)
+                .take(TILE_ROWS)
+                .for_each(|row| prefetch(row));
+            for (slot, values) in self.slots.iter().zip(&mut values) {
+                // SAFETY: no row is shorter than `head_bytes`, which covers every slot, and `values`
+                // has room for a slot of each row.
+                unsafe { by_width!(slot.width, gather(tile, slot, values)) };
+            }
+            for row in tile {
+                any_nulls
+                    .iter_mut()
+                    .zip(&row[self.nulls_at..])
+                    .for_each(|(any, bits)| *any |= bits);
+                let mut rest = &row[self.head_bytes..];
+                for builder in &mut builders {
+                    builder.read(1, &mut rest).ok_or_else(|| unreadable(total))?;
+                }
+            }
+        }
+
+        let mut columns: Vec<Option<ArrayRef>> = vec![None; self.plain.len()];
+        for (index, (slot, values)) in self.slots.iter().zip(values).enumerate() {
+            let (byte, bit) = (index / 8, 1 << (index % 8));
+            let valid = |row: usize| rows[row][self.nulls_at + byte] & bit == 0;
+            let nulls = (any_nulls[byte] & bit != 0)
+                .then(|| NullBuffer::new(BooleanBuffer::collect_bool(rows.len(), valid)));
+            columns[slot.column] =
+                Some(fixed_array(&self.plain[slot.column], rows.len(), values.into(), nulls)?);
+        }
+        for (&column, builder) in self.varying.iter().zip(builders) {
+            columns[column] = Some(builder.finish(&self.plain[column])?);
+        }
+        let columns = (columns.iter().flatten().zip(self.schema.fields()))
+            .map(|(array, field)| convert(array, field.data_type()))
+            .collect::<Result<_>>()?;
+        let options = RecordBatchOptions::new().with_row_count(Some(rows.len()));
+        Ok(RecordBatch::try_new_with_options(Arc::clone(&self.schema), columns, &options)?)
+    }
+}
+
+fn convert(array: &ArrayRef, data_type: &DataType) -> Result<ArrayRef> {
+    Ok(if array.data_type() == data_type { Arc::clone(array) } else { cast(array, data_type)? })
+}
+
+fn unreadable(total_bytes: usize) -> Error {
+    if total_bytes > i32::MAX as usize {
+        return Error::data("one column of a batch is over the limit of 2 GiB")
+            .with_help("lower --batch");
+    }
+    malformed()
+}
+
+/// Appends the slot of each row to `values`.
+///
+/// # Safety
+/// Every row holds the slot, and `values` has the capacity for them all.
+#[inline(always)]
+unsafe fn gather<const WIDTH: usize>(rows: &[&[u8]], slot: &Slot, values: &mut MutableBuffer) {
+    let width = if WIDTH == 0 { slot.width } else { WIDTH };
+    let (len, offset) = (values.len(), slot.offset);
+    // SAFETY: the caller vouches for both ends, and every byte up to the new length is written.
+    unsafe {
+        let out = values.as_mut_ptr().add(len);
+        for (index, row) in rows.iter().enumerate() {
+            std::ptr::copy_nonoverlapping(row.as_ptr().add(offset), out.add(index * width), width);
+        }
+        values.set_len(len + rows.len() * width);
+    }
+}
+
+/// Copies one of `values` into the slot of each row.
+///
+/// # Safety
+/// `out` holds the slot of a row at each of `starts`, and `values` has a value for each.
+#[inline(always)]
+unsafe fn scatter<const WIDTH: usize>(values: &[u8], slot: &Slot, starts: &[u32], out: &mut [u8]) {
+    let width = if WIDTH == 0 { slot.width } else { WIDTH };
+    // SAFETY: the caller vouches for both ends.
+    unsafe {
+        let out = out.as_mut_ptr().add(slot.offset);
+        for (index, &start) in starts.iter().enumerate() {
+            std::ptr::copy_nonoverlapping(
+                values.as_ptr().add(index * width),
+                out.add(start as usize),
+                width,
+            );
+        }
+    }
+}
+
+/// One record batch, ready to be written as rows.
+pub(super) struct Encoder<'a> {
+    codec: &'a Codec,
+    fixed: Vec<(Buffer, Option<NullBuffer>)>,
+    varying: Vec<Source>,
+    keys: Option<&'a Rows>,
+}
+
+impl Encoder<'_> {
+    #[inline]
+    pub fn size(&self, row: usize) -> usize {
+        let varying: usize = self.varying.iter().map(|source| source.size(row..row + 1)).sum();
+        let key = self.keys.map_or(0, |keys| keys.row(row).data().len() + LENGTH_BYTES);
+        self.codec.head_bytes + varying + key
+    }
+
+    /// Writes the rows from `first` on between neighbouring `bounds`, which follow [`Self::size`].
+    pub fn write(&self, first: usize, bounds: &[u32], out: &mut [u8]) {
+        let codec = self.codec;
+        let count = bounds.len() - 1;
+        for from in (0..count).step_by(TILE_ROWS) {
+            let to = count.min(from + TILE_ROWS);
+            for index in from..to {
+                self.write_rest(
+                    first + index,
+                    &mut out[bounds[index] as usize..bounds[index + 1] as usize],
+                );
+            }
+            for (slot, (values, _)) in codec.slots.iter().zip(&self.fixed) {
+                let values = &values[(first + from) * slot.width..(first + to) * slot.width];
+                // SAFETY: `write_rest` has just split `head_bytes` off each of these rows of `out`,
+                // and `values` was sliced to one value for each.
+                unsafe { by_width!(slot.width, scatter(values, slot, &bounds[from..to], out)) };
+            }
+        }
+        for (index, (_, nulls)) in self.fixed.iter().enumerate() {
+            let Some(nulls) = nulls else { continue };
+            for row in (!&nulls.inner().slice(first, count)).set_indices() {
+                out[bounds[row] as usize + codec.nulls_at + index / 8] |= 1 << (index % 8);
+            }
+        }
+    }
+
+    /// Writes all of a row but its slots.
+    #[inline]
+    fn write_rest(&self, row: usize, out: &mut [u8]) {
+        let codec = self.codec;
+        let len = out.len() as u32;
+        let (head, mut rest) = out.split_at_mut(codec.head_bytes);
+        if codec.nulls_at > 0 {
+            head[..LENGTH_BYTES].copy_from_slice(&len.to_le_bytes());
+        }
+        // One store clears the usual few null bytes; the slots that it overlaps are written later.
+        match head[codec.nulls_at..].first_chunk_mut::<8>().filter(|_| codec.null_bytes <= 8) {
+            Some(bits) => *bits = [0; 8],
+            None => head[codec.nulls_at..][..codec.null_bytes].fill(0),
+        }
+        for source in &self.varying {
+            source.write(row..row + 1, &mut rest);
+        }
+        if let Some(keys) = self.keys {
+            let key = keys.row(row).data();
+            let (key_out, len_out) = rest.split_at_mut(key.len());
+            key_out.copy_from_slice(key);
+            len_out.copy_from_slice(&(key.len() as u32).to_le_bytes());
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Blocks read back into memory, verified and indexed by row.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+
+use super::{Codec, Run, chunk_ranges, malformed};
+use crate::error::{Error, Result};
+use crate::memory::{Buffer, Kind, Reservation};
+use crate::work::Work;
+
+pub(crate) struct Loaded {
+    codec: Arc<Codec>,
+    buffer: Buffer,
+    /// Where each row starts. Rearranging this rearranges the rows.
+    pub starts: Vec<u32>,
+    _index: Reservation,
+}
+
+impl Loaded {
+    /// Reads ranges of blocks. `what` names them if they do not fit.
+    pub fn read(
+        codec: &Arc<Codec>,
+        spans: &[(&Run, Range<usize>)],
+        kind: Kind,
+        what: &str,
+        work: &Work,
+    ) -> Result<Self> {
+        work.check()?;
+        let rows: usize = spans.iter().map(|(run, blocks)| run.rows_in(blocks.clone())).sum();
+        let bytes: usize =
+            spans.iter().map(|(run, blocks)| run.bytes_in(blocks.clone()).len()).sum();
+        if bytes > u32::MAX as usize {
+            return Err(Error::data(format!("{what} is over the limit of 4 GiB"))
+                .with_help("use smaller rows"));
+        }
+        let mut buffer = Buffer::new(&work.pool, kind, bytes, what)?;
+        let index = work.pool.reserve(kind, rows * size_of::<u32>(), what)?;
+        let mut starts = vec![0; rows];
+
+        // What the disk must fetch is asked for first and awaited last, so that it works in parallel.
+        let mut waiting = Vec::new();
+        let (mut offset, mut row) = (0, 0);
+        for (run, blocks) in spans {
+            let place = (offset..offset + run.bytes_in(blocks.clone()).len(), row);
+            (offset, row) = (place.0.end, row + run.rows_in(blocks.clone()));
+            if run.read_if_ready(blocks.clone(), &mut buffer[place.0.clone()]) {
+                index_rows(
+                    codec,
+                    run,
+                    blocks.clone(),
+                    &buffer,
+                    place.0.start,
+                    &mut starts[place.1..],
+                )?;
+            } else {
+                waiting.push((run, blocks, place));
+            }
+        }
+        for (run, blocks, (range, row)) in waiting {
+            work.check()?;
+            run.read(blocks.clone(), &mut buffer[range.clone()])?;
+            index_rows(codec, run, blocks.clone(), &buffer, range.start, &mut starts[row..])?;
+        }
+        Ok(Self { codec: Arc::clone(codec), buffer, starts, _index: index })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.buffer.len()
+    }
+
+    #[inline]
+    pub fn row_at(&self, start: u32) -> &[u8] {
+        self.codec.first_row(&self.buffer[start as usize..]).unwrap_or_default()
+    }
+
+    pub fn rows(&self, range: Range<usize>) -> impl Iterator<Item = &[u8]> {
+        self.starts[range].iter().map(|&start| self.row_at(start))
+    }
+
+    pub fn decode(&self, range: Range<usize>) -> Result<RecordBatch> {
+        self.codec.decode(&self.rows(range).collect::<Vec<_>>())
+    }
+
+    /// Decodes all the rows, a chunk at a time.
+    pub fn chunks(&self) -> impl Iterator<Item = Result<RecordBatch>> {
+        let ranges = chunk_ranges(self.rows(0..self.starts.len()).map(<[u8]>::len));
+        ranges.into_iter().map(|range| self.decode(range))
+    }
+}
+
+/// Verifies the blocks that `buffer` holds from `offset`, and notes where their rows start.
+fn index_rows(
+    codec: &Codec,
+    run: &Run,
+    blocks: Range<usize>,
+    buffer: &[u8],
+    mut offset: usize,
+    starts: &mut [u32],
+) -> Result<()> {
+    let mut starts = starts.iter_mut();
+    for block in blocks {
+        let len = run.bytes_in(block..block + 1).len();
+        let rows = run.verify(block, &buffer[offset..offset + len])?;
+        let mut at = 0;
+        for start in starts.by_ref().take(run.rows_in(block..block + 1)) {
+            *start = (offset + at) as u32;
+            at += codec.first_row(&rows[at..]).ok_or_else(malformed)?.len();
+        }
+        if at != rows.len() {
+            return Err(malformed());
+        }
+        offset += len;
+    }
+    Ok(())
+}

@@ -1,0 +1,40 @@
+//! Rows as bytes, for the snapshot and for everything that spills.
+//!
+//! A row is one stretch of bytes, so moving it costs one copy whatever its columns are. Rows
+//! gather in an [`Arena`], and are written, in any order, as a [`Run`] of checksummed blocks.
+
+mod arena;
+mod codec;
+mod loaded;
+mod nested;
+mod run;
+mod size;
+
+pub(crate) use arena::{Arena, ROW_OVERHEAD_BYTES};
+pub(crate) use codec::{Codec, plain_type};
+pub(crate) use loaded::Loaded;
+pub(crate) use run::{BlockEnd, Run, StoredFile, Target};
+pub(crate) use size::{batch_bytes, chunk_ranges, row_bytes};
+
+use crate::error::Error;
+
+fn malformed() -> Error {
+    Error::state("stored rows do not match their schema")
+}
+
+fn read_u32(bytes: &[u8]) -> Option<usize> {
+    bytes.first_chunk().map(|bytes| u32::from_le_bytes(*bytes) as usize)
+}
+
+/// Starts loading the first bytes of a row that is about to be read.
+#[inline(always)]
+fn prefetch(row: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in (0..row.len().min(512)).step_by(64).chain([row.len().saturating_sub(1)]) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a prefetch reads nothing and cannot fault, and every x86-64 processor has it.
+        unsafe { _mm_prefetch(row.as_ptr().wrapping_add(line).cast(), _MM_HINT_T0) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = row;
+}

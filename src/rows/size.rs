@@ -1,0 +1,90 @@
+//! What rows weigh, so that work is sized in bytes.
+
+use std::ops::Range;
+
+use arrow::array::{Array, ArrayRef, AsArray, OffsetSizeTrait, RecordBatch};
+use arrow::datatypes::DataType;
+
+use crate::work::{CHUNK_BYTES, CHUNK_ROWS};
+
+/// The bytes of the values in `batch`, without whatever else its buffers hold.
+pub(crate) fn batch_bytes(batch: &RecordBatch) -> usize {
+    batch.columns().iter().map(|column| range_bytes(column, 0..column.len())).sum()
+}
+
+/// The bytes of each of the `rows` rows of `columns`.
+pub(crate) fn row_bytes(columns: &[ArrayRef], rows: usize) -> Vec<u32> {
+    let fixed: usize =
+        columns.iter().filter_map(|column| column.data_type().primitive_width()).sum();
+    let mut sizes = vec![fixed as u32; rows];
+    for column in columns.iter().filter(|column| column.data_type().primitive_width().is_none()) {
+        for (row, size) in sizes.iter_mut().enumerate() {
+            let bytes = u32::try_from(range_bytes(column, row..row + 1)).unwrap_or(u32::MAX);
+            *size = size.saturating_add(bytes);
+        }
+    }
+    sizes
+}
+
+/// Cuts rows of the given sizes into chunks.
+pub(crate) fn chunk_ranges(sizes: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
+    let mut ranges: Vec<Range<usize>> = Vec::new();
+    let mut bytes = 0;
+    for (row, size) in sizes.enumerate() {
+        match ranges.last_mut() {
+            Some(last) if bytes + size <= CHUNK_BYTES && last.len() < CHUNK_ROWS => {
+                last.end += 1;
+                bytes += size;
+            }
+            _ => {
+                ranges.push(row..row + 1);
+                bytes = size;
+            }
+        }
+    }
+    ranges
+}
+
+fn range_bytes(array: &dyn Array, rows: Range<usize>) -> usize {
+    fn inner<O: OffsetSizeTrait>(offsets: &[O], rows: &Range<usize>) -> Range<usize> {
+        offsets[rows.start].as_usize()..offsets[rows.end].as_usize()
+    }
+    let count = rows.len();
+    let list = |values: &dyn Array, inner: Range<usize>| 4 * count + range_bytes(values, inner);
+    match array.data_type() {
+        DataType::Utf8 => 4 * count + inner(array.as_string::<i32>().offsets(), &rows).len(),
+        DataType::LargeUtf8 => 8 * count + inner(array.as_string::<i64>().offsets(), &rows).len(),
+        DataType::Binary => 4 * count + inner(array.as_binary::<i32>().offsets(), &rows).len(),
+        DataType::LargeBinary => 8 * count + inner(array.as_binary::<i64>().offsets(), &rows).len(),
+        DataType::Utf8View => view_bytes(&array.as_string_view().views()[rows]),
+        DataType::BinaryView => view_bytes(&array.as_binary_view().views()[rows]),
+        DataType::List(_) => {
+            let array = array.as_list::<i32>();
+            list(array.values(), inner(array.offsets(), &rows))
+        }
+        DataType::LargeList(_) => {
+            let array = array.as_list::<i64>();
+            list(array.values(), inner(array.offsets(), &rows))
+        }
+        DataType::Map(..) => list(array.as_map().entries(), inner(array.as_map().offsets(), &rows)),
+        DataType::FixedSizeList(_, size) => {
+            let size = *size as usize;
+            range_bytes(array.as_fixed_size_list().values(), rows.start * size..rows.end * size)
+        }
+        DataType::Struct(_) => {
+            array.as_struct().columns().iter().map(|field| range_bytes(field, rows.clone())).sum()
+        }
+        DataType::FixedSizeBinary(width) => count * *width as usize,
+        DataType::Boolean | DataType::Null => count,
+        other => {
+            count
+                * other
+                    .primitive_width()
+                    .unwrap_or_else(|| array.get_buffer_memory_size() / array.len().max(1))
+        }
+    }
+}
+
+fn view_bytes(views: &[u128]) -> usize {
+    views.iter().map(|&view| 16 + view as u32 as usize).sum()
+}

@@ -1,0 +1,176 @@
+//! A snapshot as one file: a header, the runs, an index of their blocks, a manifest, a footer.
+//! `docs/formats.md` describes each.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use arrow::datatypes::SchemaRef;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{Arrangement, Snapshot, StoredRun};
+use crate::error::{Error, Result};
+use crate::memory::{Kind, MIB};
+use crate::rows::{BlockEnd, Codec, Run, StoredFile};
+use crate::work::Work;
+
+pub(super) const VERSION: u32 = 1;
+pub(super) const MAGIC: &[u8; 8] = b"SQLLSNAP";
+pub(super) const HEADER_BYTES: usize = 12;
+const FOOTER_BYTES: usize = 24;
+const MAX_MANIFEST_BYTES: u64 = 64 * MIB as u64;
+
+#[derive(Deserialize, Serialize)]
+pub(super) struct Manifest {
+    /// What the spec was called, for `cache list`.
+    pub spec: String,
+    pub rows: u64,
+    types: Vec<String>,
+    sections: Vec<Vec<RunEntry>>,
+    index_start: u64,
+    index_hash: u64,
+}
+
+#[derive(Deserialize, Serialize)]
+struct RunEntry {
+    start: u64,
+    blocks: u32,
+    digest: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    tags_start: Option<u64>,
+}
+
+pub(super) fn header() -> Vec<u8> {
+    [&MAGIC[..], &VERSION.to_le_bytes()].concat()
+}
+
+fn types(codec: &Codec) -> Vec<String> {
+    codec.schema().fields().iter().map(|field| field.data_type().to_string()).collect()
+}
+
+/// Appends all that follows the runs, which `stored` already holds.
+pub(super) fn finish(snapshot: &Snapshot, stored: &StoredFile, spec: &str) -> Result<()> {
+    let mut index = Vec::new();
+    let mut entry = |run: &StoredRun| {
+        for BlockEnd(bytes, rows) in run.tags.iter().chain([&run.rows]).flat_map(|run| run.ends()) {
+            index.extend(bytes.to_le_bytes().into_iter().chain(rows.to_le_bytes()));
+        }
+        Ok(RunEntry {
+            start: run
+                .rows
+                .stored_start()
+                .ok_or_else(|| Error::internal("a run of the cache is elsewhere"))?,
+            blocks: run.rows.all().len() as u32,
+            digest: run.rows.digest,
+            tags_start: run.tags.as_ref().and_then(|tags| tags.stored_start()),
+        })
+    };
+    let sections = snapshot
+        .sections
+        .iter()
+        .map(|runs| runs.iter().map(&mut entry).collect())
+        .collect::<Result<_>>()?;
+    let index_start = stored.end.load(Ordering::Relaxed);
+    let manifest = Manifest {
+        spec: spec.into(),
+        rows: snapshot.rows(),
+        types: types(&snapshot.codec),
+        sections,
+        index_start,
+        index_hash: xxh3_64(&index),
+    };
+    let mut tail = serde_json::to_vec(&manifest).map_err(Error::internal)?;
+    tail.extend(
+        [(tail.len() as u64).to_le_bytes(), xxh3_64(&tail).to_le_bytes(), *MAGIC].as_flattened(),
+    );
+    stored.write(index_start, &index)?;
+    stored.write(index_start + index.len() as u64, &tail)
+}
+
+/// The manifest and where it starts, or what is wrong with the file.
+pub(super) fn read_manifest(file: &File) -> Result<(Manifest, u64), String> {
+    let read = |offset: u64, len: u64| {
+        let mut bytes = vec![0; len as usize];
+        file.read_exact_at(&mut bytes, offset).map(|()| bytes).map_err(|cause| cause.to_string())
+    };
+    let len = file.metadata().map_err(|cause| cause.to_string())?.len();
+    let footer_start = len.checked_sub(FOOTER_BYTES as u64).ok_or("it is cut short")?;
+    if read(0, HEADER_BYTES as u64)? != header() {
+        return Err("its header is not that of this format".into());
+    }
+    let footer = read(footer_start, FOOTER_BYTES as u64)?;
+    let Some([manifest_len, hash]) = footer.strip_suffix(MAGIC).map(|rest| rest.as_chunks().0)
+    else {
+        return Err("it is cut short".into());
+    };
+    let manifest_len = u64::from_le_bytes(*manifest_len);
+    let start =
+        footer_start.checked_sub(manifest_len).filter(|_| manifest_len <= MAX_MANIFEST_BYTES);
+    let start = start.ok_or("its footer is wrong")?;
+    let bytes = read(start, manifest_len)?;
+    if xxh3_64(&bytes).to_le_bytes() != *hash {
+        return Err("its manifest does not match its checksum".into());
+    }
+    Ok((serde_json::from_slice(&bytes).map_err(|cause| cause.to_string())?, start))
+}
+
+pub(super) fn open(
+    stored: &Arc<StoredFile>,
+    schema: &SchemaRef,
+    arrangement: Arrangement,
+    work: &Work,
+) -> Result<Snapshot> {
+    let (manifest, manifest_start) =
+        read_manifest(&stored.file).map_err(|detail| stored.damaged(detail))?;
+    let codec = arrangement.codec(schema)?;
+    let wrong_index = || stored.damaged("its index is wrong");
+    if manifest.types != types(&codec) {
+        return Err(stored.damaged("its columns are not the query's"));
+    }
+    let index_len =
+        manifest_start.checked_sub(manifest.index_start).ok_or_else(wrong_index)? as usize;
+    let _memory = work.pool.reserve(Kind::Shuffle, index_len, "the index of the snapshot")?;
+    let mut index = vec![0; index_len];
+    let read = stored.file.read_exact_at(&mut index, manifest.index_start);
+    read.map_err(|cause| Error::io(format_args!("read {}", stored.path.display()), cause))?;
+    if xxh3_64(&index) != manifest.index_hash {
+        return Err(wrong_index());
+    }
+
+    let mut numbers = index.as_chunks::<4>().0.iter().map(|bytes| u32::from_le_bytes(*bytes));
+    let mut run = |start: u64, entry: &RunEntry| {
+        let ends: Option<Vec<_>> =
+            (0..entry.blocks).map(|_| Some(BlockEnd(numbers.next()?, numbers.next()?))).collect();
+        let ends = ends
+            .filter(|ends| is_sound(ends, manifest.index_start.saturating_sub(start)))
+            .ok_or_else(wrong_index)?;
+        Run::stored(stored, start, ends, entry.digest, work)
+    };
+    let mut stored_run = |entry: &RunEntry| {
+        let tags = entry.tags_start.map(|start| run(start, entry)).transpose()?;
+        let rows = run(entry.start, entry)?;
+        let same_rows =
+            |tags: &Arc<Run>| tags.ends().iter().zip(rows.ends()).all(|(a, b)| a.1 == b.1);
+        if tags.as_ref().is_some_and(same_rows) != matches!(arrangement, Arrangement::Bucketed(_)) {
+            return Err(wrong_index());
+        }
+        Ok(StoredRun { rows, tags })
+    };
+    let sections = manifest
+        .sections
+        .iter()
+        .map(|runs| runs.iter().map(&mut stored_run).collect())
+        .collect::<Result<_>>()?;
+    Ok(Snapshot { codec, arrangement, sections })
+}
+
+/// Whether each block has rows, and more bytes than rows, and all lie within `room`.
+fn is_sound(ends: &[BlockEnd], room: u64) -> bool {
+    let starts = [BlockEnd::default()].into_iter().chain(ends.iter().copied());
+    let grows = |(start, end): (BlockEnd, &BlockEnd)| {
+        end.1 > start.1 && end.0.saturating_sub(start.0) > end.1 - start.1
+    };
+    starts.zip(ends).all(grows) && ends.last().is_some_and(|end| u64::from(end.0) <= room)
+}

@@ -1,0 +1,84 @@
+//! The snapshot: the query's rows, decoded and unpadded, from which every epoch is read.
+//!
+//! For a shuffle, each run is permuted once, with no seed, so one snapshot serves them all. An
+//! epoch deals the runs' blocks over windows and permutes each window. That costs one write, and
+//! one read for each epoch, with no sort.
+
+mod build;
+pub(crate) mod cache;
+mod format;
+mod windows;
+
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+
+use crate::error::Result;
+use crate::random::mix;
+use crate::rows::{Codec, Run};
+pub(crate) use windows::{Buckets, Windows};
+
+/// How an epoch orders the stored rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Arrangement {
+    Ordered,
+    Shuffled,
+    /// In order of a tag that numbers the sort keys, and shuffled within each.
+    Grouped,
+    /// Shuffled, and then batched by a tag that is the length of this column.
+    Bucketed(usize),
+}
+
+impl Arrangement {
+    fn is_tagged(self) -> bool {
+        matches!(self, Self::Grouped | Self::Bucketed(_))
+    }
+
+    fn codec(self, stored: &SchemaRef) -> Result<Arc<Codec>> {
+        let tag = self.is_tagged().then(tag_field);
+        Codec::new(&Arc::new(Schema::new(
+            stored.fields().iter().cloned().chain(tag).collect::<Vec<_>>(),
+        )))
+    }
+}
+
+fn tag_field() -> Arc<Field> {
+    Arc::new(Field::new("tag", DataType::UInt64, true))
+}
+
+fn tag_codec() -> Result<Arc<Codec>> {
+    Codec::new(&Arc::new(Schema::new(vec![tag_field()])))
+}
+
+#[derive(Clone)]
+struct StoredRun {
+    rows: Arc<Run>,
+    /// When bucketed, the tags again in matching blocks, to count batches without reading rows.
+    tags: Option<Arc<Run>>,
+}
+
+pub(crate) struct Snapshot {
+    pub codec: Arc<Codec>,
+    pub arrangement: Arrangement,
+    /// Sections follow each other in every epoch, and only the runs within one are mixed.
+    sections: Vec<Vec<StoredRun>>,
+}
+
+impl Snapshot {
+    fn runs(&self) -> impl Iterator<Item = &Arc<Run>> {
+        self.sections.iter().flatten().map(|run| &run.rows)
+    }
+
+    pub fn rows(&self) -> u64 {
+        self.runs().map(|run| run.rows_in(run.all()) as u64).sum()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.runs().map(|run| run.bytes_in(run.all()).len() as u64).sum()
+    }
+
+    /// A hash of all the rows, in their stored order.
+    pub fn digest(&self) -> String {
+        format!("{:016x}", self.runs().fold(0, |digest, run| mix(digest ^ run.digest)))
+    }
+}

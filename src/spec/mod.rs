@@ -1,0 +1,65 @@
+//! A spec as text and as a syntax tree: parsing, settings, parameters, and the passes that turn
+//! our SQL into DataFusion's.
+
+mod arguments;
+mod constant;
+mod dialect;
+mod names;
+mod outputs;
+mod params;
+mod refuse;
+mod rewrite;
+mod script;
+mod settings;
+mod tables;
+
+pub(crate) use names::{KnownNames, respell};
+pub(crate) use outputs::{Ending, Item, take_ending, take_items};
+pub(crate) use params::{Params, Use};
+pub(crate) use rewrite::Rewriter;
+pub(crate) use script::{Script, Text};
+pub use settings::Setting;
+pub(crate) use settings::{Settings, Shuffle, with_settings};
+pub(crate) use tables::{TableRequest, replace_tables};
+
+use std::ops::ControlFlow;
+
+use sqlparser::ast::{Expr, Ident, ObjectName, Spanned};
+
+use crate::error::{Error, Result, Span};
+
+/// Where a node stands in the spec, or `None` for one that a pass made.
+pub(crate) fn span_of(node: &impl Spanned) -> Option<Span> {
+    convert_span(node.span())
+}
+
+fn convert_span(span: sqlparser::tokenizer::Span) -> Option<Span> {
+    let (start, end) = (span.start, span.end);
+    let width =
+        if end.line == start.line { end.column.saturating_sub(start.column) } else { u64::MAX };
+    (start.line > 0).then_some(Span {
+        line: start.line as usize,
+        column: start.column as usize,
+        width: width as usize,
+    })
+}
+
+/// A name of one part, such as a function's.
+fn single_name(name: &ObjectName) -> Option<&Ident> {
+    if let [part] = name.0.as_slice() { part.as_ident() } else { None }
+}
+
+/// The name of the function that `expr` calls, in lower case.
+fn called_name(expr: &Expr) -> Option<String> {
+    let Expr::Function(call) = expr else { return None };
+    single_name(&call.name).map(|name| name.value.to_lowercase())
+}
+
+/// sqlparser's visitors stop with a `ControlFlow`; our passes fail with a `Result`.
+fn flow(result: Result<()>) -> ControlFlow<Error> {
+    result.map_or_else(ControlFlow::Break, ControlFlow::Continue)
+}
+
+fn finished(flow: ControlFlow<Error>) -> Result<()> {
+    flow.break_value().map_or(Ok(()), Err)
+}

@@ -1,0 +1,187 @@
+//! What a spec may not say: anything that writes, and any clause that would be ignored.
+
+use std::ops::ControlFlow;
+
+use sqlparser::ast::{
+    Expr, Function, FunctionArgumentClause, FunctionArguments, GroupByExpr, LimitClause, Query,
+    Select, SetExpr, TableFactor, Visit, Visitor,
+};
+use sqlparser::keywords::Keyword;
+use sqlparser::tokenizer::{Token, TokenWithSpan};
+
+use super::{convert_span, finished, flow, span_of};
+use crate::error::{Error, Result, Span};
+
+/// Operators in a chain count as nested, as in `a + b + c`, and so do the arms of a `UNION`.
+const MAX_DEPTH: usize = 2500;
+
+pub(super) fn only_reads(what: &str) -> Error {
+    Error::spec(format!("a spec only reads, so {what} is refused")).with_help(
+        "a spec has SET loader.…, CREATE VIEW and CREATE TABLE … AS statements, then one query",
+    )
+}
+
+/// Refuses by its first word, so that the cause is named even where the rest would not parse.
+pub(super) fn statement(first: &TokenWithSpan) -> Result<()> {
+    use Keyword::*;
+    let Token::Word(word) = &first.token else { return Ok(()) };
+    let error = match word.keyword {
+        SELECT | WITH | FROM | VALUES | SET | CREATE | NoKeyword => return Ok(()),
+        EXPLAIN | DESCRIBE => Error::spec(format!("a spec cannot hold {word}"))
+            .with_help("run `loader describe SPEC`"),
+        _ => only_reads(&word.value.to_uppercase()),
+    };
+    Err(error.at(convert_span(first.span)))
+}
+
+pub(super) fn clauses(query: &Query) -> Result<()> {
+    finished(query.visit(&mut Refuser { depth: 0 }))
+}
+
+struct Refuser {
+    depth: usize,
+}
+
+fn first_of<const N: usize>(
+    clauses: [(bool, &str); N],
+    span: impl FnOnce() -> Option<Span>,
+) -> Result<()> {
+    match clauses.iter().find(|(present, _)| *present) {
+        Some((_, clause)) => {
+            Err(Error::spec(format!("{clause} is not supported, and would be ignored"))
+                .with_help("remove it")
+                .at(span()))
+        }
+        None => Ok(()),
+    }
+}
+
+fn too_deep() -> Error {
+    Error::spec(format!("the spec chains more than {MAX_DEPTH} operators")).with_help(
+        "group them with brackets, use IN (…) for many ORs, or read many files with one glob",
+    )
+}
+
+fn check_body(body: &SetExpr, depth: usize) -> Result<()> {
+    match body {
+        _ if depth > MAX_DEPTH => Err(too_deep()),
+        SetExpr::SetOperation { left, right, .. } => {
+            check_body(left, depth + 1).and(check_body(right, depth + 1))
+        }
+        SetExpr::Select(_) | SetExpr::Query(_) | SetExpr::Values(_) | SetExpr::Table(_) => Ok(()),
+        _ => Err(only_reads("a statement that changes a table").at(span_of(body))),
+    }
+}
+
+fn check_call(call: &Function) -> Result<()> {
+    let clauses =
+        if let FunctionArguments::List(list) = &call.args { &list.clauses[..] } else { &[] };
+    let unread = |clause: &FunctionArgumentClause| {
+        !matches!(
+            clause,
+            FunctionArgumentClause::OrderBy(_) | FunctionArgumentClause::IgnoreOrRespectNulls(_)
+        )
+    };
+    let ordered = clauses.iter().any(|clause| matches!(clause, FunctionArgumentClause::OrderBy(_)));
+    first_of(
+        [
+            (clauses.iter().any(unread), "this clause among a function's arguments"),
+            (call.parameters != FunctionArguments::None, "a second list of arguments"),
+            (ordered && call.over.is_some(), "ORDER BY among a window function's arguments"),
+        ],
+        || span_of(&call.name),
+    )
+}
+
+impl Visitor for Refuser {
+    type Break = Error;
+
+    fn pre_visit_query(&mut self, query: &Query) -> ControlFlow<Error> {
+        flow(check_body(&query.body, 0))?;
+        let limit_by = matches!(&query.limit_clause, Some(LimitClause::LimitOffset { limit_by, .. }) if !limit_by.is_empty());
+        let partial_fetch =
+            query.fetch.as_ref().is_some_and(|fetch| fetch.with_ties || fetch.percent);
+        flow(first_of(
+            [
+                (!query.locks.is_empty(), "FOR UPDATE or FOR SHARE"),
+                (query.for_clause.is_some(), "FOR"),
+                (query.settings.is_some(), "SETTINGS"),
+                (query.format_clause.is_some(), "FORMAT"),
+                (limit_by, "LIMIT … BY"),
+                (partial_fetch, "FETCH with PERCENT or WITH TIES"),
+                (
+                    query.fetch.is_some()
+                        && matches!(
+                            &query.limit_clause,
+                            Some(LimitClause::LimitOffset { limit: Some(_), .. })
+                        ),
+                    "FETCH beside LIMIT",
+                ),
+            ],
+            || span_of(query),
+        ))
+    }
+
+    fn pre_visit_select(&mut self, select: &Select) -> ControlFlow<Error> {
+        let span = || convert_span(select.select_token.0.span);
+        if select.into.is_some() {
+            return ControlFlow::Break(only_reads("SELECT INTO").at(span()));
+        }
+        let (GroupByExpr::All(modifiers) | GroupByExpr::Expressions(_, modifiers)) =
+            &select.group_by;
+        flow(first_of(
+            [
+                (select.prewhere.is_some(), "PREWHERE"),
+                (!select.connect_by.is_empty(), "CONNECT BY"),
+                (!select.distribute_by.is_empty(), "DISTRIBUTE BY"),
+                (select.exclude.is_some(), "EXCLUDE after the select list"),
+                (select.value_table_mode.is_some(), "SELECT AS"),
+                (!modifiers.is_empty(), "a modifier of GROUP BY"),
+                (select.from.iter().flat_map(|from| &from.joins).any(|join| join.global), "GLOBAL"),
+            ],
+            span,
+        ))
+    }
+
+    fn pre_visit_table_factor(&mut self, table: &TableFactor) -> ControlFlow<Error> {
+        let clauses = match table {
+            TableFactor::Table {
+                args,
+                with_hints,
+                version,
+                with_ordinality,
+                partitions,
+                json_path,
+                sample,
+                index_hints,
+                ..
+            } => [
+                (sample.is_some(), "TABLESAMPLE"),
+                (!with_hints.is_empty() || !index_hints.is_empty(), "a table hint"),
+                (
+                    version.is_some() || !partitions.is_empty() || json_path.is_some(),
+                    "a version or partition of a table",
+                ),
+                (*with_ordinality, "WITH ORDINALITY"),
+                (args.as_ref().is_some_and(|args| args.settings.is_some()), "SETTINGS"),
+            ],
+            TableFactor::Derived { sample, .. } => [(sample.is_some(), "TABLESAMPLE"); 5],
+            _ => return ControlFlow::Continue(()),
+        };
+        flow(first_of(clauses, || span_of(table)))
+    }
+
+    fn pre_visit_expr(&mut self, expr: &Expr) -> ControlFlow<Error> {
+        self.depth += 1;
+        flow(match expr {
+            _ if self.depth > MAX_DEPTH => Err(too_deep()),
+            Expr::Function(call) => check_call(call),
+            _ => Ok(()),
+        })
+    }
+
+    fn post_visit_expr(&mut self, _: &Expr) -> ControlFlow<Error> {
+        self.depth -= 1;
+        ControlFlow::Continue(())
+    }
+}

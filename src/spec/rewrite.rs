@@ -1,0 +1,178 @@
+//! One pass over the syntax tree that spells our SQL as DataFusion wants it.
+
+use std::ops::ControlFlow;
+
+use sqlparser::ast::{
+    self, AccessExpr, Expr, Function, FunctionArg, FunctionArgExpr, FunctionArgumentClause,
+    FunctionArgumentList, FunctionArguments, Ident, LambdaFunction, LimitClause, ObjectName,
+    ObjectNamePart, OneOrManyWithParens, Query, SelectItem, Subscript, VisitMut, VisitorMut,
+};
+
+use super::constant::literal;
+use super::outputs::{LAYOUTS, first_select};
+use super::{finished, flow, span_of};
+use crate::error::{Error, Result};
+use crate::query::RANDOM;
+use crate::value::Value;
+
+/// The final select list numbers its draws from here, so that adding one there moves no other.
+const FIRST_LATE_SITE: u64 = 1 << 32;
+
+#[derive(Default)]
+pub(crate) struct Rewriter {
+    /// The number of the next `random()`. Each place draws a stream of its own.
+    next_site: u64,
+    lambda_parameters: Vec<Vec<String>>,
+}
+
+impl Rewriter {
+    pub fn rewrite(&mut self, query: &mut Query, is_final: bool) -> Result<()> {
+        if let Some(select) = first_select(&mut query.body).filter(|_| is_final) {
+            let mut late = Self { next_site: FIRST_LATE_SITE, ..Self::default() };
+            select
+                .projection
+                .iter_mut()
+                .try_for_each(|item: &mut SelectItem| finished(item.visit(&mut late)))?;
+        }
+        finished(query.visit(self))
+    }
+
+    fn call(&mut self, function: &mut Function) -> Result<()> {
+        let span = span_of(&function.name);
+        let [ObjectNamePart::Identifier(name)] = function.name.0.as_mut_slice() else {
+            return Ok(());
+        };
+        if name.quote_style.is_none() {
+            name.value = name.value.to_lowercase();
+        }
+        let FunctionArguments::List(list) = &mut function.args else { return Ok(()) };
+        // DataFusion reads IGNORE NULLS only after the brackets.
+        for clause in list.clauses.extract_if(.., |clause| {
+            matches!(clause, FunctionArgumentClause::IgnoreOrRespectNulls(_))
+        }) {
+            if let FunctionArgumentClause::IgnoreOrRespectNulls(treatment) = clause {
+                function.null_treatment = Some(treatment);
+            }
+        }
+        match name.value.as_str() {
+            "random" | "rand" if !list.args.is_empty() => {
+                Err(Error::spec("random() takes no arguments").with_help("choose the seed with --seed").at(span))
+            }
+            "random" | "rand" => {
+                name.value = RANDOM.into();
+                list.args = vec![unnamed(literal(&self.next_site.into()))];
+                self.next_site += 1;
+                Ok(())
+            }
+            layout if LAYOUTS.contains(&layout) => {
+                Err(Error::spec(format!("{layout} chooses a tensor's layout, so it stands outermost in an item of the final select list"))
+                    .with_help(format!("write {layout}(…) around the whole item, in the query's first SELECT"))
+                    .at(span))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn is_lambda_parameter(&self, name: &Ident) -> bool {
+        self.lambda_parameters.iter().flatten().any(|parameter| *parameter == name.value)
+    }
+
+    fn rewrite_expr(&mut self, expr: &mut Expr) -> Result<()> {
+        match expr {
+            Expr::Function(function) => self.call(function)?,
+            Expr::Value(ast::ValueWithSpan { value: ast::Value::Number(digits, _), .. }) => {
+                digits.retain(|c| c != '_')
+            }
+            Expr::Lambda(lambda) => {
+                self.lambda_parameters
+                    .push(lambda_parameters(lambda).map(|name| name.value.clone()).collect());
+            }
+            // DataFusion would look for a table named after the parameter.
+            Expr::CompoundIdentifier(parts) if self.is_lambda_parameter(&parts[0]) => {
+                let root = Expr::Identifier(parts[0].clone());
+                *expr = parts[1..].iter().fold(root, |inner, field| {
+                    call("get_field", [inner, literal(&field.value.as_str().into())])
+                });
+            }
+            Expr::CompoundFieldAccess { root, access_chain } => {
+                if matches!(&**root, Expr::Identifier(name) if self.is_lambda_parameter(name)) {
+                    **root = Expr::Nested(root.clone());
+                }
+                for access in access_chain {
+                    if let AccessExpr::Subscript(Subscript::Slice {
+                        lower_bound,
+                        upper_bound,
+                        ..
+                    }) = access
+                    {
+                        lower_bound.get_or_insert_with(|| literal(&Value::Int(1)));
+                        upper_bound.get_or_insert_with(|| literal(&i32::MAX.into()));
+                    }
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+impl VisitorMut for Rewriter {
+    type Break = Error;
+
+    fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
+        fetch_as_limit(query);
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
+        flow(self.rewrite_expr(expr))
+    }
+
+    fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
+        if matches!(expr, Expr::Lambda(_)) {
+            self.lambda_parameters.pop();
+        }
+        ControlFlow::Continue(())
+    }
+}
+
+/// `FETCH FIRST n ROWS ONLY` is the standard's spelling of `LIMIT n`.
+pub(super) fn fetch_as_limit(query: &mut Query) {
+    let Some(fetch) = query.fetch.take() else { return };
+    let offset = match query.limit_clause.take() {
+        Some(LimitClause::LimitOffset { offset, .. }) => offset,
+        _ => None,
+    };
+    let limit = Some(fetch.quantity.unwrap_or_else(|| literal(&Value::Int(1))));
+    query.limit_clause = Some(LimitClause::LimitOffset { limit, offset, limit_by: Vec::new() });
+}
+
+pub(super) fn lambda_parameters(lambda: &mut LambdaFunction) -> impl Iterator<Item = &mut Ident> {
+    let parameters = match &mut lambda.params {
+        OneOrManyWithParens::One(parameter) => std::slice::from_mut(parameter),
+        OneOrManyWithParens::Many(parameters) => parameters,
+    };
+    parameters.iter_mut().map(|parameter| &mut parameter.name)
+}
+
+fn unnamed(value: Expr) -> FunctionArg {
+    FunctionArg::Unnamed(FunctionArgExpr::Expr(value))
+}
+
+pub(super) fn call(name: &str, arguments: impl IntoIterator<Item = Expr>) -> Expr {
+    let args = arguments.into_iter().map(unnamed).collect();
+    Expr::Function(Function {
+        name: ObjectName::from(vec![Ident::new(name)]),
+        uses_odbc_syntax: false,
+        parameters: FunctionArguments::None,
+        args: FunctionArguments::List(FunctionArgumentList {
+            duplicate_treatment: None,
+            args,
+            clauses: Vec::new(),
+        }),
+        filter: None,
+        null_treatment: None,
+        over: None,
+        within_group: Vec::new(),
+    })
+}

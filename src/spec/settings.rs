@@ -1,0 +1,276 @@
+//! The one table of settings, behind the flags, `SET loader.…`, the builder and Python's keywords.
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+
+use super::Params;
+use super::script::Assignment;
+use crate::batch::{DType, Nulls};
+use crate::epoch::Last;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{MIB, MIN_LIMIT_BYTES, system};
+use crate::tuning::Tuning;
+use crate::value::Value;
+
+/// Calls `$then!` with the table. A row is its help, then
+/// `name(what the builder takes) "placeholder" "default in words" who: type = default, parser;`.
+macro_rules! with_settings {
+    ($then:ident) => {
+        $then! {
+            /// Rows in a batch, on each rank.
+            batch(usize) "N" "1024" anyone: usize = 1024, |value| count(value, 1..=1 << 30);
+            /// The memory limit, at least 128MiB. `MiB` and a bare `m` are binary, `MB` is decimal.
+            memory(impl Into<Value>) "SIZE" "1GiB, or half the container's limit if less" anyone: usize = default_memory(), memory;
+            /// The most threads to work on. Fewer run if memory is short.
+            threads(usize) "N" "the cores this process may use" anyone: usize = default_threads(), |value| count(value, 1..=4096);
+            /// What the shuffle and `random()` follow from.
+            seed(u64) "N" "0" anyone: u64 = 0, |value| count(value, 0..=u64::MAX);
+            /// The first epoch to run.
+            epoch(u64) "N" "0" anyone: u64 = 0, |value| count(value, 0..=1 << 48);
+            /// How many epochs to run, counted from `epoch`, after a resume too.
+            epochs(u64) "N" "1" anyone: u64 = 1, |value| count(value, 1..=1 << 48);
+            /// Which of the `world` processes this is, from 0.
+            rank(usize) "N" "0" anyone: usize = 0, |value| count(value, 0..=MAX_WORLD - 1);
+            /// How many processes share each epoch. They get disjoint rows and equally many batches.
+            world(usize) "N" "1" anyone: usize = 1, |value| count(value, 1..=MAX_WORLD);
+            /// How an epoch ends: `keep` every row, `drop` what fills no batch, or `pad` the last batch and mark it in `__real`.
+            last(&str) "WORD" "keep" anyone: Last = Last::Keep,
+                |value| choice(value, &[("keep", Last::Keep), ("drop", Last::Drop), ("pad", Last::Pad)]);
+            /// What a null does: `error`, or `mask` to write 0 and add `x__valid` for every column.
+            nulls(&str) "WORD" "error" anyone: Nulls = Nulls::Error,
+                |value| choice(value, &[("error", Nulls::Error), ("mask", Nulls::Mask)]);
+            /// Narrows every float tensor to `f32`, `f16` or `bf16`.
+            float(&str) "WORD" "as typed" anyone: Option<DType> = None,
+                |value| choice(value, &[("f32", DType::F32), ("f16", DType::F16), ("bf16", DType::BF16)]).map(Some);
+            /// Which tensors to give, and under what names: `ids AS input_ids, ids__mask AS attention_mask`.
+            tensors(&str) "LIST" "all" anyone: Option<String> = None, |value| text(value).map(Some);
+            /// A list column: rows of like length share a batch.
+            bucket_by(&str) "COLUMN" "none" anyone: Option<String> = None, |value| text(value).map(Some);
+            /// With `bucket_by`, in place of `batch`: as many rows as keep rows × longest within this.
+            max_tokens(usize) "N" "none" anyone: Option<u64> = None, |value| count(value, 1..=1 << 32).map(Some);
+            /// `global`, or `streaming`: approximate, starts at once, writes nothing; for row-wise queries only.
+            shuffle(&str) "WORD" "global" anyone: Shuffle = Shuffle::Global,
+                |value| choice(value, &[("global", Shuffle::Global), ("streaming", Shuffle::Streaming)]);
+            /// With the streaming shuffle, the batches that each rank takes in an epoch. Several ranks need it.
+            steps_per_epoch(u64) "N" "until the rows end" anyone: Option<u64> = None, |value| count(value, 1..=1 << 48).map(Some);
+            /// A folder that keeps the snapshot between runs and shares it between ranks.
+            cache(impl Into<Value>) "DIR" "none" caller: Option<PathBuf> = None, path;
+            /// Where rows go that do not fit in memory.
+            spill_dir(impl Into<Value>) "DIR" "a temporary folder on a real disk" caller: Option<PathBuf> = None, path;
+            /// The most disk that spilling may use.
+            max_spill(impl Into<Value>) "SIZE" "the free space" anyone: Option<u64> = None, |value| size(value).map(Some);
+        }
+    };
+}
+pub(crate) use with_settings;
+
+const MAX_WORLD: u64 = 1 << 16;
+/// Not in the table, since it is for this project's tests and promises nothing.
+const TUNING: &str = "tuning";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Shuffle {
+    Global,
+    Streaming,
+}
+
+/// The description of one setting, for building a command line or a reference page.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Setting {
+    /// As in `SET loader.max_spill`. A flag has dashes for its underscores.
+    pub name: &'static str,
+    /// A word for its value in a usage line, such as `SIZE`.
+    pub placeholder: &'static str,
+    /// Its default, in words.
+    pub default: &'static str,
+    /// What it does.
+    pub help: &'static str,
+    /// Whether a spec is refused if it sets it. These name places to write.
+    pub caller_only: bool,
+}
+
+macro_rules! define {
+    ($(#[doc = $help:literal] $name:ident($argument:ty) $placeholder:literal $words:literal $who:ident: $type:ty = $default:expr, $parse:expr;)*) => {
+        #[derive(Clone, Debug)]
+        pub(crate) struct Settings {
+            $(pub $name: $type,)*
+            pub tuning: Tuning,
+        }
+
+        impl Setting {
+            /// Every setting.
+            pub const ALL: &[Self] = &[$(Self {
+                name: stringify!($name),
+                placeholder: $placeholder,
+                default: $words,
+                help: $help.trim_ascii(),
+                caller_only: matches!(stringify!($who).as_bytes(), b"caller"),
+            }),*];
+        }
+
+        impl Settings {
+            fn defaults() -> Self {
+                Self { $($name: $default,)* tuning: Tuning::default() }
+            }
+
+            fn set(&mut self, name: &str, value: &Value) -> Result<()> {
+                let wrong = |wanted| Error::setting(format!("{name} must be {wanted}, not {value}"));
+                match name {
+                    $(stringify!($name) => {
+                        let parse: fn(&Value) -> Parsed<$type> = $parse;
+                        self.$name = parse(value).map_err(wrong)?;
+                    })*
+                    TUNING => self.tuning = Tuning::parse(&text(value).map_err(wrong)?)?,
+                    _ => {
+                        let known = Setting::ALL.iter().map(|setting| setting.name);
+                        return Err(Error::setting(format!("unknown setting \"{name}\"")).suggest(name, known));
+                    }
+                }
+                Ok(())
+            }
+        }
+    };
+}
+with_settings!(define);
+
+impl Settings {
+    /// The defaults, then what the spec sets, then what the caller does.
+    pub fn resolve(
+        in_spec: &[Assignment],
+        params: &Params,
+        by_caller: &[(String, Value)],
+    ) -> Result<Self> {
+        let mut settings = Self::defaults();
+        for Assignment { name, value, span } in in_spec {
+            if name == TUNING
+                || Setting::ALL.iter().any(|setting| setting.name == name && setting.caller_only)
+            {
+                return Err(Error::spec(format!("a spec only reads, so it cannot set {name}"))
+                    .with_help(format!("pass --{} instead", name.replace('_', "-")))
+                    .at(*span));
+            }
+            settings
+                .set(name, &params.constant(value)?)
+                .map_err(|error| error.with_kind(ErrorKind::Spec).at(*span))?;
+        }
+        by_caller.iter().try_for_each(|(name, value)| settings.set(name, value))?;
+        settings.check_together()?;
+        Ok(settings)
+    }
+
+    fn check_together(&self) -> Result<()> {
+        let streaming = self.shuffle == Shuffle::Streaming;
+        let conflicts = [
+            (
+                self.rank >= self.world,
+                "rank must be less than world",
+                "ranks count from 0; set world to the number of processes",
+            ),
+            (
+                self.max_tokens.is_some() && self.bucket_by.is_none(),
+                "max_tokens needs bucket_by",
+                "name the list column whose tokens it counts",
+            ),
+            (
+                self.steps_per_epoch.is_some() && !streaming,
+                "steps_per_epoch is for the streaming shuffle",
+                "to shorten each epoch, add LIMIT after ORDER BY random()",
+            ),
+            (
+                streaming && self.cache.is_some(),
+                "the streaming shuffle has no snapshot to cache",
+                "leave out one or the other",
+            ),
+            (
+                streaming && self.bucket_by.is_some(),
+                "bucket_by needs the global shuffle",
+                "leave out one or the other",
+            ),
+            (
+                streaming && self.world > 1 && self.steps_per_epoch.is_none(),
+                "with several ranks, the streaming shuffle needs steps_per_epoch to keep them equal",
+                "pass --steps-per-epoch with about rows / (batch × world)",
+            ),
+        ];
+        match conflicts.iter().find(|(holds, ..)| *holds) {
+            Some((_, message, help)) => Err(Error::setting(message).with_help(help)),
+            None => Ok(()),
+        }
+    }
+}
+
+/// A value, or what it should have been.
+type Parsed<T> = Result<T, String>;
+
+fn count<T: TryFrom<i128>>(value: &Value, range: RangeInclusive<u64>) -> Parsed<T> {
+    let (least, most) = range.into_inner();
+    let number = value.as_int().filter(|number| (least.into()..=most.into()).contains(number));
+    number
+        .and_then(|number| number.try_into().ok())
+        .ok_or_else(|| format!("a whole number from {least} to {most}"))
+}
+
+fn text(value: &Value) -> Parsed<String> {
+    value
+        .as_text()
+        .filter(|text| !text.is_empty())
+        .map(Into::into)
+        .ok_or_else(|| "text that is not empty".into())
+}
+
+/// Made absolute, since the process may change its folder later.
+fn path(value: &Value) -> Parsed<Option<PathBuf>> {
+    let text = text(value)?;
+    if text.contains("://") {
+        return Err("a local folder".into());
+    }
+    std::path::absolute(text).map(Some).map_err(|_| "a path".into())
+}
+
+fn choice<T: Copy>(value: &Value, choices: &[(&str, T)]) -> Parsed<T> {
+    let chosen = choices
+        .iter()
+        .find(|(word, _)| value.as_text().is_some_and(|text| text.eq_ignore_ascii_case(word)));
+    let words = || choices.iter().map(|(word, _)| *word).collect::<Vec<_>>().join(", ");
+    chosen.map(|(_, choice)| *choice).ok_or_else(|| format!("one of {}", words()))
+}
+
+fn size(value: &Value) -> Parsed<u64> {
+    let text =
+        value.as_text().map_or_else(|| value.to_string(), |text| text.trim().to_ascii_lowercase());
+    let (number, unit) =
+        text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
+    let mut letters = unit.chars();
+    let power = letters.next().and_then(|prefix| "kmgt".find(prefix)).map(|index| index as i32 + 1);
+    let factor = match (power, letters.as_str()) {
+        (Some(power), "" | "i" | "ib") => Some(1024f64.powi(power)),
+        (Some(power), "b") => Some(1000f64.powi(power)),
+        _ => matches!(unit, "" | "b").then_some(1.0),
+    };
+    let bytes =
+        factor.zip(number.trim().parse::<f64>().ok()).map(|(factor, number)| factor * number);
+    bytes
+        .filter(|bytes| (0.0..1e18).contains(bytes))
+        .map(|bytes| bytes as u64)
+        .ok_or_else(|| "a size such as 512MiB or 2GB".into())
+}
+
+fn memory(value: &Value) -> Parsed<usize> {
+    let bytes = usize::try_from(size(value)?).unwrap_or(usize::MAX);
+    if bytes < MIN_LIMIT_BYTES {
+        Err(format!("at least {}MiB", MIN_LIMIT_BYTES / MIB))
+    } else {
+        Ok(bytes)
+    }
+}
+
+fn default_memory() -> usize {
+    system::container_limit()
+        .map_or(usize::MAX, |limit| limit / 2)
+        .clamp(MIN_LIMIT_BYTES, 1024 * MIB)
+}
+
+fn default_threads() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}

@@ -1,0 +1,174 @@
+//! Quoted paths and table functions, which become plain names that the planner can look up.
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+use std::path::Path;
+
+use sqlparser::ast::{
+    FunctionArg, Ident, ObjectName, Query, TableAlias, TableFactor, VisitMut, VisitorMut,
+};
+
+use super::arguments::parts;
+use super::{Params, convert_span, finished, flow, single_name, span_of};
+use crate::error::{Error, Result};
+use crate::source::{FUNCTIONS, Request};
+use crate::value::Value;
+
+const SERIES: [&str; 2] = ["range", "generate_series"];
+
+pub(crate) enum TableRequest {
+    Files(Request),
+    Series { start: i64, step: i64, count: u64 },
+}
+
+/// Gives each such table to `open`, and puts the name that it returns in its place.
+pub(crate) fn replace_tables(
+    query: &mut Query,
+    params: &Params,
+    base: &Path,
+    open: &mut dyn FnMut(TableRequest) -> Result<String>,
+) -> Result<()> {
+    finished(query.visit(&mut Replacer { params, base, open }))
+}
+
+struct Replacer<'a> {
+    params: &'a Params,
+    base: &'a Path,
+    open: &'a mut dyn FnMut(TableRequest) -> Result<String>,
+}
+
+impl VisitorMut for Replacer<'_> {
+    type Break = Error;
+
+    fn pre_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<Error> {
+        let TableFactor::Table { name, alias, args, .. } = table else {
+            return ControlFlow::Continue(());
+        };
+        let Some(word) = single_name(name).cloned() else { return ControlFlow::Continue(()) };
+        let request = match args.take() {
+            Some(call) => self.call(&word.value.to_lowercase(), &call.args),
+            None if word.quote_style == Some('\'') => {
+                Ok(self.files(None, vec![word.value.clone()], BTreeMap::new()))
+            }
+            None => return ControlFlow::Continue(()),
+        };
+        let replaced = request.and_then(|request| {
+            let own_name = match &request {
+                TableRequest::Files(request) => stem(&request.paths[0]),
+                TableRequest::Series { .. } => word.value.to_lowercase(),
+            };
+            let own_name = Ident::with_quote('"', own_name);
+            alias.get_or_insert(TableAlias {
+                explicit: true,
+                name: own_name,
+                columns: Vec::new(),
+                at: None,
+            });
+            *name = ObjectName::from(vec![Ident::with_quote_and_span(
+                '"',
+                word.span,
+                (self.open)(request)?,
+            )]);
+            Ok(())
+        });
+        flow(replaced.map_err(|error| error.at(convert_span(word.span))))
+    }
+}
+
+impl Replacer<'_> {
+    fn files(
+        &self,
+        function: Option<&str>,
+        paths: Vec<String>,
+        options: BTreeMap<String, Value>,
+    ) -> TableRequest {
+        TableRequest::Files(Request {
+            function: function.map(Into::into),
+            paths,
+            options,
+            base: self.base.into(),
+        })
+    }
+
+    fn call(&self, function: &str, arguments: &[FunctionArg]) -> Result<TableRequest> {
+        if SERIES.contains(&function) {
+            return self.series(function, arguments);
+        }
+        if !FUNCTIONS.contains(&function) {
+            return Err(Error::spec(format!("unknown table function \"{function}\""))
+                .suggest(function, FUNCTIONS.iter().chain(&SERIES)));
+        }
+        let usage = || format!("write {function}('path', option => value, …)");
+        let mut options = BTreeMap::new();
+        for (position, argument) in arguments.iter().enumerate() {
+            let name = match parts(argument)?.0 {
+                Some(name) => name.value.to_lowercase(),
+                None if position == 0 => "path".into(),
+                None => {
+                    return Err(Error::spec("only the path may have no name")
+                        .with_help(usage())
+                        .at(span_of(argument)));
+                }
+            };
+            if options.insert(name.clone(), self.params.constant(parts(argument)?.1)?).is_some() {
+                return Err(Error::spec(format!("{function} is given \"{name}\" twice"))
+                    .at(span_of(argument)));
+            }
+        }
+        let paths = match options.remove("path") {
+            Some(Value::List(paths)) => paths,
+            other => Vec::from_iter(other),
+        };
+        let paths: Option<Vec<String>> =
+            paths.iter().map(|path| path.as_text().map(Into::into)).collect();
+        match paths.filter(|paths| !paths.is_empty()) {
+            Some(paths) => Ok(self.files(Some(function), paths, options)),
+            None => Err(Error::spec(format!("{function} needs a path, or a list of paths"))
+                .with_help(usage())),
+        }
+    }
+
+    /// `range` stops before its end, and `generate_series` at it.
+    fn series(&self, function: &str, arguments: &[FunctionArg]) -> Result<TableRequest> {
+        let wrong = || {
+            Error::spec(format!(
+                "{function} takes one to three whole numbers, and a step that is not 0"
+            ))
+            .with_help(format!(
+                "write {function}(end), {function}(start, end) or {function}(start, end, step)"
+            ))
+        };
+        let number = |argument| match parts(argument)? {
+            (None, value) => self
+                .params
+                .constant(value)?
+                .as_int()
+                .and_then(|value| i64::try_from(value).ok())
+                .ok_or_else(wrong),
+            _ => Err(wrong()),
+        };
+        let (start, end, step) = match arguments.iter().map(number).collect::<Result<Vec<_>>>()?[..]
+        {
+            [end] => (0, end, 1),
+            [start, end] => (start, end, 1),
+            [start, end, step] if step != 0 => (start, end, step),
+            _ => return Err(wrong()),
+        };
+        let distance = (i128::from(end) - i128::from(start)) * i128::from(step.signum())
+            + i128::from(function != "range");
+        let count = (distance.max(0) as u128).div_ceil(step.unsigned_abs().into());
+        Ok(TableRequest::Series { start, step, count: count.try_into().map_err(|_| wrong())? })
+    }
+}
+
+/// What a path's columns can be qualified with: `users` for `data/users.csv` or `users/*.parquet`.
+fn stem(path: &str) -> String {
+    let path =
+        if path.contains("://") { path.split(['?', '#']).next().unwrap_or(path) } else { path };
+    let names = path.rsplit('/').filter(|part| !part.contains(['*', '?', '[', '{', '@', ':']));
+    names
+        .filter_map(|part| part.split('.').next())
+        .find(|name| !name.is_empty())
+        .unwrap_or("files")
+        .into()
+}
