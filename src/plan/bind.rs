@@ -7,6 +7,7 @@ use std::sync::Arc;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, SchemaError};
 use datafusion::error::DataFusionError;
+use datafusion::logical_expr::planner::ContextProvider;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableSource};
 use datafusion::sql::planner::SqlToRel;
 use sqlparser::ast::{self, Query, Statement, visit_expressions};
@@ -65,6 +66,7 @@ impl Catalog {
     }
 
     fn bind(&self, query: &mut Query, params: &Params) -> Result<LogicalPlan> {
+        self.refuse_ignored_clauses(query)?;
         if !params.bind_plain(query)? {
             return self.analyzed(query);
         }
@@ -80,6 +82,28 @@ impl Catalog {
             self.analyzed(&mut query)
         };
         attempt(false).or_else(|as_text| attempt(true).map_err(|_| as_text))
+    }
+
+    /// DataFusion passes over an aggregate's clauses on a function of one row.
+    fn refuse_ignored_clauses(&self, query: &Query) -> Result<()> {
+        let found = visit_expressions(query, |expr| {
+            let ast::Expr::Function(call) = expr else { return ControlFlow::Continue(()) };
+            let inside = matches!(&call.args, ast::FunctionArguments::List(list) if list.duplicate_treatment.is_some() || !list.clauses.is_empty());
+            let after = call.filter.is_some()
+                || call.over.is_some()
+                || call.null_treatment.is_some()
+                || !call.within_group.is_empty();
+            let name = call.name.to_string();
+            if !(inside || after) || self.get_function_meta(&name).is_none() {
+                return ControlFlow::Continue(());
+            }
+            ControlFlow::Break(
+                Error::spec(format!("{name} is not an aggregate, so DISTINCT, ORDER BY, FILTER or OVER on it would be ignored"))
+                    .with_help("remove the clause")
+                    .at(span_of(&call.name)),
+            )
+        });
+        found.break_value().map_or(Ok(()), Err)
     }
 
     fn analyzed(&self, query: &mut Query) -> Result<LogicalPlan> {

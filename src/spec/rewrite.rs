@@ -94,9 +94,18 @@ impl Rewriter {
                     call("get_field", [inner, literal(&field.value.as_str().into())])
                 });
             }
+            // DataFusion plans the items of a list with no lambda in scope.
+            Expr::Array(list) if !self.lambda_parameters.is_empty() => {
+                *expr = call("make_array", std::mem::take(&mut list.elem));
+            }
             Expr::CompoundFieldAccess { root, access_chain } => {
                 if matches!(&**root, Expr::Identifier(name) if self.is_lambda_parameter(name)) {
                     **root = Expr::Nested(root.clone());
+                    for access in access_chain.iter_mut() {
+                        if let AccessExpr::Dot(Expr::Identifier(field)) = access {
+                            *access = AccessExpr::Dot(literal(&field.value.as_str().into()));
+                        }
+                    }
                 }
                 for access in access_chain {
                     if let AccessExpr::Subscript(Subscript::Slice {

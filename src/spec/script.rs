@@ -1,11 +1,14 @@
 //! A spec's statements: settings, views and tables, and one query.
 
+use std::collections::HashMap;
 use std::io::Read;
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use sqlparser::ast::helpers::stmt_create_table::CreateTableBuilder;
 use sqlparser::ast::{
-    CreateTable, CreateTableOptions, CreateView, Expr, Ident, ObjectName, Query, Set, Statement,
+    CreateTable, CreateTableOptions, CreateView, Expr, Ident, ObjectName, ObjectNamePart, Query,
+    Set, Statement, visit_relations_mut,
 };
 use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
@@ -93,7 +96,7 @@ pub(crate) struct Definition {
 impl Script {
     pub fn parse(sql: &str) -> Result<Self> {
         let tokens = tokenize(sql)?;
-        let digest = digest(&tokens);
+        let (digest, paths) = (digest(&tokens), path_spans(&tokens));
         let end = tokens.last().and_then(|token| convert_span(token.span));
         let mut parser = Parser::new(&SpecDialect)
             .with_recursion_limit(MAX_NESTING)
@@ -139,7 +142,9 @@ impl Script {
         {
             refuse::clauses(query)?;
         }
-        Ok(Self { settings, defaults, definitions, query, query_span, digest })
+        let mut script = Self { settings, defaults, definitions, query, query_span, digest };
+        script.queries_mut().for_each(|query| place_paths(query, &paths));
+        Ok(script)
     }
 
     pub fn queries_mut(&mut self) -> impl Iterator<Item = &mut Query> {
@@ -172,6 +177,28 @@ fn tokenize(sql: &str) -> Result<Vec<TokenWithSpan>> {
         return Err(too_large(format!("{MAX_TOKENS} words and symbols")));
     }
     Ok(tokens)
+}
+
+/// Where each quoted text that could be a table first stands. The parser forgets it for a name.
+fn path_spans(tokens: &[TokenWithSpan]) -> HashMap<String, sqlparser::tokenizer::Span> {
+    let spans = tokens.windows(2).rev().filter_map(|pair| match (&pair[0].token, &pair[1].token) {
+        (Token::Word(_) | Token::Comma | Token::LParen, Token::SingleQuotedString(text)) => {
+            Some((text.clone(), pair[1].span))
+        }
+        _ => None,
+    });
+    spans.collect()
+}
+
+fn place_paths(query: &mut Query, spans: &HashMap<String, sqlparser::tokenizer::Span>) {
+    let _ = visit_relations_mut(query, |name| {
+        if let [ObjectNamePart::Identifier(path)] = name.0.as_mut_slice()
+            && let Some(span) = spans.get(&path.value).filter(|_| path.quote_style == Some('\''))
+        {
+            path.span = *span;
+        }
+        ControlFlow::<()>::Continue(())
+    });
 }
 
 fn digest(tokens: &[TokenWithSpan]) -> u64 {
