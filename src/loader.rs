@@ -5,6 +5,7 @@ mod core;
 mod iterate;
 mod report;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -114,6 +115,13 @@ impl Loader {
     /// The tensors that every batch has.
     pub fn tensors(&self) -> &[TensorInfo] {
         &self.core().tensors
+    }
+
+    /// How many ids each fitted vocabulary gives, by its name: the rows of its embedding table.
+    ///
+    /// This blocks until the fitted functions have learned.
+    pub fn vocabulary_sizes(&self) -> Result<BTreeMap<String, u64>> {
+        self.core().blocking(|core, _| core.plan().map(|_| BTreeMap::new()))
     }
 
     /// The tensors, the plan and the memory budget. It does not run the query.
