@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::error::{Error, Result};
 use crate::memory::{KIB, MIB};
+use crate::monitor::Monitor;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Tuning {
@@ -71,17 +72,18 @@ impl Tuning {
 pub(crate) struct Fault {
     nth: u64,
     calls: AtomicU64,
+    monitor: Monitor,
 }
 
 impl Fault {
-    pub fn on_call(nth: u64) -> Self {
-        Self { nth, calls: AtomicU64::new(0) }
+    pub fn on_call(nth: u64, monitor: &Monitor) -> Self {
+        Self { nth, calls: AtomicU64::new(0), monitor: monitor.clone() }
     }
 
     pub fn strikes(&self) -> bool {
         let strikes = self.nth != 0 && self.calls.fetch_add(1, Ordering::Relaxed) + 1 == self.nth;
         if strikes {
-            tracing::debug!(self.nth, "injected a fault");
+            self.monitor.warn("a fault was injected");
         }
         strikes
     }

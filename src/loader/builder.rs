@@ -145,15 +145,15 @@ impl Builder {
         let settings = Settings::resolve(&script.settings, &params, &self.settings)?;
         self.on_limit.inspect(|notify| notify(settings.memory));
         let in_settings = params.take_used();
-        let tuning = settings.tuning;
+        let (tuning, monitor) = (settings.tuning, self.monitor.clone().unwrap_or_default());
         let work = Work {
-            pool: Pool::new(settings.memory, Fault::on_call(tuning.fail_reservation)),
+            pool: Pool::new(settings.memory, Fault::on_call(tuning.fail_reservation, &monitor)),
             spill: Spill::new(
                 settings.spill_dir.clone(),
                 settings.max_spill,
-                Fault::on_call(tuning.fail_spill_write),
+                Fault::on_call(tuning.fail_spill_write, &monitor),
             ),
-            monitor: self.monitor.clone().unwrap_or_default(),
+            monitor,
             threads: settings.threads,
             tuning,
             stops: vec![Arc::default()],

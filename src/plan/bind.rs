@@ -1,7 +1,6 @@
 //! Plans each statement with DataFusion, and points its errors at the spec.
 
 use std::collections::HashMap;
-use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
@@ -10,12 +9,12 @@ use datafusion::error::DataFusionError;
 use datafusion::logical_expr::planner::ContextProvider;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableSource};
 use datafusion::sql::planner::SqlToRel;
-use sqlparser::ast::{self, Query, Statement, visit_expressions};
+use sqlparser::ast::{self, Query, Statement};
 
 use super::catalog::Catalog;
 use crate::error::{Error, Result, Span};
 use crate::query::{Input, InputKind};
-use crate::spec::{KnownNames, Params, Script, Use, respell, span_of};
+use crate::spec::{KnownNames, Params, Script, Use, each_expr, respell, span_of};
 
 /// Views that each read the one before twice would double the plan each time.
 const MAX_PLAN_NODES: usize = 20_000;
@@ -85,9 +84,9 @@ impl Catalog {
     }
 
     /// DataFusion passes over an aggregate's clauses on a function of one row.
-    fn refuse_ignored_clauses(&self, query: &Query) -> Result<()> {
-        let found = visit_expressions(query, |expr| {
-            let ast::Expr::Function(call) = expr else { return ControlFlow::Continue(()) };
+    fn refuse_ignored_clauses(&self, query: &mut Query) -> Result<()> {
+        each_expr(query, &mut |expr| {
+            let ast::Expr::Function(call) = expr else { return Ok(()) };
             let inside = matches!(&call.args, ast::FunctionArguments::List(list) if list.duplicate_treatment.is_some() || !list.clauses.is_empty());
             let after = call.filter.is_some()
                 || call.over.is_some()
@@ -95,15 +94,14 @@ impl Catalog {
                 || !call.within_group.is_empty();
             let name = call.name.to_string();
             if !(inside || after) || self.get_function_meta(&name).is_none() {
-                return ControlFlow::Continue(());
+                return Ok(());
             }
-            ControlFlow::Break(
+            Err(
                 Error::spec(format!("{name} is not an aggregate, so DISTINCT, ORDER BY, FILTER or OVER on it would be ignored"))
                     .with_help("remove the clause")
                     .at(span_of(&call.name)),
             )
-        });
-        found.break_value().map_or(Ok(()), Err)
+        })
     }
 
     fn analyzed(&self, query: &mut Query) -> Result<LogicalPlan> {
@@ -253,16 +251,17 @@ fn place(error: &DataFusionError, column: Option<&Column>) -> Option<Span> {
 }
 
 /// The first call of a function that `message` names in quotes.
-fn named_call(query: &Query, message: &str) -> Option<Span> {
-    let found = visit_expressions(query, |expr| match expr {
-        ast::Expr::Function(call)
-            if ["'", "("].iter().any(|end| message.contains(&format!("'{}{end}", call.name))) =>
+fn named_call(query: &mut Query, message: &str) -> Option<Span> {
+    let mut found = None;
+    let _ = each_expr(query, &mut |expr| {
+        if let ast::Expr::Function(call) = expr
+            && ["'", "("].iter().any(|end| message.contains(&format!("'{}{end}", call.name)))
         {
-            ControlFlow::Break(span_of(&call.name))
+            found = found.or(span_of(&call.name));
         }
-        _ => ControlFlow::Continue(()),
+        Ok(())
     });
-    found.break_value().flatten()
+    found
 }
 
 fn note_uses(plan: &LogicalPlan, uses: &mut HashMap<String, Use>) {

@@ -12,6 +12,7 @@ mod rewrite;
 mod script;
 mod settings;
 mod tables;
+mod walk;
 
 pub(crate) use names::{KnownNames, respell};
 pub(crate) use outputs::{Ending, Item, take_ending, take_items};
@@ -21,6 +22,8 @@ pub(crate) use script::{Script, Text};
 pub use settings::Setting;
 pub(crate) use settings::{Settings, Shuffle, with_settings};
 pub(crate) use tables::{TableRequest, replace_tables};
+
+pub(crate) use walk::{each_expr, walk};
 
 use std::ops::ControlFlow;
 

@@ -9,12 +9,12 @@ use std::ops::ControlFlow;
 use arrow::datatypes::{DataType, Fields};
 use sqlparser::ast::{
     ExcludeSelectItem, Expr, Ident, JoinConstraint, JoinOperator, ObjectName, ObjectNamePart,
-    Query, Select, SelectItem, SelectItemQualifiedWildcardKind, TableAlias, TableFactor, VisitMut,
+    Query, Select, SelectItem, SelectItemQualifiedWildcardKind, TableAlias, TableFactor,
     VisitorMut, WildcardAdditionalOptions, WindowType,
 };
 
-use super::convert_span;
-use crate::error::Span;
+use super::{convert_span, walk};
+use crate::error::{Error, Span};
 
 #[derive(Default)]
 pub(crate) struct KnownNames(HashMap<String, BTreeSet<String>>);
@@ -87,12 +87,13 @@ pub(crate) fn respell(
 
 /// Shows `visit` each name, and whether it is being declared rather than used.
 fn visit_names(query: &mut Query, visit: impl FnMut(&mut Ident, bool)) {
-    let ControlFlow::Continue(()) = query.visit(&mut Names(visit));
+    // This pass never fails.
+    let _ = walk(query, &mut Names(visit));
 }
 
 struct Names<F>(F);
 
-type Go = ControlFlow<std::convert::Infallible>;
+type Go = ControlFlow<Error>;
 
 impl<F: FnMut(&mut Ident, bool)> Names<F> {
     fn used(&mut self, name: &mut ObjectName) {
@@ -130,7 +131,7 @@ impl<F: FnMut(&mut Ident, bool)> Names<F> {
 }
 
 impl<F: FnMut(&mut Ident, bool)> VisitorMut for Names<F> {
-    type Break = std::convert::Infallible;
+    type Break = Error;
 
     fn pre_visit_query(&mut self, query: &mut Query) -> Go {
         query

@@ -5,12 +5,12 @@ use std::ops::ControlFlow;
 
 use sqlparser::ast::{
     AccessExpr, Expr, FunctionArguments, Ident, LimitClause, OrderByKind, Query, Select,
-    SelectItem, SetExpr, Visit, Visitor,
+    SelectItem, SetExpr, VisitorMut,
 };
 
 use super::constant::whole_number;
 use super::rewrite::fetch_as_limit;
-use super::{Params, arguments, called_name, span_of};
+use super::{Params, arguments, called_name, span_of, walk};
 use crate::batch::{Layout, Padding};
 use crate::error::{Error, Result, Span};
 use crate::value::Value;
@@ -150,7 +150,7 @@ fn referenced_name(expr: &Expr) -> Option<String> {
 }
 
 /// The name of the one column that `expr` reads.
-fn only_column(expr: &Expr) -> Option<String> {
+fn only_column(expr: &mut Expr) -> Option<String> {
     #[derive(Default)]
     struct Columns {
         found: Vec<Vec<Ident>>,
@@ -158,15 +158,15 @@ fn only_column(expr: &Expr) -> Option<String> {
         others: Vec<Ident>,
         parameters: Vec<String>,
     }
-    impl Visitor for Columns {
-        type Break = ();
+    impl VisitorMut for Columns {
+        type Break = Error;
 
-        fn pre_visit_query(&mut self, _: &Query) -> ControlFlow<()> {
-            ControlFlow::Break(())
+        fn pre_visit_query(&mut self, _: &mut Query) -> ControlFlow<Error> {
+            ControlFlow::Break(Error::spec("a subquery has columns of its own"))
         }
 
-        fn pre_visit_expr(&mut self, expr: &Expr) -> ControlFlow<()> {
-            match expr {
+        fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
+            match &*expr {
                 Expr::Lambda(lambda) => self
                     .parameters
                     .extend(lambda.params.iter().map(|each| each.name.value.to_lowercase())),
@@ -198,7 +198,7 @@ fn only_column(expr: &Expr) -> Option<String> {
         }
     }
     let mut columns = Columns::default();
-    expr.visit(&mut columns).continue_value()?;
+    walk(expr, &mut columns).ok()?;
     columns.found.retain(|path| !columns.parameters.contains(&path[0].value.to_lowercase()));
     let first = columns.found.first()?;
     let same = |path: &Vec<Ident>| {

@@ -6,12 +6,12 @@ use std::ops::ControlFlow;
 
 use sqlparser::ast::{
     self, AccessExpr, BinaryOperator, Expr, Query, Subscript, UnaryOperator, ValueWithSpan,
-    VisitMut, VisitorMut, visit_expressions_mut,
+    VisitorMut,
 };
 
 use super::constant::{literal, number};
 use super::script::Assignment;
-use super::{convert_span, finished, flow};
+use super::{convert_span, each_expr, flow, walk};
 use crate::error::{Error, Result};
 use crate::value::Value;
 
@@ -85,7 +85,7 @@ impl Params {
     /// found by planning; each gets an id of its own. Tells whether there are any.
     pub fn bind_plain(&self, query: &mut Query) -> Result<bool> {
         let mut binder = Binder { params: self, open: 0 };
-        finished(query.visit(&mut binder))?;
+        walk(query, &mut binder)?;
         Ok(binder.open > 0)
     }
 
@@ -96,8 +96,8 @@ impl Params {
         uses: &HashMap<String, Use>,
         guess: bool,
     ) -> Result<()> {
-        finished(visit_expressions_mut(query, |expr| {
-            let Some(placeholder) = placeholder(expr) else { return ControlFlow::Continue(()) };
+        each_expr(query, &mut |expr| {
+            let Some(placeholder) = placeholder(expr) else { return Ok(()) };
             let id = placeholder.value.to_string();
             let bound = self.lookup(placeholder).and_then(|value| {
                 let as_number = || value.as_text().and_then(number);
@@ -119,8 +119,8 @@ impl Params {
                     .at(convert_span(placeholder.span))
                 })
             });
-            flow(bound.map(|value| *expr = literal(&value)))
-        }))
+            bound.map(|value| *expr = literal(&value))
+        })
     }
 }
 

@@ -4,12 +4,12 @@ use std::ops::ControlFlow;
 
 use sqlparser::ast::{
     Expr, Function, FunctionArgumentClause, FunctionArguments, GroupByExpr, LimitClause, Query,
-    Select, SetExpr, TableFactor, Visit, Visitor,
+    Select, SetExpr, TableFactor, VisitorMut,
 };
 use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::{Token, TokenWithSpan};
 
-use super::{convert_span, finished, flow, span_of};
+use super::{convert_span, flow, span_of, walk};
 use crate::error::{Error, Result, Span};
 
 /// Operators in a chain count as nested, as in `a + b + c`, and so do the arms of a `UNION`.
@@ -34,8 +34,8 @@ pub(super) fn statement(first: &TokenWithSpan) -> Result<()> {
     Err(error.at(convert_span(first.span)))
 }
 
-pub(super) fn clauses(query: &Query) -> Result<()> {
-    finished(query.visit(&mut Refuser { depth: 0 }))
+pub(super) fn clauses(query: &mut Query) -> Result<()> {
+    walk(query, &mut Refuser { depth: 0 })
 }
 
 struct Refuser {
@@ -86,17 +86,17 @@ fn check_call(call: &Function) -> Result<()> {
     first_of(
         [
             (clauses.iter().any(unread), "this clause among a function's arguments"),
-            (call.parameters != FunctionArguments::None, "a second list of arguments"),
+            (!matches!(call.parameters, FunctionArguments::None), "a second list of arguments"),
             (ordered && call.over.is_some(), "ORDER BY among a window function's arguments"),
         ],
         || span_of(&call.name),
     )
 }
 
-impl Visitor for Refuser {
+impl VisitorMut for Refuser {
     type Break = Error;
 
-    fn pre_visit_query(&mut self, query: &Query) -> ControlFlow<Error> {
+    fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
         flow(check_body(&query.body, 0))?;
         let limit_by = matches!(&query.limit_clause, Some(LimitClause::LimitOffset { limit_by, .. }) if !limit_by.is_empty());
         let partial_fetch =
@@ -122,7 +122,7 @@ impl Visitor for Refuser {
         ))
     }
 
-    fn pre_visit_select(&mut self, select: &Select) -> ControlFlow<Error> {
+    fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
         let span = || convert_span(select.select_token.0.span);
         if select.into.is_some() {
             return ControlFlow::Break(only_reads("SELECT INTO").at(span()));
@@ -143,8 +143,8 @@ impl Visitor for Refuser {
         ))
     }
 
-    fn pre_visit_table_factor(&mut self, table: &TableFactor) -> ControlFlow<Error> {
-        let clauses = match table {
+    fn pre_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<Error> {
+        let clauses = match &*table {
             TableFactor::Table {
                 args,
                 with_hints,
@@ -171,7 +171,7 @@ impl Visitor for Refuser {
         flow(first_of(clauses, || span_of(table)))
     }
 
-    fn pre_visit_expr(&mut self, expr: &Expr) -> ControlFlow<Error> {
+    fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
         self.depth += 1;
         flow(match expr {
             _ if self.depth > MAX_DEPTH => Err(too_deep()),
@@ -180,7 +180,7 @@ impl Visitor for Refuser {
         })
     }
 
-    fn post_visit_expr(&mut self, _: &Expr) -> ControlFlow<Error> {
+    fn post_visit_expr(&mut self, _: &mut Expr) -> ControlFlow<Error> {
         self.depth -= 1;
         ControlFlow::Continue(())
     }

@@ -5,12 +5,12 @@ use std::ops::ControlFlow;
 use sqlparser::ast::{
     self, AccessExpr, Expr, Function, FunctionArg, FunctionArgExpr, FunctionArgumentClause,
     FunctionArgumentList, FunctionArguments, Ident, LambdaFunction, LimitClause, ObjectName,
-    ObjectNamePart, OneOrManyWithParens, Query, SelectItem, Subscript, VisitMut, VisitorMut,
+    ObjectNamePart, OneOrManyWithParens, Query, SelectItem, Subscript, VisitorMut,
 };
 
 use super::constant::literal;
 use super::outputs::{LAYOUTS, first_select};
-use super::{finished, flow, span_of};
+use super::{flow, span_of, walk};
 use crate::error::{Error, Result};
 use crate::query::RANDOM;
 use crate::value::Value;
@@ -32,9 +32,9 @@ impl Rewriter {
             select
                 .projection
                 .iter_mut()
-                .try_for_each(|item: &mut SelectItem| finished(item.visit(&mut late)))?;
+                .try_for_each(|item: &mut SelectItem| walk(item, &mut late))?;
         }
-        finished(query.visit(self))
+        walk(query, self)
     }
 
     fn call(&mut self, function: &mut Function) -> Result<()> {

@@ -1,14 +1,11 @@
 //! A spec's statements: settings, views and tables, and one query.
 
-use std::collections::HashMap;
 use std::io::Read;
-use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use sqlparser::ast::helpers::stmt_create_table::CreateTableBuilder;
 use sqlparser::ast::{
-    CreateTable, CreateTableOptions, CreateView, Expr, Ident, ObjectName, ObjectNamePart, Query,
-    Set, Statement, visit_relations_mut,
+    CreateTable, CreateTableOptions, CreateView, Expr, Ident, ObjectName, Query, Set, Statement,
 };
 use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
@@ -16,7 +13,8 @@ use sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::dialect::SpecDialect;
-use super::{convert_span, refuse, single_name, span_of};
+use super::tables::PathSpans;
+use super::{convert_span, refuse, single_name, span_of, walk};
 use crate::error::{Error, Result, Span};
 use crate::memory::MIB;
 
@@ -96,7 +94,7 @@ pub(crate) struct Definition {
 impl Script {
     pub fn parse(sql: &str) -> Result<Self> {
         let tokens = tokenize(sql)?;
-        let (digest, paths) = (digest(&tokens), path_spans(&tokens));
+        let (digest, mut paths) = (digest(&tokens), PathSpans::new(&tokens));
         let end = tokens.last().and_then(|token| convert_span(token.span));
         let mut parser = Parser::new(&SpecDialect)
             .with_recursion_limit(MAX_NESTING)
@@ -137,13 +135,11 @@ impl Script {
         let (query, query_span) = found.ok_or_else(|| {
             Error::spec("the spec has no query").with_help("end it with a SELECT").at(end)
         })?;
-        for query in
-            definitions.iter().map(|definition: &Definition| &definition.query).chain([&query])
-        {
-            refuse::clauses(query)?;
-        }
         let mut script = Self { settings, defaults, definitions, query, query_span, digest };
-        script.queries_mut().for_each(|query| place_paths(query, &paths));
+        for query in script.queries_mut() {
+            refuse::clauses(query)?;
+            walk(query, &mut paths)?;
+        }
         Ok(script)
     }
 
@@ -177,28 +173,6 @@ fn tokenize(sql: &str) -> Result<Vec<TokenWithSpan>> {
         return Err(too_large(format!("{MAX_TOKENS} words and symbols")));
     }
     Ok(tokens)
-}
-
-/// Where each quoted text that could be a table first stands. The parser forgets it for a name.
-fn path_spans(tokens: &[TokenWithSpan]) -> HashMap<String, sqlparser::tokenizer::Span> {
-    let spans = tokens.windows(2).rev().filter_map(|pair| match (&pair[0].token, &pair[1].token) {
-        (Token::Word(_) | Token::Comma | Token::LParen, Token::SingleQuotedString(text)) => {
-            Some((text.clone(), pair[1].span))
-        }
-        _ => None,
-    });
-    spans.collect()
-}
-
-fn place_paths(query: &mut Query, spans: &HashMap<String, sqlparser::tokenizer::Span>) {
-    let _ = visit_relations_mut(query, |name| {
-        if let [ObjectNamePart::Identifier(path)] = name.0.as_mut_slice()
-            && let Some(span) = spans.get(&path.value).filter(|_| path.quote_style == Some('\''))
-        {
-            path.span = *span;
-        }
-        ControlFlow::<()>::Continue(())
-    });
 }
 
 fn digest(tokens: &[TokenWithSpan]) -> u64 {
@@ -292,7 +266,7 @@ impl Definition {
     }
 
     fn of_view(view: CreateView, span: Option<Span>) -> Result<Self> {
-        let plain = view.options == CreateTableOptions::None
+        let plain = matches!(view.options, CreateTableOptions::None)
             && !(view.secure
                 || view.if_not_exists
                 || view.with_no_schema_binding

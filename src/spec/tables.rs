@@ -5,11 +5,12 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use sqlparser::ast::{
-    FunctionArg, Ident, ObjectName, Query, TableAlias, TableFactor, VisitMut, VisitorMut,
+    FunctionArg, Ident, ObjectName, ObjectNamePart, Query, TableAlias, TableFactor, VisitorMut,
 };
+use sqlparser::tokenizer::{self, Token, TokenWithSpan};
 
 use super::arguments::parts;
-use super::{Params, convert_span, finished, flow, single_name, span_of};
+use super::{Params, convert_span, flow, single_name, span_of, walk};
 use crate::error::{Error, Result};
 use crate::source::{FUNCTIONS, Request};
 use crate::value::Value;
@@ -28,7 +29,38 @@ pub(crate) fn replace_tables(
     base: &Path,
     open: &mut dyn FnMut(TableRequest) -> Result<String>,
 ) -> Result<()> {
-    finished(query.visit(&mut Replacer { params, base, open }))
+    walk(query, &mut Replacer { params, base, open })
+}
+
+/// Where each quoted text that could be a table first stands. The parser forgets it for a name.
+pub(super) struct PathSpans(BTreeMap<String, tokenizer::Span>);
+
+impl PathSpans {
+    pub fn new(tokens: &[TokenWithSpan]) -> Self {
+        let spans =
+            tokens.windows(2).rev().filter_map(|pair| match (&pair[0].token, &pair[1].token) {
+                (
+                    Token::Word(_) | Token::Comma | Token::LParen,
+                    Token::SingleQuotedString(text),
+                ) => Some((text.clone(), pair[1].span)),
+                _ => None,
+            });
+        Self(spans.collect())
+    }
+}
+
+impl VisitorMut for PathSpans {
+    type Break = Error;
+
+    fn pre_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<Error> {
+        if let TableFactor::Table { name, .. } = table
+            && let [ObjectNamePart::Identifier(path)] = name.0.as_mut_slice()
+            && let Some(span) = self.0.get(&path.value).filter(|_| path.quote_style == Some('\''))
+        {
+            path.span = *span;
+        }
+        ControlFlow::Continue(())
+    }
 }
 
 struct Replacer<'a> {

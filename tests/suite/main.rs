@@ -1,4 +1,11 @@
 //! The one integration-test binary, with a module for each topic.
 
+mod cache;
+mod epochs;
+mod library;
+mod memory;
+mod program;
+mod queries;
+mod shuffle;
 mod sql_files;
 mod support;

@@ -241,3 +241,31 @@ pub fn sorted<T: Ord>(items: impl IntoIterator<Item = T>) -> Vec<T> {
     items.sort();
     items
 }
+
+/// For property tests that try the same `cases` on every run.
+pub fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config {
+        cases,
+        rng_seed,
+        failure_persistence: None,
+        max_shrink_iters: 64,
+        ..Default::default()
+    }
+}
+
+/// Polls until `ready`, for at most a minute.
+#[track_caller]
+pub fn wait_until(mut ready: impl FnMut() -> bool) {
+    let deadline = std::time::Instant::now() + std::time::Duration::from_secs(60);
+    while !ready() {
+        assert!(std::time::Instant::now() < deadline, "it never happened");
+        std::thread::sleep(std::time::Duration::from_millis(2));
+    }
+}
+
+/// A table whose one column, `id`, holds `ids`.
+pub fn id_table(ids: std::ops::Range<i64>) -> RecordBatch {
+    let ids = sql_loader::arrow::array::Int64Array::from_iter_values(ids);
+    RecordBatch::try_from_iter([("id", std::sync::Arc::new(ids) as _)]).unwrap()
+}

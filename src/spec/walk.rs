@@ -1,0 +1,55 @@
+//! The one traversal of the syntax tree.
+//!
+//! sqlparser's is generic over the visitor, and each copy takes many seconds to compile, so every
+//! pass goes through here as a trait object.
+
+use std::ops::ControlFlow;
+
+use sqlparser::ast::{Expr, Query, Select, TableFactor, VisitMut, VisitorMut};
+
+use super::{finished, flow};
+use crate::error::{Error, Result};
+
+struct Pass<'a>(&'a mut dyn VisitorMut<Break = Error>);
+
+macro_rules! forward {
+    ($($method:ident: $node:ty),*) => {$(
+        fn $method(&mut self, node: &mut $node) -> ControlFlow<Error> {
+            self.0.$method(node)
+        }
+    )*};
+}
+
+impl VisitorMut for Pass<'_> {
+    type Break = Error;
+
+    forward!(
+        pre_visit_query: Query, post_visit_query: Query,
+        pre_visit_select: Select, post_visit_select: Select,
+        pre_visit_table_factor: TableFactor, post_visit_table_factor: TableFactor,
+        pre_visit_expr: Expr, post_visit_expr: Expr
+    );
+}
+
+pub(crate) fn walk(
+    node: &mut impl VisitMut,
+    pass: &mut dyn VisitorMut<Break = Error>,
+) -> Result<()> {
+    finished(node.visit(&mut Pass(pass)))
+}
+
+/// Shows `visit` each expression, after those inside it.
+pub(crate) fn each_expr(
+    node: &mut impl VisitMut,
+    visit: &mut dyn FnMut(&mut Expr) -> Result<()>,
+) -> Result<()> {
+    struct Each<'a>(&'a mut dyn FnMut(&mut Expr) -> Result<()>);
+    impl VisitorMut for Each<'_> {
+        type Break = Error;
+
+        fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
+            flow(self.0(expr))
+        }
+    }
+    walk(node, &mut Each(visit))
+}
