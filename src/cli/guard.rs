@@ -1,7 +1,7 @@
 //! What only a whole program may do: handle signals, and watch its own resident size.
 //!
 //! The pool cannot see inside an expression, so `repeat('x', 1e9)` would pass any limit. The
-//! allocator here looks at the process's real size whenever a few megabytes have been asked for,
+//! allocator here looks at the process's real size whenever a megabyte has been asked for,
 //! and ends the program with an error before the limit is passed.
 
 use std::alloc::{GlobalAlloc, Layout, System};
@@ -19,7 +19,9 @@ use sql_loader::Monitor;
 
 const MIB: usize = 1 << 20;
 /// Each thread looks at the resident size after asking for this much.
-const CHECK_EVERY_BYTES: usize = 4 * MIB;
+const CHECK_EVERY_BYTES: usize = MIB;
+/// For what all the threads may take before they next look.
+const MARGIN_BYTES: usize = 6 * MIB;
 /// How long a stopped run may take to tidy up before it is ended anyway.
 const GRACE: Duration = Duration::from_millis(500);
 
@@ -76,7 +78,7 @@ fn admit(bytes: usize) {
 fn check(bytes: usize) {
     let limit = LIMIT_BYTES.load(Ordering::Relaxed);
     let wanted =
-        || resident_bytes().unwrap_or(0).saturating_add(bytes).saturating_add(CHECK_EVERY_BYTES);
+        || resident_bytes().unwrap_or(0).saturating_add(bytes).saturating_add(MARGIN_BYTES);
     if limit == usize::MAX || wanted() <= limit - limit / 16 {
         return;
     }

@@ -10,6 +10,7 @@ use datafusion::common::{Column, DFSchema, ScalarValue};
 use datafusion::logical_expr::execution_props::ExecutionProps;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
 use datafusion::logical_expr::{Expr, ExprSchemable};
+use datafusion::physical_expr::expressions::{BinaryExpr, Column as ColumnExpr};
 use datafusion::physical_expr::{PhysicalExpr, create_physical_expr};
 
 use super::batch_of;
@@ -50,7 +51,7 @@ impl Exprs {
         let (mut fields, mut compiled) = (Vec::new(), Vec::new());
         for expr in &rewritten {
             fields.push(expr.to_field(&input)?.1.as_ref().clone().with_nullable(true));
-            compiled.push(create_physical_expr(expr, &input, props, &context)?);
+            compiled.push(create_physical_expr(expr, &input, props, &context)?.transform_up(refuse_overflow).data()?);
         }
         let drawn = input.fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
         Ok(Self {
@@ -73,7 +74,13 @@ impl Exprs {
             || self
                 .exprs
                 .iter()
-                .any(|expr| !expr.is::<datafusion::physical_expr::expressions::Column>())
+                .any(|expr| !expr.is::<ColumnExpr>())
+    }
+
+    /// Whether any result is computed, and of a type whose values can be any size.
+    pub(super) fn can_swell(&self) -> bool {
+        let mut results = self.exprs.iter().zip(self.schema.fields());
+        results.any(|(expr, field)| !expr.is::<ColumnExpr>() && !field.data_type().is_primitive() && field.data_type() != &DataType::Boolean)
     }
 
     pub fn is_random(&self) -> bool {
@@ -120,6 +127,14 @@ pub(super) fn evaluate_all(
     batch: &RecordBatch,
 ) -> Result<Vec<ArrayRef>> {
     exprs.iter().map(|expr| Ok(expr.evaluate(batch)?.into_array(batch.num_rows())?)).collect()
+}
+
+/// DataFusion lets integer arithmetic wrap around, which would be a value that is silently wrong.
+fn refuse_overflow(expr: Arc<dyn PhysicalExpr>) -> datafusion::error::Result<Transformed<Arc<dyn PhysicalExpr>>> {
+    Ok(match expr.downcast_ref::<BinaryExpr>().filter(|binary| binary.op().is_numerical_operators()) {
+        Some(binary) => Transformed::yes(Arc::new(binary.clone().with_fail_on_overflow(true))),
+        None => Transformed::no(expr),
+    })
 }
 
 fn random_site(expr: &Expr) -> Option<u64> {

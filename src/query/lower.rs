@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, UInt64Array, new_null_array};
 use arrow::compute::{SortOptions, concat};
-use arrow::datatypes::{Field, Schema, SchemaRef};
+use arrow::datatypes::SchemaRef;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::common::{Column, DFSchema, JoinType, NullEquality, ScalarValue};
 use datafusion::logical_expr::execution_props::ExecutionProps;
@@ -23,7 +23,7 @@ use super::groups::Groups;
 use super::join::{Join, Output};
 use super::join_table::{Condition, Filter};
 use super::measure::Measure;
-use super::relation::untyped;
+use super::relation::{nullable, untyped};
 use super::window::{Function, Window};
 use super::{Exprs, Input, InputKind, Relation, batch_of};
 use crate::error::{Error, Result};
@@ -175,7 +175,7 @@ impl<'a> Lowering<'a> {
     }
 
     fn values(&mut self, values: &logical::Values) -> Result<Relation> {
-        let (schema, nothing) = (nullable(&values.schema), untyped(Vec::new(), 1)?);
+        let (schema, nothing) = (nullable(values.schema.as_arrow()), untyped(Vec::new(), 1)?);
         let mut rows = Vec::new();
         for row in &values.values {
             rows.push(batch_of(
@@ -269,7 +269,7 @@ impl<'a> Lowering<'a> {
             false => (left, right, condition),
         };
         let operator =
-            Join { output, condition, build_first: keeps_right, schema: nullable(&join.schema) };
+            Join { output, condition, build_first: keeps_right, schema: nullable(join.schema.as_arrow()) };
         match join.null_aware {
             true => operator.run_null_aware(probe, &build, self.work),
             false => operator.run(probe, build, self.work),
@@ -328,7 +328,7 @@ impl<'a> Lowering<'a> {
             .into_iter()
             .map(|call| Measure::new(call, &schema, self.props))
             .collect::<Result<_>>()?;
-        let aggregate = Aggregate { keys, measures, schema: nullable(&plan.schema) };
+        let aggregate = Aggregate { keys, measures, schema: nullable(plan.schema.as_arrow()) };
         let Some(sets) = sets else { return aggregate.run(input, self.work) };
 
         let input = input.stored(self.work)?;
@@ -396,11 +396,6 @@ impl Relation {
             })
         })
     }
-}
-
-fn nullable(schema: &DFSchema) -> SchemaRef {
-    let fields = schema.fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
-    Arc::new(Schema::new(fields.collect::<Vec<Field>>()))
 }
 
 type Sets = Vec<Vec<bool>>;

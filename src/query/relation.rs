@@ -96,7 +96,7 @@ impl Relation {
         change: impl Fn(RecordBatch, u64) -> Result<RecordBatch> + Send + Sync + 'static,
     ) -> Self {
         self.wrap(schema, move |input, piece, work, sink| {
-            let mut row = (piece as u64) << 40;
+            let mut row = first_row(piece);
             input.run(piece, work, &mut |batch| {
                 let first = row;
                 row += batch.num_rows() as u64;
@@ -106,7 +106,26 @@ impl Relation {
     }
 
     pub fn project(self, exprs: Exprs) -> Self {
-        self.map(&exprs.schema.clone(), move |batch, first| exprs.evaluate(&batch, first..))
+        const FIRST_ROWS: usize = 4;
+        let schema = Arc::clone(&exprs.schema);
+        if !exprs.can_swell() {
+            return self.map(&schema, move |batch, first| exprs.evaluate(&batch, first..));
+        }
+        // Text and lists can come out far larger than their input, so the rows taken at once start
+        // few, and then follow the size of what the last ones gave.
+        self.wrap(&schema, move |input, piece, work, sink| {
+            let (mut row, mut step) = (first_row(piece), FIRST_ROWS);
+            input.run(piece, work, &mut |mut rest| {
+                while rest.num_rows() > 0 {
+                    let rows = step.min(rest.num_rows());
+                    let result = exprs.evaluate(&rest.slice(0, rows), row..)?;
+                    step = (CHUNK_BYTES * rows / batch_bytes(&result).max(1)).clamp(1, (4 * step).min(CHUNK_ROWS));
+                    (row, rest) = (row + rows as u64, rest.slice(rows, rest.num_rows() - rows));
+                    sink(result)?;
+                }
+                Ok(())
+            })
+        })
     }
 
     /// Keeps `columns`, in that order.
@@ -170,8 +189,13 @@ impl Relation {
     }
 }
 
+/// The number of a piece's first row.
+pub(super) fn first_row(piece: usize) -> u64 {
+    (piece as u64) << 40
+}
+
 /// DataFusion's word that a column has no nulls is not always right, so none is relied on.
-fn nullable(schema: &Schema) -> SchemaRef {
+pub(super) fn nullable(schema: &Schema) -> SchemaRef {
     let fields = schema.fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
     Arc::new(Schema::new(fields.collect::<Vec<Field>>()))
 }

@@ -16,7 +16,7 @@ use datafusion::physical_expr::PhysicalSortExpr;
 use super::Relation;
 use super::exprs::evaluate_all;
 use super::part::SPILL;
-use super::relation::Sink;
+use super::relation::{Sink, first_row};
 use crate::error::Result;
 use crate::memory::{Kind, Reservation};
 use crate::rows::{Arena, Codec, Loaded, Run};
@@ -80,7 +80,7 @@ impl Relation {
         let converter = RowConverter::new(fields.collect())?;
         let runs = work.each(self.pieces, |piece, work| {
             let mut arena = Arena::new(&codec, Kind::Query, work);
-            let (mut chains, mut row) = (Vec::new(), (piece as u64) << 40);
+            let (mut chains, mut row) = (Vec::new(), first_row(piece));
             let mut write = |arena: &Arena| {
                 let mut order = sorted_order(arena, work)?;
                 order.truncate(fetch.unwrap_or(usize::MAX).max(1));

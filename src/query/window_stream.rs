@@ -7,10 +7,10 @@ use arrow::compute::{SortOptions, cast};
 use arrow::datatypes::{DataType, Float64Type, UInt64Type};
 use datafusion::common::ScalarValue;
 use datafusion::functions_aggregate::count::count_udaf;
+use datafusion::functions_aggregate::first_last::{first_value_udaf, last_value_udaf};
 use datafusion::functions_window::{rank::rank_udwf, row_number::row_number_udwf};
 use datafusion::logical_expr::expr::AggregateFunction;
-use datafusion::logical_expr::{
-    Expr, WindowFrame, WindowFrameBound, WindowFrameUnits, WindowFunctionDefinition, lit,
+use datafusion::logical_expr::{AggregateUDF, Expr, WindowFrame, WindowFrameBound, WindowFrameUnits, WindowFunctionDefinition, lit,
 };
 use datafusion::physical_expr::window::WindowExpr;
 use datafusion::physical_plan::InputOrderMode;
@@ -39,13 +39,12 @@ pub(super) fn large_partition(part: Part, window: &Window, work: &Work) -> Resul
         let grows = is_aggregate && (call.params.distinct || !has_small_state(call.fun.name()));
         // With no order, all the rows are peers of each other.
         let all_peers = window.order.is_empty() && frame.units != WindowFrameUnits::Rows;
-        rows = match &call.fun {
-            WindowFunctionDefinition::AggregateUDF(aggregate)
-                if all_peers || from_start && frame.end_bound.is_unbounded() =>
-            {
+        let whole_frame = all_peers || from_start && frame.end_bound.is_unbounded();
+        rows = match as_aggregate(&call.fun).filter(|_| whole_frame) {
+            Some(aggregate) => {
                 let params = call.params.clone();
                 let whole = AggregateFunction::new_udf(
-                    Arc::clone(aggregate),
+                    aggregate,
                     params.args,
                     params.distinct,
                     params.filter,
@@ -59,7 +58,7 @@ pub(super) fn large_partition(part: Part, window: &Window, work: &Work) -> Resul
             _ if grows && (from_start || frame.end_bound.is_unbounded()) => {
                 return Err(refusal(function));
             }
-            fun if matches!(fun.name(), "ntile" | "percent_rank" | "cume_dist") => {
+            _ if matches!(call.fun.name(), "ntile" | "percent_rank" | "cume_dist") => {
                 append_share(rows, function, count)?
             }
             _ if function.expr.uses_bounded_memory() => {
@@ -74,6 +73,16 @@ pub(super) fn large_partition(part: Part, window: &Window, work: &Work) -> Resul
         };
     }
     Ok(rows)
+}
+
+/// The aggregate that gives a window function's value when its frame is the whole partition.
+fn as_aggregate(function: &WindowFunctionDefinition) -> Option<Arc<AggregateUDF>> {
+    match (function, function.name()) {
+        (WindowFunctionDefinition::AggregateUDF(aggregate), _) => Some(Arc::clone(aggregate)),
+        (_, "first_value") => Some(first_value_udaf()),
+        (_, "last_value") => Some(last_value_udaf()),
+        _ => None,
+    }
 }
 
 fn refusal(function: &Function) -> Error {

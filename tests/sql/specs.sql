@@ -203,3 +203,19 @@ SELECT 1 AS x;
 -- flags: --memory 128MB
 SELECT 1 AS x;
 -- error 2: at least 128MiB
+
+-- case: IS DISTINCT FROM binds more tightly than AND
+SELECT a IS DISTINCT FROM b AND c AS x FROM (VALUES (true, false, false)) t(a, b, c);
+-- x BOOL [0]
+
+-- case: integers do not wrap around
+SELECT value * 9223372036854775807 AS x FROM range(3);
+-- error 1: overflow
+
+-- case: a group whose rows are all filtered out has no value
+-- flags: --nulls mask
+SELECT max(value) FILTER (WHERE value > 0) AS most, median(value) AS middle FROM range(2) GROUP BY value ORDER BY value;
+-- most I64 [0, 1]
+-- most__valid BOOL [0, 1]
+-- middle F64 [0.0, 1.0]
+-- middle__valid BOOL [1, 1]

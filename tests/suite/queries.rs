@@ -47,7 +47,7 @@ static TABLES: LazyLock<[(&str, RecordBatch); 3]> =
 /// Wraps `query` so that each row is one text, and gives that with DataFusion's answer to it.
 fn reference(query: &str) -> (String, Vec<String>) {
     let context = SessionContext::new();
-    TABLES.iter().for_each(|(name, rows)| _ = context.register_batch(name, rows.clone()).unwrap());
+    TABLES.iter().for_each(|(name, rows)| _ = context.register_batch(*name, rows.clone()).unwrap());
     tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
         let schema = context
             .sql(query)
@@ -144,7 +144,7 @@ fn joins() {
         ));
         check(&format!("SELECT a.id, b.id FROM a {kind} b ON a.id + b.id < 20 AND a.x < b.x"));
     }
-    check("SELECT a.id, b.id FROM a JOIN b ON a.k IS NOT DISTINCT FROM b.k AND a.s = b.s");
+    check("SELECT a.id, b.id FROM a JOIN b ON (a.k IS NOT DISTINCT FROM b.k) AND a.s = b.s");
     check("SELECT a.id, small.s FROM a, small");
 }
 
