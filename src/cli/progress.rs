@@ -36,7 +36,7 @@ impl Display {
 
     /// Builds the loader, and holds the whole process to its limit from then on.
     pub fn build(&self, builder: Builder) -> Result<Loader, Failure> {
-        let loader = builder.monitor(&self.monitor).on_limit(guard::enforce).build()?;
+        let loader = builder.monitor(&self.monitor).limit_whole_process(guard::enforce).build()?;
         self.show_warnings();
         Ok(loader)
     }

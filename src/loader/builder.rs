@@ -9,6 +9,7 @@ use datafusion::logical_expr::{AggregateUDF, ScalarUDF, WindowUDF};
 
 use super::{Core, Loader, Owner};
 use crate::error::{Error, Result};
+use crate::memory::system::Resident;
 use crate::memory::{Pool, Spill};
 use crate::monitor::Monitor;
 use crate::plan::{Extensions, Plan};
@@ -113,9 +114,9 @@ impl Builder {
         self
     }
 
-    /// Calls `notify` with the memory limit as soon as it is settled, before any file is read. It
-    /// is for a program that watches the size of its whole process.
-    pub fn on_limit(mut self, notify: fn(usize)) -> Self {
+    /// Makes `memory` a limit on the whole process, for a program that does little but load. The
+    /// loader then also watches the resident size. `notify` is told the limit before any file is read.
+    pub fn limit_whole_process(mut self, notify: fn(usize)) -> Self {
         self.on_limit = Some(notify);
         self
     }
@@ -147,7 +148,11 @@ impl Builder {
         let in_settings = params.take_used();
         let (tuning, monitor) = (settings.tuning, self.monitor.clone().unwrap_or_default());
         let work = Work {
-            pool: Pool::new(settings.memory, Fault::on_call(tuning.fail_reservation, &monitor)),
+            pool: Pool::new(
+                settings.memory,
+                self.on_limit.and_then(|_| Resident::open()),
+                Fault::on_call(tuning.fail_reservation, &monitor),
+            ),
             spill: Spill::new(
                 settings.spill_dir.clone(),
                 settings.max_spill,

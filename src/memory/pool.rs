@@ -1,6 +1,7 @@
 //! The one pool that counts every byte, by kind.
 
 use std::fmt;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
 use datafusion::execution::memory_pool::{MemoryLimit, MemoryPool, MemoryReservation};
@@ -8,6 +9,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::buffer::Pages;
+use super::system::{Resident, trim_heap};
 use super::{Budget, MIB, show_bytes};
 use crate::error::{Error, Result};
 use crate::tuning::Fault;
@@ -103,6 +105,9 @@ pub(crate) struct Pool {
     /// `None` once the loader is closed, after which buffers go straight back to the system.
     spare: Mutex<Option<Vec<Pages>>>,
     evictable: Mutex<Vec<Weak<dyn Evictable>>>,
+    /// Where the limit is the whole process's, its real size is looked at too.
+    process: Option<Resident>,
+    unchecked_bytes: AtomicUsize,
     fault: Fault,
 }
 
@@ -110,12 +115,14 @@ pub(crate) struct Pool {
 const MAX_SPARE_BUFFERS: usize = 256;
 
 impl Pool {
-    pub fn new(limit_bytes: usize, fault: Fault) -> Arc<Self> {
+    pub fn new(limit_bytes: usize, process: Option<Resident>, fault: Fault) -> Arc<Self> {
         Arc::new(Self {
             budget: Budget::new(limit_bytes),
             counts: Mutex::default(),
             spare: Mutex::new(Some(Vec::new())),
             evictable: Mutex::default(),
+            process,
+            unchecked_bytes: AtomicUsize::new(0),
             fault,
         })
     }
@@ -181,11 +188,18 @@ impl Pool {
 
     fn take(&self, kind: Kind, bytes: usize, own: usize, what: &dyn fmt::Display) -> Result<()> {
         let injected = self.fault.strikes();
+        let unchecked =
+            self.unchecked_bytes.fetch_add(bytes.min(MIB), Ordering::Relaxed) + bytes.min(MIB);
+        let mut process = self.process.as_ref().filter(|_| unchecked >= MIB);
         loop {
+            process = process.filter(|process| !self.has_room_in(process, bytes));
             let used = {
                 let mut counts = self.counts.lock();
                 let used = counts.total.current_bytes;
-                if !injected && used.saturating_add(bytes) <= self.budget.pool_bytes {
+                if !injected
+                    && process.is_none()
+                    && used.saturating_add(bytes) <= self.budget.pool_bytes
+                {
                     counts.add(kind, bytes);
                     return Ok(());
                 }
@@ -202,8 +216,23 @@ impl Pool {
         }
     }
 
+    /// The budget's allowances for code and slack are estimates, so the real size has the last word.
+    fn has_room_in(&self, process: &Resident, bytes: usize) -> bool {
+        const MARGIN_BYTES: usize = 12 * MIB;
+        self.unchecked_bytes.store(0, Ordering::Relaxed);
+        let fits = || {
+            process.bytes().unwrap_or(0).saturating_add(bytes)
+                <= self.budget.limit_bytes - MARGIN_BYTES
+        };
+        fits() || {
+            trim_heap();
+            fits()
+        }
+    }
+
     pub fn refusal(&self, bytes: usize, others: usize, what: &dyn fmt::Display) -> Error {
-        let would_do = Budget::limit_for(bytes.saturating_add(others));
+        let at_least = Budget::limit_for(self.budget.pool_bytes);
+        let would_do = Budget::limit_for(bytes.saturating_add(others)).max(at_least);
         Error::memory(format!(
             "{what} needs {}, which does not fit in the memory limit of {} (its pool is {}, of which other work holds {})",
             show_bytes(bytes as u64),

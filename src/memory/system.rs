@@ -48,6 +48,24 @@ fn in_ram(dir: &Path) -> bool {
         && rustix::fs::statfs(dir).is_ok_and(|fs| matches!(fs.f_type as u32, TMPFS | RAMFS))
 }
 
+/// This process's resident size, which is quick to read again and again.
+pub(crate) struct Resident(File);
+
+impl Resident {
+    pub fn open() -> Option<Self> {
+        File::open("/proc/self/statm").ok().map(Self)
+    }
+
+    /// Allocates nothing.
+    pub fn bytes(&self) -> Option<usize> {
+        let mut text = [0; 96];
+        let len = rustix::io::pread(&self.0, &mut text, 0).ok()?;
+        let pages: usize =
+            std::str::from_utf8(&text[..len]).ok()?.split(' ').nth(1)?.parse().ok()?;
+        Some(pages * rustix::param::page_size())
+    }
+}
+
 /// Asks the allocator to give its free pages back to the system.
 pub(crate) fn trim_heap() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]

@@ -5,17 +5,19 @@ use std::path::Path;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, SchemaRef};
+use datafusion::common::alias::AliasGenerator;
 use datafusion::common::{DFSchemaRef, TableReference};
 use datafusion::config::ConfigOptions;
 use datafusion::execution::SessionStateDefaults;
 use datafusion::logical_expr::execution_props::ExecutionProps;
 use datafusion::logical_expr::planner::{ContextProvider, ExprPlanner};
+use datafusion::logical_expr::registry::{FunctionRegistry, MemoryFunctionRegistry};
 use datafusion::logical_expr::{
     AggregateUDF, EmptyRelation, Expr, HigherOrderUDF, LogicalPlan, Projection, ScalarUDF,
     TableSource, WindowUDF,
 };
 use datafusion::optimizer::simplify_expressions::SimplifyExpressions;
-use datafusion::optimizer::{Analyzer, Optimizer, OptimizerContext};
+use datafusion::optimizer::{Analyzer, Optimizer, OptimizerConfig};
 use sqlparser::ast::Query;
 
 use crate::error::{Error, Result};
@@ -44,6 +46,9 @@ pub(super) struct Catalog {
     planners: Vec<Arc<dyn ExprPlanner>>,
     options: Arc<ConfigOptions>,
     started: chrono::DateTime<chrono::Utc>,
+    aliases: Arc<AliasGenerator>,
+    /// Where the optimizer looks up the aggregates that it rewrites into.
+    registry: MemoryFunctionRegistry,
 }
 
 /// Each function under its name and its aliases. A later one replaces an earlier.
@@ -76,6 +81,11 @@ impl Catalog {
             (name.clone(), Arc::new(input))
         });
         let tables: BTreeMap<_, _> = tables.collect();
+        let mut registry = MemoryFunctionRegistry::new();
+        for function in SessionStateDefaults::default_aggregate_functions() {
+            // Registering in memory cannot fail.
+            let _ = registry.register_udaf(function);
+        }
         Self {
             inputs: tables.values().cloned().collect(),
             tables,
@@ -96,6 +106,8 @@ impl Catalog {
             planners: SessionStateDefaults::default_expr_planners(),
             options: Arc::new(options),
             started: chrono::Utc::now(),
+            aliases: Arc::default(),
+            registry,
         }
     }
 
@@ -162,13 +174,8 @@ impl Catalog {
         Analyzer::new().execute_and_check(plan, &self.options, |_, _| {})
     }
 
-    fn context(&self) -> OptimizerContext {
-        OptimizerContext::new_with_config_options(Arc::clone(&self.options))
-            .with_query_execution_start_time(self.started)
-    }
-
     pub fn optimize(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
-        Ok(Optimizer::new().optimize(plan, &self.context(), |_, _| {})?)
+        Ok(Optimizer::new().optimize(plan, self, |_, _| {})?)
     }
 
     /// Folds constants. Some functions, such as `coalesce`, can run only after this.
@@ -182,7 +189,7 @@ impl Catalog {
         let plan = LogicalPlan::Projection(Projection::try_new(named.collect(), Arc::new(input))?);
         let simplifier = Optimizer::with_rules(vec![Arc::new(SimplifyExpressions::new())]);
         Ok(simplifier
-            .optimize(plan, &self.context(), |_, _| {})?
+            .optimize(plan, self, |_, _| {})?
             .expressions()
             .into_iter()
             .map(Expr::unalias)
@@ -208,6 +215,24 @@ fn label(paths: &[String]) -> String {
         format!("'{first}' and {} more", paths.len() - 1)
     } else {
         format!("'{first}'")
+    }
+}
+
+impl OptimizerConfig for Catalog {
+    fn query_execution_start_time(&self) -> Option<chrono::DateTime<chrono::Utc>> {
+        Some(self.started)
+    }
+
+    fn alias_generator(&self) -> &Arc<AliasGenerator> {
+        &self.aliases
+    }
+
+    fn options(&self) -> Arc<ConfigOptions> {
+        Arc::clone(&self.options)
+    }
+
+    fn function_registry(&self) -> Option<&dyn FunctionRegistry> {
+        Some(&self.registry)
     }
 }
 

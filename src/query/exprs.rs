@@ -51,7 +51,11 @@ impl Exprs {
         let (mut fields, mut compiled) = (Vec::new(), Vec::new());
         for expr in &rewritten {
             fields.push(expr.to_field(&input)?.1.as_ref().clone().with_nullable(true));
-            compiled.push(create_physical_expr(expr, &input, props, &context)?.transform_up(refuse_overflow).data()?);
+            compiled.push(
+                create_physical_expr(expr, &input, props, &context)?
+                    .transform_up(refuse_overflow)
+                    .data()?,
+            );
         }
         let drawn = input.fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
         Ok(Self {
@@ -70,17 +74,17 @@ impl Exprs {
 
     /// Whether any result is more than a column of the input.
     pub fn computes(&self) -> bool {
-        self.is_random()
-            || self
-                .exprs
-                .iter()
-                .any(|expr| !expr.is::<ColumnExpr>())
+        self.is_random() || self.exprs.iter().any(|expr| !expr.is::<ColumnExpr>())
     }
 
     /// Whether any result is computed, and of a type whose values can be any size.
     pub(super) fn can_swell(&self) -> bool {
         let mut results = self.exprs.iter().zip(self.schema.fields());
-        results.any(|(expr, field)| !expr.is::<ColumnExpr>() && !field.data_type().is_primitive() && field.data_type() != &DataType::Boolean)
+        results.any(|(expr, field)| {
+            !expr.is::<ColumnExpr>()
+                && !field.data_type().is_primitive()
+                && field.data_type() != &DataType::Boolean
+        })
     }
 
     pub fn is_random(&self) -> bool {
@@ -130,11 +134,18 @@ pub(super) fn evaluate_all(
 }
 
 /// DataFusion lets integer arithmetic wrap around, which would be a value that is silently wrong.
-fn refuse_overflow(expr: Arc<dyn PhysicalExpr>) -> datafusion::error::Result<Transformed<Arc<dyn PhysicalExpr>>> {
-    Ok(match expr.downcast_ref::<BinaryExpr>().filter(|binary| binary.op().is_numerical_operators()) {
-        Some(binary) => Transformed::yes(Arc::new(binary.clone().with_fail_on_overflow(true))),
-        None => Transformed::no(expr),
-    })
+fn refuse_overflow(
+    expr: Arc<dyn PhysicalExpr>,
+) -> datafusion::error::Result<Transformed<Arc<dyn PhysicalExpr>>> {
+    Ok(
+        match expr
+            .downcast_ref::<BinaryExpr>()
+            .filter(|binary| binary.op().is_numerical_operators())
+        {
+            Some(binary) => Transformed::yes(Arc::new(binary.clone().with_fail_on_overflow(true))),
+            None => Transformed::no(expr),
+        },
+    )
 }
 
 fn random_site(expr: &Expr) -> Option<u64> {

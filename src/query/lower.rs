@@ -268,8 +268,12 @@ impl<'a> Lowering<'a> {
             true => (right, left, condition.swapped()),
             false => (left, right, condition),
         };
-        let operator =
-            Join { output, condition, build_first: keeps_right, schema: nullable(join.schema.as_arrow()) };
+        let operator = Join {
+            output,
+            condition,
+            build_first: keeps_right,
+            schema: nullable(join.schema.as_arrow()),
+        };
         match join.null_aware {
             true => operator.run_null_aware(probe, &build, self.work),
             false => operator.run(probe, build, self.work),

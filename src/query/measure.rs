@@ -156,8 +156,16 @@ impl Measure {
                 groups.ranges().enumerate().flat_map(|(group, rows)| rows.map(move |_| group));
             let mut accumulator = self.function.create_groups_accumulator()?;
             // Without a filter, an accumulator takes it that every group has a row, and gives no null.
-            let filter = groups.ranges().any(|rows| rows.is_empty()).then(|| BooleanArray::from(vec![true; order.len()]));
-            accumulator.update_batch(&arguments, &numbers.collect::<Vec<_>>(), filter.as_ref(), groups.count())?;
+            let filter = groups
+                .ranges()
+                .any(|rows| rows.is_empty())
+                .then(|| BooleanArray::from(vec![true; order.len()]));
+            accumulator.update_batch(
+                &arguments,
+                &numbers.collect::<Vec<_>>(),
+                filter.as_ref(),
+                groups.count(),
+            )?;
             return Ok(accumulator.evaluate(EmitTo::All)?);
         }
         let values = groups.ranges().map(|rows| {

@@ -119,7 +119,8 @@ impl Relation {
                 while rest.num_rows() > 0 {
                     let rows = step.min(rest.num_rows());
                     let result = exprs.evaluate(&rest.slice(0, rows), row..)?;
-                    step = (CHUNK_BYTES * rows / batch_bytes(&result).max(1)).clamp(1, (4 * step).min(CHUNK_ROWS));
+                    step = (CHUNK_BYTES * rows / batch_bytes(&result).max(1))
+                        .clamp(1, (4 * step).min(CHUNK_ROWS));
                     (row, rest) = (row + rows as u64, rest.slice(rows, rest.num_rows() - rows));
                     sink(result)?;
                 }

@@ -10,7 +10,9 @@ use datafusion::functions_aggregate::count::count_udaf;
 use datafusion::functions_aggregate::first_last::{first_value_udaf, last_value_udaf};
 use datafusion::functions_window::{rank::rank_udwf, row_number::row_number_udwf};
 use datafusion::logical_expr::expr::AggregateFunction;
-use datafusion::logical_expr::{AggregateUDF, Expr, WindowFrame, WindowFrameBound, WindowFrameUnits, WindowFunctionDefinition, lit,
+use datafusion::logical_expr::{
+    AggregateUDF, Expr, WindowFrame, WindowFrameBound, WindowFrameUnits, WindowFunctionDefinition,
+    lit,
 };
 use datafusion::physical_expr::window::WindowExpr;
 use datafusion::physical_plan::InputOrderMode;

@@ -33,7 +33,12 @@ impl Dialect for SpecDialect {
     }
 
     /// The parser's own rule reads `a IS DISTINCT FROM b AND c` as `a IS DISTINCT FROM (b AND c)`.
-    fn parse_infix(&self, parser: &mut Parser, left: &Expr, precedence: u8) -> Option<Result<Expr, ParserError>> {
+    fn parse_infix(
+        &self,
+        parser: &mut Parser,
+        left: &Expr,
+        precedence: u8,
+    ) -> Option<Result<Expr, ParserError>> {
         use Keyword::{DISTINCT, FROM, IS, NOT};
         let test = if parser.parse_keywords(&[IS, DISTINCT, FROM]) {
             Expr::IsDistinctFrom
@@ -42,7 +47,11 @@ impl Dialect for SpecDialect {
         } else {
             return None;
         };
-        Some(parser.parse_subexpr(precedence).map(|right| test(Box::new(left.clone()), Box::new(right))))
+        Some(
+            parser
+                .parse_subexpr(precedence)
+                .map(|right| test(Box::new(left.clone()), Box::new(right))),
+        )
     }
 
     enable! {

@@ -33,7 +33,7 @@ fn every_shape_stays_in_the_limit() {
             "SELECT s, id - avg(id) OVER () AS d, lag(id, 1, 0) OVER (PARTITION BY hot ORDER BY id) AS p FROM t",
             100_000,
         ),
-        ("SELECT repeat(s, 50) AS s, unnest(range(500)) AS n FROM t WHERE id < 5", 2500),
+        ("SELECT repeat(s, 50) AS wide, unnest(range(500)) AS n FROM t WHERE id < 5", 2500),
     ];
     std::thread::scope(|scope| {
         for half in shapes.chunks(5) {

@@ -1,0 +1,95 @@
+"""What the benchmarks share: the workloads, and timing a process."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+LOADER = Path(os.environ.get("LOADER", ROOT / "target/release/loader"))
+PLAIN_DATAFUSION = LOADER.parent / "examples/plain_datafusion"
+# generate.py and score.py are kept beside the repository, with the public data of the tests.
+TOOLS = ROOT.parent / "shared/workloads"
+MIB = 1 << 20
+
+COUNTS = [f"i{n}" for n in range(1, 14)]
+IDS = [f"c{n}" for n in range(1, 27)]
+LOGARITHMS = [f"cast(ln(1 + coalesce({name}, 0)) AS float) AS {name}" for name in COUNTS]
+QUERIES = {
+    "clicks": f"SELECT id, label, {', '.join(LOGARITHMS + IDS)} FROM {{clicks}}",
+    "sessions": "SELECT id, label, items, dwell FROM {sessions}",
+    "history": "SELECT user_id AS id, array_agg(item_id ORDER BY id) AS items"
+    " FROM {events} GROUP BY user_id",
+    "join": "SELECT e.id, e.item_id, u.embedding FROM {events} e"
+    " JOIN {users} u ON u.id = e.user_id WHERE e.id < 8000000",
+}
+
+
+def table(name: str, scale: float = 1) -> Path:
+    """The folder of a workload's Parquet files, which are generated if they are not there."""
+    folder = Path(os.environ.get("WORKLOADS", ROOT / "target/workloads")) / f"x{scale:g}"
+    if not (folder / name).is_dir():
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as partial:
+            command = [sys.executable, TOOLS / "generate.py", partial, name, f"--scale={scale}"]
+            subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
+            (Path(partial) / name).rename(folder / name)
+    return folder / name
+
+
+def with_tables(query: str, scale: float = 1) -> str:
+    """Puts the quoted glob of a workload's files in place of each `{name}`."""
+    for name in ("clicks", "sessions", "events", "users"):
+        if f"{{{name}}}" in query:
+            glob = str(table(name, scale) / "*.parquet").replace("'", "''")
+            query = query.replace(f"{{{name}}}", f"'{glob}'")
+    return query
+
+
+@dataclass
+class Timed:
+    seconds: float
+    peak_mib: float
+    output: str
+
+
+def timed(command: Sequence[object]) -> Timed:
+    """Runs a process to its end. Its peak resident size is the kernel's figure."""
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        started = time.perf_counter()
+        child = subprocess.Popen(list(map(str, command)), stdout=output, stderr=errors)
+        _, status, usage = os.wait4(child.pid, 0)
+        seconds = time.perf_counter() - started
+        child.returncode = os.waitstatus_to_exitcode(status)
+        output.seek(0)
+        errors.seek(0)
+        if child.returncode:
+            raise RuntimeError(f"{command[0]} ended with {child.returncode}:\n{errors.read()}")
+        return Timed(seconds, usage.ru_maxrss / 1024, output.read())
+
+
+def run_loader(sql: str, *flags: object) -> dict[str, Any]:
+    """The program's `--stats`, with its `wall_seconds` and `peak_mib` measured from outside."""
+    run = timed([LOADER, "-c", sql, "--stats", "/dev/stdout", *flags])
+    return {**json.loads(run.output), "wall_seconds": run.seconds, "peak_mib": run.peak_mib}
+
+
+def medians(runs: Iterable[dict[str, float]]) -> dict[str, float]:
+    runs = list(runs)
+    return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+
+
+def print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_heading(*cells: str) -> None:
+    print_row(*cells)
+    print("|---" * len(cells) + "|")
