@@ -86,7 +86,7 @@ impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         Self(Box::new(Details {
             kind,
-            message: printable(&message.to_string()),
+            message: printable(&crate::source::hide_secrets(&message.to_string())),
             help: None,
             span: None,
             excerpt: None,
@@ -157,6 +157,7 @@ impl Error {
             return self;
         };
         let line = spec_text.lines().nth(span.line.saturating_sub(1)).unwrap_or("");
+        let line = crate::source::hide_secrets(line);
         let before = span.column.saturating_sub(1);
         let skipped = before.saturating_sub(EXCERPT_REACH);
         let shown: String = (line.chars().skip(skipped).take(2 * EXCERPT_REACH))

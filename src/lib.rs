@@ -9,6 +9,8 @@ mod epoch;
 mod error;
 mod feed;
 mod functions;
+#[cfg(test)]
+mod fuzz;
 mod loader;
 mod memory;
 mod monitor;

@@ -85,6 +85,11 @@ impl Spill {
         Ok(Extent { spill: Arc::clone(self), file, start, len })
     }
 
+    /// A spill file for the caller alone, which is not counted with the others.
+    pub fn whole_file(&self) -> Result<File> {
+        self.create_file(&mut self.state.lock())
+    }
+
     fn create_file(&self, state: &mut State) -> Result<File> {
         let dir = state.dir.take().or_else(|| self.dir()).ok_or_else(|| {
             Error::io("spill", "no temporary folder is both writable and on a real disk")

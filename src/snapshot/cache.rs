@@ -14,7 +14,7 @@ use std::time::{Duration, SystemTime};
 use arrow::datatypes::SchemaRef;
 
 use super::format::{self, HEADER_BYTES, MAGIC, VERSION};
-use super::{Arrangement, Snapshot};
+use super::{Arrangement, Snapshot, remote};
 use crate::error::{Error, ErrorKind, Result};
 use crate::rows::{StoredFile, Target};
 use crate::work::Work;
@@ -38,7 +38,10 @@ pub(crate) fn open_or_build(
     work: &Work,
     build: impl FnOnce(&Target) -> Result<Snapshot>,
 ) -> Result<(Snapshot, bool)> {
-    let path = dir.join(format!("v{VERSION}-{:032x}.{FINISHED}", wanted.key));
+    if let Some(url) = as_url(dir) {
+        return remote::open_or_build(url, wanted, work, build);
+    }
+    let path = dir.join(format!("{}.{FINISHED}", key_name(wanted.key)));
     let building = path.with_extension(UNFINISHED);
     let unusable = |cause| {
         Error::io(format_args!("use {} as a cache", dir.display()), cause)
@@ -91,6 +94,21 @@ pub(crate) fn open_or_build(
     Ok((snapshot, true))
 }
 
+fn as_url(dir: &Path) -> Option<&str> {
+    dir.to_str().filter(|text| crate::source::is_url(text))
+}
+
+pub(super) fn key_name(key: u128) -> String {
+    format!("v{VERSION}-{key:032x}")
+}
+
+/// Whether [`key_name`] gives such names, in this release or another.
+pub(super) fn is_key(name: &str) -> bool {
+    name.strip_prefix('v').and_then(|name| name.split_once('-')).is_some_and(|(version, key)| {
+        version.parse::<u32>().is_ok() && key.len() == 32 && u128::from_str_radix(key, 16).is_ok()
+    })
+}
+
 /// The right to build. Dropped before the rename, it removes the unfinished file.
 struct Claim<'a> {
     stored: Arc<StoredFile>,
@@ -139,11 +157,7 @@ fn lock(
 fn our_files(dir: &Path) -> io::Result<Vec<PathBuf>> {
     let is_ours = |path: &PathBuf| {
         let (stem, extension) = path.file_name()?.to_str()?.split_once('.')?;
-        let (version, key) = stem.strip_prefix('v')?.split_once('-')?;
-        let named = version.parse::<u32>().is_ok()
-            && key.len() == 32
-            && u128::from_str_radix(key, 16).is_ok();
-        if !named
+        if !is_key(stem)
             || ![FINISHED, UNFINISHED].contains(&extension)
             || !path.symlink_metadata().ok()?.is_file()
         {
@@ -181,7 +195,7 @@ fn remove_abandoned(dir: &Path) {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CacheEntry {
-    /// Its file.
+    /// Its file, or its URL.
     pub path: PathBuf,
     /// The disk that it takes.
     pub bytes: u64,
@@ -193,14 +207,20 @@ pub struct CacheEntry {
     pub in_use: bool,
 }
 
-/// The snapshots in the cache folder `dir`.
+/// The snapshots in the cache `dir`, which is a folder or a URL.
 pub fn list_cache(dir: impl AsRef<Path>) -> Result<Vec<CacheEntry>> {
-    visit_entries(dir.as_ref(), |_| Ok(()))
+    match as_url(dir.as_ref()) {
+        Some(url) => remote::visit_entries(url, false),
+        None => visit_entries(dir.as_ref(), |_| Ok(())),
+    }
 }
 
 /// Removes the snapshots in `dir` that are not in use, and no other file. Gives all that it found.
 pub fn clear_cache(dir: impl AsRef<Path>) -> Result<Vec<CacheEntry>> {
-    visit_entries(dir.as_ref(), |path| std::fs::remove_file(path))
+    match as_url(dir.as_ref()) {
+        Some(url) => remote::visit_entries(url, true),
+        None => visit_entries(dir.as_ref(), |path| std::fs::remove_file(path)),
+    }
 }
 
 fn visit_entries(

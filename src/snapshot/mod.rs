@@ -7,6 +7,7 @@
 mod build;
 pub(crate) mod cache;
 mod format;
+mod remote;
 mod windows;
 
 use std::sync::Arc;

@@ -24,6 +24,10 @@ impl Format for Blobs {
         vec!["a row for each file".into()]
     }
 
+    fn opens_files(&self, wanted: &Wanted) -> bool {
+        wanted.schema.column_with_name("bytes").is_some()
+    }
+
     fn parts(&self, index: usize, file: &SourceFile, _: Cut) -> Vec<Part> {
         vec![Part::whole(index, file, file.bytes)]
     }
@@ -36,7 +40,7 @@ impl Format for Blobs {
         work: &Work,
     ) -> Result<Batches> {
         let mut columns: Vec<ArrayRef> = vec![Arc::new(StringArray::from(vec![file.to_string()]))];
-        if wanted.schema.column_with_name("bytes").is_some() {
+        if self.opens_files(wanted) {
             if file.bytes > i32::MAX as u64 {
                 return Err(Error::data(format!(
                     "{file} is over 2 GiB, which is too large for a value"

@@ -6,7 +6,7 @@ use arrow::array::{
     Array, ArrayRef, AsArray, MutableArrayData, OffsetSizeTrait, RecordBatch, RecordBatchOptions,
     downcast_dictionary_array, make_array,
 };
-use arrow::datatypes::{ArrowNativeType, DataType, Fields, SchemaRef};
+use arrow::datatypes::{DataType, Fields, SchemaRef};
 use arrow::error::ArrowError;
 
 use crate::work::{CHUNK_BYTES, CHUNK_ROWS};

@@ -11,18 +11,22 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::FileStamp;
+use super::store::{Blocks, ReadAhead, Remote, Store};
 use crate::error::{Error, Result};
 use crate::memory::{Kind, Reservation};
 use crate::work::Work;
 
-/// The folder that a path starts from. Each of the three texts is empty or ends with `/`.
+/// The folder that a path starts from. Each text is empty or ends with `/`.
 pub(super) struct Root {
-    /// The absolute path.
+    /// The absolute path, or the URL.
     pub location: String,
     /// As the spec spells it.
     pub spelled: String,
     /// What sets it apart from the roots of the table's other paths.
     pub branch: String,
+    pub store: Option<Arc<Store>>,
+    /// Where it is in the store.
+    pub key: String,
 }
 
 pub(super) struct SourceFile {
@@ -35,7 +39,24 @@ pub(super) struct SourceFile {
 
 pub(super) type Files = [Arc<SourceFile>];
 
+/// Runs `job` for each file on all threads, and gives the results in order.
+pub(super) fn each_file<T: Send>(
+    files: &Files,
+    work: &Work,
+    job: impl Fn(&Arc<SourceFile>, &Work) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    let ahead = ReadAhead::default();
+    work.each(files.len(), |index, work| {
+        ahead.fetch(files[index..].iter(), work)?;
+        job(&files[index], work)
+    })
+}
+
 impl SourceFile {
+    pub fn key(&self) -> String {
+        format!("{}{}", self.root.key, self.name)
+    }
+
     pub fn location(&self) -> String {
         format!("{}{}", self.root.location, self.name)
     }
@@ -55,13 +76,26 @@ impl SourceFile {
     }
 
     pub fn open(self: &Arc<Self>, work: &Work) -> Result<Arc<Handle>> {
+        let handle =
+            |access| Arc::new(Handle { file: Arc::clone(self), work: work.clone(), access });
+        if let Some(store) = &self.root.store {
+            return Ok(handle(Access::Remote(Remote::open(store, self, work)?)));
+        }
         let local = File::open(self.location()).map_err(|cause| match cause.kind() {
             io::ErrorKind::NotFound => self.changed(),
             _ => Error::io(format_args!("open {self}"), cause),
         })?;
-        let handle = Handle { file: Arc::clone(self), work: work.clone(), local };
-        handle.check_unchanged()?;
-        Ok(Arc::new(handle))
+        self.check_unchanged(&local)?;
+        Ok(handle(Access::Local(local)))
+    }
+
+    fn check_unchanged(&self, local: &File) -> Result<()> {
+        let now =
+            local.metadata().map_err(|cause| Error::io(format_args!("read {self}"), cause))?;
+        if now.len() != self.bytes || local_version(&now) != self.version {
+            return Err(self.changed());
+        }
+        Ok(())
     }
 
     pub fn changed(&self) -> Error {
@@ -98,7 +132,12 @@ pub(super) fn local_version(metadata: &Metadata) -> Box<str> {
 pub(super) struct Handle {
     pub file: Arc<SourceFile>,
     pub work: Work,
-    local: File,
+    access: Access,
+}
+
+enum Access {
+    Local(File),
+    Remote(Remote),
 }
 
 impl Handle {
@@ -108,34 +147,37 @@ impl Handle {
 
     /// The bytes of `range`, which count in the pool for as long as they live.
     pub fn read(&self, range: Range<u64>, what: impl Display) -> Result<Bytes> {
-        self.check_range(&range)?;
-        let len = (range.end - range.start) as usize;
-        let reservation = self.reserve(len, what)?;
-        let mut bytes = vec![0; len];
-        self.read_into(range.start, &mut bytes)?;
-        Ok(counted(bytes.into(), reservation))
+        self.read_through(None, range, what)
     }
 
-    fn check_range(&self, range: &Range<u64>) -> Result<()> {
+    fn read_through(
+        &self,
+        blocks: Option<&mut Blocks>,
+        range: Range<u64>,
+        what: impl Display,
+    ) -> Result<Bytes> {
         if range.start > range.end || range.end > self.file.bytes {
             return Err(self.file.damaged("it points to data beyond its end"));
         }
-        self.work.check()
+        let len = (range.end - range.start) as usize;
+        let reservation = self.reserve(len, what)?;
+        let mut bytes = vec![0; len];
+        self.read_into(blocks, range.start, &mut bytes)?;
+        Ok(counted(bytes.into(), reservation))
     }
 
-    fn read_into(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
-        let read = self.local.read_exact_at(bytes, offset);
-        self.check_unchanged()?;
-        read.map_err(|cause| Error::io(format_args!("read {}", self.file), cause))
-    }
-
-    fn check_unchanged(&self) -> Result<()> {
-        let now = self.local.metadata();
-        let now = now.map_err(|cause| Error::io(format_args!("read {}", self.file), cause))?;
-        if now.len() != self.file.bytes || local_version(&now) != self.file.version {
-            return Err(self.file.changed());
+    fn read_into(&self, blocks: Option<&mut Blocks>, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        self.work.check()?;
+        match (&self.access, blocks) {
+            _ if bytes.is_empty() => Ok(()),
+            (Access::Remote(remote), Some(blocks)) => blocks.read_into(remote, offset, bytes),
+            (Access::Remote(remote), None) => remote.read_into(offset, bytes),
+            (Access::Local(local), _) => {
+                let read = local.read_exact_at(bytes, offset);
+                self.file.check_unchanged(local)?;
+                read.map_err(|cause| Error::io(format_args!("read {}", self.file), cause))
+            }
         }
-        Ok(())
     }
 }
 
@@ -153,21 +195,34 @@ pub(super) fn counted(bytes: Bytes, reservation: Reservation) -> Bytes {
     Bytes::from_owner(Counted { bytes, _reservation: reservation })
 }
 
-/// A range of a file that is read mostly from front to back.
+/// A range of a file that is read mostly from front to back, and so ahead of time from a store.
 pub(super) struct Stretch {
     pub handle: Arc<Handle>,
+    blocks: Blocks,
     position: u64,
 }
 
 impl Stretch {
     /// `sharers` is how many stretches of the file are read side by side.
-    pub fn new(handle: &Arc<Handle>, range: Range<u64>, _sharers: usize) -> Self {
-        Self { handle: Arc::clone(handle), position: range.start }
+    pub fn new(handle: &Arc<Handle>, range: Range<u64>, sharers: usize) -> Self {
+        Self {
+            handle: Arc::clone(handle),
+            position: range.start,
+            blocks: Blocks::new(range, sharers),
+        }
+    }
+
+    /// Says that the start will soon be read.
+    pub fn begin(&mut self) -> Result<()> {
+        match &self.handle.access {
+            Access::Remote(remote) => self.blocks.begin(remote),
+            Access::Local(_) => Ok(()),
+        }
     }
 
     /// As [`Handle::read`].
     pub fn read(&mut self, range: Range<u64>, what: impl Display) -> Result<Bytes> {
-        self.handle.read(range, what)
+        self.handle.read_through(Some(&mut self.blocks), range, what)
     }
 }
 
@@ -176,8 +231,8 @@ impl io::Read for Stretch {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         let left = self.handle.file.bytes.saturating_sub(self.position);
         let len = left.min(bytes.len() as u64) as usize;
-        self.handle.work.check().map_err(io::Error::other)?;
-        self.handle.read_into(self.position, &mut bytes[..len]).map_err(io::Error::other)?;
+        let read = self.handle.read_into(Some(&mut self.blocks), self.position, &mut bytes[..len]);
+        read.map_err(io::Error::other)?;
         self.position += len as u64;
         Ok(len)
     }

@@ -26,6 +26,11 @@ pub(super) trait Format: Send + Sync {
         Ok(())
     }
 
+    /// Whether a read of these columns opens the files.
+    fn opens_files(&self, _wanted: &Wanted) -> bool {
+        true
+    }
+
     fn parts(&self, index: usize, file: &SourceFile, cut: Cut) -> Vec<Part>;
 
     /// Gives those of the wanted columns that the file has, under its own names and in any order.

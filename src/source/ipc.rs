@@ -14,7 +14,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::Cut;
-use super::file::{Files, Handle, SourceFile, Stretch};
+use super::file::{Files, Handle, SourceFile, Stretch, each_file};
 use super::format::{Format, Part, Wanted};
 use super::schema::{self, Clash};
 use super::table::until_error;
@@ -29,15 +29,18 @@ pub(super) struct Ipc {
 
 struct Contents {
     schema: SchemaRef,
-    /// Where the dictionaries and the batches are. A stream does not say, and is read from its start.
-    index: Option<(Vec<u64>, Vec<(u64, u64)>)>,
+    /// A stream has none, and is read from its start.
+    index: Option<Index>,
 }
+
+/// The starts of the dictionaries, and the starts and lengths of the batches.
+type Index = (Vec<u64>, Vec<(u64, u64)>);
 
 impl Ipc {
     pub fn open(files: &Files, work: &Work) -> Result<Self> {
         let schemas = Mutex::new(HashSet::<SchemaRef>::new());
-        let contents = work.each(files.len(), |index, work| {
-            let mut contents = Contents::read(&files[index].open(work)?)?;
+        let contents = each_file(files, work, |file, work| {
+            let mut contents = Contents::read(&file.open(work)?)?;
             let mut schemas = schemas.lock();
             contents.schema = schemas.get(&contents.schema).unwrap_or(&contents.schema).clone();
             schemas.insert(Arc::clone(&contents.schema));

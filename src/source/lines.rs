@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field, Fields, Schema};
 
 use super::cells::{Cells, Style};
-use super::file::{Files, SourceFile};
+use super::file::{Files, SourceFile, each_file};
 use super::format::{Format, Part, Wanted};
 use super::options::Options;
 use super::table::until_error;
@@ -25,8 +25,8 @@ pub(super) struct Lines {
 impl Lines {
     pub fn open(files: &Files, options: Options, work: &Work) -> Result<Self> {
         let overrides = Overrides::new(options)?;
-        let found = work.each(files.len(), |index, work| {
-            let sample = Sample::take(&files[index], overrides, work)?;
+        let found = each_file(files, work, |file, work| {
+            let sample = Sample::take(file, overrides, work)?;
             let (mut coding, mut charset) = (sample.0.coding, Charset::default());
             charset.see(sample.lines(), sample.0.position());
             if overrides.encoding.is_none() && charset.is_legacy(&sample.0.handle, coding)? {

@@ -20,7 +20,10 @@ mod npy;
 mod options;
 mod parquet;
 mod schema;
+mod store;
 mod table;
+#[cfg(test)]
+mod tests;
 mod text;
 
 use std::collections::BTreeMap;
@@ -31,6 +34,7 @@ use std::sync::Arc;
 use arrow::datatypes::SchemaRef;
 use datafusion::physical_expr::PhysicalExpr;
 
+pub(crate) use self::store::{Shelf, hide_secrets, is_url};
 use crate::error::Result;
 use crate::value::Value;
 use crate::work::{Batches, Work};

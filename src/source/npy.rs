@@ -9,7 +9,7 @@ use arrow::buffer::MutableBuffer;
 use arrow::datatypes::{DataType, Field, Fields, Schema, TimeUnit};
 use regex::bytes::Regex;
 
-use super::file::{Files, Handle, SourceFile, Stretch};
+use super::file::{Files, Handle, SourceFile, Stretch, each_file};
 use super::format::{Format, Part, Wanted};
 use super::schema::{self, Clash, MAX_DEPTH};
 use super::table::until_error;
@@ -39,8 +39,8 @@ struct Header {
 
 impl Npy {
     pub fn open(files: &Files, work: &Work) -> Result<Self> {
-        let headers = work
-            .each(files.len(), |at, work| Ok(Arc::new(Header::read(&*files[at].open(work)?)?)))?;
+        let headers =
+            each_file(files, work, |file, work| Ok(Arc::new(Header::read(&*file.open(work)?)?)))?;
         let schemas = headers.iter().zip(files).map(|(header, file)| (&header.fields, &**file));
         Ok(Self { fields: schema::merge(schemas, Clash::Refuse)?, headers })
     }

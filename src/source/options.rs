@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::value::Value;
 
 /// The options that every function takes.
-const COMMON: &[&str] = &["hive", "anonymous", "endpoint", "region", "profile"];
+const COMMON: &[&str] = &["hive", "anonymous", "region", "profile"];
 
 #[derive(Clone, Copy)]
 pub(super) struct Options<'a>(pub &'a BTreeMap<String, Value>);

@@ -17,9 +17,10 @@ use super::conform::conform;
 use super::file::SourceFile;
 use super::format::{self, Format, Kind, Part, Wanted};
 use super::options::Options;
+use super::store::ReadAhead;
 use super::{Cut, FileStamp, Request, Scan, Table, chunk, hive, list, schema};
 use crate::error::{Error, Result};
-use crate::memory::{self, Reservation, show_bytes};
+use crate::memory::{self, Reservation};
 use crate::work::{Batches, CHUNK_BYTES, Work};
 
 /// Opening a file costs about as much as reading this many bytes.
@@ -88,11 +89,8 @@ impl Table for FileTable {
     }
 
     fn notes(&self) -> Vec<String> {
-        let Contents { files, format, schema, stored_columns, .. } = &*self.0;
-        let size = show_bytes(files.iter().map(|file| file.bytes).sum());
-        let plural = if files.len() == 1 { "" } else { "s" };
-        let mut notes = vec![format!("{} file{plural}, {size}", files.len())];
-        notes.extend(format.notes());
+        let Contents { format, schema, stored_columns, .. } = &*self.0;
+        let mut notes = format.notes();
         for field in &schema.fields()[*stored_columns..] {
             notes.push(format!(
                 "\"{}\" ({}) comes from folder names",
@@ -189,6 +187,7 @@ impl Scan for FileScan {
             part: None,
             most_rows: chunk::most_rows(chunk::row_bytes(self.0.wanted.schema.fields())),
             ahead: None,
+            coming_files: ReadAhead::default(),
             large_rows: work.pool.nothing(memory::Kind::Readers),
         };
         // Reading the first batch now makes the reservations that the rest will need.
@@ -219,6 +218,7 @@ struct Piece {
     most_rows: usize,
     ahead: Option<RecordBatch>,
     large_rows: Reservation,
+    coming_files: ReadAhead,
 }
 
 struct OpenPart {
@@ -256,6 +256,11 @@ impl Piece {
         loop {
             self.work.check()?;
             let Some(part) = &mut self.part else {
+                if table.format.opens_files(wanted) {
+                    let coming =
+                        parts[self.parts.clone()].iter().map(|part| &table.files[part.file]);
+                    self.coming_files.fetch(coming, &self.work)?;
+                }
                 let Some(part) = self.parts.next().map(|index| &parts[index]) else {
                     return Ok(None);
                 };

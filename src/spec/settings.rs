@@ -53,8 +53,8 @@ macro_rules! with_settings {
                 |value| choice(value, &[("global", Shuffle::Global), ("streaming", Shuffle::Streaming)]);
             /// With the streaming shuffle, the batches that each rank takes in an epoch. Several ranks need it.
             steps_per_epoch(u64) "N" "until the rows end" anyone: Option<u64> = None, |value| count(value, 1..=1 << 48).map(Some);
-            /// A folder that keeps the snapshot between runs and shares it between ranks.
-            cache(impl Into<Value>) "DIR" "none" caller: Option<PathBuf> = None, path;
+            /// A folder or URL that keeps the snapshot between runs and shares it between ranks.
+            cache(impl Into<Value>) "DIR" "none" caller: Option<PathBuf> = None, path_or_url;
             /// Where rows go that do not fit in memory.
             spill_dir(impl Into<Value>) "DIR" "a temporary folder on a real disk" caller: Option<PathBuf> = None, path;
             /// The most disk that spilling may use.
@@ -226,6 +226,13 @@ fn path(value: &Value) -> Parsed<Option<PathBuf>> {
         return Err("a local folder".into());
     }
     std::path::absolute(text).map(Some).map_err(|_| "a path".into())
+}
+
+fn path_or_url(value: &Value) -> Parsed<Option<PathBuf>> {
+    match value.as_text().filter(|text| crate::source::is_url(text)) {
+        Some(url) => Ok(Some(url.into())),
+        None => path(value),
+    }
 }
 
 fn choice<T: Copy>(value: &Value, choices: &[(&str, T)]) -> Parsed<T> {

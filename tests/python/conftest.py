@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import safetensors.numpy
+from reading import Reader
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -43,3 +44,8 @@ def batches(program, tmp_path):
         return found
 
     return run
+
+
+@pytest.fixture
+def reader(program, tmp_path):
+    return Reader(program, tmp_path)

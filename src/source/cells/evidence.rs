@@ -198,6 +198,10 @@ impl Evidence {
         self.shown & (HAS_POINT | HAS_COMMA | ORDER_MATTERS | SHORT_YEAR) != 0
     }
 
+    pub fn is_time(self) -> bool {
+        self.has_values() && self.possible & (TIME | DAY_FIRST | MONTH_FIRST) != 0
+    }
+
     pub fn is_prose(self) -> bool {
         self.shows(PROSE)
     }

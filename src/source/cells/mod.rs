@@ -32,7 +32,36 @@ pub(super) struct Style {
 /// The words for "no value" in a column that is not text.
 pub(super) fn is_missing(value: &[u8]) -> bool {
     const WORDS: [&str; 10] = ["na", "n/a", "null", "none", "nan", "#n/a", "<na>", "\\n", "?", "-"];
-    value.len() <= 4 && WORDS.iter().any(|word| word.as_bytes().eq_ignore_ascii_case(value))
+    const SPREADSHEET_ERRORS: [&str; 6] =
+        ["#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!"];
+    match value {
+        [b'#', _, _, _, _, ..] => SPREADSHEET_ERRORS.iter().any(|word| word.as_bytes() == value),
+        _ => {
+            value.len() <= 4 && WORDS.iter().any(|word| word.as_bytes().eq_ignore_ascii_case(value))
+        }
+    }
+}
+
+/// Whether it is a number with a currency or a unit beside it, such as `$5`, `5%` or `5 kg`.
+pub(super) fn is_quantity(value: &[u8]) -> bool {
+    const MOST_BYTES: usize = 24;
+    let is_part = |byte: &u8| byte.is_ascii_digit() || b".,-".contains(byte);
+    let Some(start) = value.iter().take(4).position(is_part).filter(|_| value.len() <= MOST_BYTES)
+    else {
+        return false;
+    };
+    let (before, rest) = value.split_at(start);
+    let (number, after) = rest.split_at(rest.iter().take_while(|byte| is_part(byte)).count());
+    let is_sign = |text: &[u8]| {
+        ["$", "€", "£", "¥", "₹", "%"].iter().any(|sign| sign.as_bytes() == text.trim_ascii())
+    };
+    let is_unit = matches!(after, [b' ', unit @ ..] if unit.len() <= 3 && unit.iter().all(u8::is_ascii_alphabetic));
+    let has_unit = if before.is_empty() {
+        is_sign(after) || is_unit
+    } else {
+        is_sign(before) && after.is_empty()
+    };
+    has_unit && number.iter().any(u8::is_ascii_digit)
 }
 
 fn boolean(value: &[u8]) -> Option<bool> {
@@ -95,10 +124,6 @@ impl Cells {
             }
         };
         Ok(Self { data_type: data_type.clone(), style, values, nulls: NullBufferBuilder::new(0) })
-    }
-
-    pub fn data_type(&self) -> &DataType {
-        &self.data_type
     }
 
     pub fn is_text(&self) -> bool {

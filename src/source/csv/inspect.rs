@@ -12,7 +12,7 @@ use super::split::Dialect;
 use super::survey::Survey;
 use super::{Inspected, Shape};
 use crate::error::{Error, Result};
-use crate::source::file::{Files, SourceFile};
+use crate::source::file::{Files, SourceFile, each_file};
 use crate::source::text::{Input, Sample, line_at};
 use crate::work::Work;
 
@@ -31,9 +31,8 @@ impl Inspector<'_> {
             Dialect { delimiter: None, quote, escape: escape.filter(|&it| Some(it) != quote) };
         // A user who gives names most likely has a file that lacks them.
         let usual = self.settings.names.is_none();
-        let mut found = work.each(files.len(), |index, work| {
-            self.look(&files[index], quoting, usual, None, work)
-        })?;
+        let mut found =
+            each_file(files, work, |file, work| self.look(file, quoting, usual, None, work))?;
         if self.settings.header.is_some() {
             return Ok(found);
         }

@@ -3,6 +3,7 @@
 mod inspect;
 mod read;
 mod records;
+mod resolve;
 mod settings;
 mod sniff;
 mod split;
@@ -17,17 +18,18 @@ use parking_lot::Mutex;
 use self::inspect::Inspector;
 use self::read::{Reader, Target};
 use self::records::Records;
+use self::resolve::Seen;
 pub(super) use self::settings::OPTIONS;
 use self::settings::Settings;
 use self::sniff::Top;
 use self::split::Dialect;
-use self::survey::{Column, Survey};
 use super::Cut;
-use super::cells::{Cells, Context, Doubt, Mark, Style};
+use super::cells::{Cells, Style};
 use super::file::{Files, SourceFile};
 use super::format::{Format, Part, Wanted};
-use super::options::{Declared, Options};
+use super::options::Options;
 use super::schema::{self, Clash};
+use super::store::ReadAhead;
 use super::table::until_error;
 use super::text::{self, Coding, Input, Sample};
 use crate::error::{Error, Result};
@@ -74,14 +76,6 @@ struct Inspected {
     checkpoints: Vec<u64>,
 }
 
-/// What the files of one shape showed. Each example is from the earliest file that has one.
-struct Seen {
-    file: usize,
-    columns: Vec<Column>,
-    sources: Vec<[usize; 2]>,
-    empty_rows: u64,
-}
-
 /// How the files of one shape are read.
 struct Reading {
     fields: Fields,
@@ -120,7 +114,11 @@ impl Csv {
             survey::stretches(&files[index], &found[index], &settings, work).len() == 1
         };
         let (small, large): (Vec<_>, Vec<_>) = (0..files.len()).partition(is_small);
-        let mut surveyed = work.each(small.len(), |at, work| survey(small[at], work))?;
+        let ahead = ReadAhead::default();
+        let mut surveyed = work.each(small.len(), |at, work| {
+            ahead.fetch(small[at..].iter().map(|&index| &files[index]), work)?;
+            survey(small[at], work)
+        })?;
         for index in large {
             surveyed.push(survey(index, work)?);
         }
@@ -158,139 +156,6 @@ impl Csv {
         };
         csv.fields = merged.iter().map(or_text).collect();
         Ok(csv)
-    }
-
-    /// Settles the types and spellings of one shape.
-    fn resolve(
-        &mut self,
-        shape: &Arc<Shape>,
-        seen: &Seen,
-        files: &Files,
-        work: &Work,
-    ) -> Result<()> {
-        let settings = Arc::clone(&self.settings);
-        if let Declared::InOrder(types) = &settings.types
-            && types.len() != shape.names.len()
-            && !shape.names.is_empty()
-        {
-            let (types, file, columns) = (types.len(), &files[seen.file], shape.names.len());
-            return Err(Error::spec(format!(
-                "types lists {types} types, but {file} has {columns} columns"
-            )));
-        }
-        let has_semicolons = shape.dialect.delimiter == Some(b';');
-        let mut context = Context {
-            mark: settings.mark,
-            day_first: settings.day_first,
-            has_semicolons,
-            ..Context::default()
-        };
-        seen.columns.iter().for_each(|column| column.evidence.inform(&mut context));
-        let line = |file: usize, position: u64| {
-            let line = text::line_at(&files[file].open(work)?, self.files[file].coding, position)?;
-            Ok::<_, Error>(format!("{}, line {line}", files[file]))
-        };
-        // Finding a line reads the file up to it, so only a few columns get one.
-        let mut lines_left = 8;
-        let mut place = |file: usize, position: u64| {
-            lines_left -= 1;
-            if lines_left >= 0 { line(file, position) } else { Ok(files[file].to_string()) }
-        };
-
-        let (mut fields, mut styles, mut notes) = (Vec::new(), Vec::new(), Vec::new());
-        for (index, (name, column)) in shape.names.iter().zip(&seen.columns).enumerate() {
-            let (detected, mut style, doubt) = column.evidence.resolve(context);
-            let declared = settings.types.of(index, name);
-            let data_type = declared.cloned().unwrap_or(detected);
-            style.date_format = settings.date_format.clone();
-            if !data_type.is_null() {
-                Cells::new(&data_type, Style::default())?;
-            }
-            if let (Some(doubt), Some((position, value))) = (doubt, &column.example) {
-                let place = place(seen.sources[index][1], *position)?;
-                self.doubts
-                    .entry(name.to_lowercase())
-                    .or_insert_with(|| doubted(doubt, &place, value, name));
-            }
-            if let Some((position, word)) = &column.first_word
-                && declared.is_none()
-                && column.numbers >= 2 * column.words
-            {
-                let (place, numbers) = (place(seen.sources[index][0], *position)?, column.numbers);
-                self.warnings.entry(name.to_lowercase()).or_insert(format!(
-                    "{place}: {word} makes column \"{name}\" text, though {numbers} of its values are numbers; \
-                     read_csv takes null_values, skip_under_header (for a row of units), comment and types"
-                ));
-            }
-            match style.day_first {
-                _ if data_type.is_floating() && style.mark == Mark::Comma => {
-                    notes.push(format!("\"{name}\" has decimal commas (decimal)"));
-                }
-                Some(day_first) if data_type.is_temporal() => {
-                    let first = if day_first { "day" } else { "month" };
-                    notes.push(format!("\"{name}\" has the {first} first (date_order)"));
-                }
-                _ => {}
-            }
-            styles.push((
-                style,
-                settings.trim.unwrap_or(shape.is_padded || !column.evidence.is_prose()),
-            ));
-            fields.push(Field::new(name, data_type, true));
-        }
-        if seen.empty_rows > 0 {
-            notes.push(format!("rows of bare delimiters, which are skipped: {}", seen.empty_rows));
-        }
-        notes.retain(|note| !self.notes.contains(note));
-        self.notes.extend(notes.into_iter().take(20usize.saturating_sub(self.notes.len())));
-        self.readings.insert(Arc::clone(shape), Reading { fields: fields.into(), styles });
-        Ok(())
-    }
-}
-
-fn doubted(doubt: Doubt, place: &str, value: &str, column: &str) -> Error {
-    const DECIMAL: &str = "give read_csv the decimal mark: decimal => '.' or decimal => ','";
-    let (problem, help) = match doubt {
-        Doubt::Point => ("could have a decimal point or a thousands point", DECIMAL),
-        Doubt::Comma => ("could have a decimal comma or a thousands comma", DECIMAL),
-        Doubt::DateOrder => (
-            "could have the day or the month first",
-            "give read_csv date_order => 'dmy' or date_order => 'mdy'",
-        ),
-        Doubt::ShortYear => (
-            "is a date with a year of two digits",
-            "give read_csv date_order => 'dmy' or 'mdy' if the year is last and from 1969 to 2068, or else a date_format or types",
-        ),
-    };
-    Error::data(format!(
-        "{place}: {value} in column \"{column}\" {problem}, and no other value settles it"
-    ))
-    .with_help(help)
-}
-
-impl Seen {
-    fn new(file: usize, width: usize) -> Self {
-        let sources = vec![[usize::MAX; 2]; width];
-        Self { file, columns: vec![Column::default(); width], sources, empty_rows: 0 }
-    }
-
-    fn add(&mut self, file: usize, survey: Survey) {
-        self.file = self.file.min(file);
-        self.empty_rows += survey.empty_rows;
-        for ((column, sources), mut other) in
-            self.columns.iter_mut().zip(&mut self.sources).zip(survey.columns)
-        {
-            let examples = [
-                (&mut column.first_word, &mut other.first_word),
-                (&mut column.example, &mut other.example),
-            ];
-            for ((own, other), source) in examples.into_iter().zip(sources) {
-                if other.is_some() && file < *source {
-                    (*own, *source) = (other.take(), file);
-                }
-            }
-            column.add(other);
-        }
     }
 }
 

@@ -141,8 +141,8 @@ impl Records {
             self.fields.truncate(width);
             return Some(Next::Row);
         }
-        // DOS ends a file with Ctrl-Z.
-        if line == b"\x1a" {
+        // DOS ends a file with Ctrl-Z, and text copied from Markdown ends with its fence.
+        if line == b"\x1a" || line == b"```" {
             return None;
         }
         let help = match count < width {

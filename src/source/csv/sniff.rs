@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use super::settings::Settings;
 use super::split::{Dialect, Split};
 use crate::source::cells::Evidence;
+use crate::source::schema::MAX_COLUMNS;
 use crate::source::text::Sample;
 
 /// In the order that wins a tie.
@@ -165,7 +166,8 @@ fn rows(sample: &Sample, mut at: usize, dialect: Dialect, settings: &Settings) -
                 line_end(record, 0)
             }
         };
-        let is_blank = fields.iter().all(|field| field.is_blank(record));
+        let is_blank =
+            fields.len() < MAX_COLUMNS && fields.iter().all(|field| field.is_blank(record));
         if !is_blank {
             let cells = fields
                 .iter()

@@ -12,7 +12,7 @@ use super::split::Span;
 use super::{Inspected, Shape};
 use crate::error::Result;
 use crate::memory::KIB;
-use crate::source::cells::{Evidence, is_missing};
+use crate::source::cells::{Evidence, is_missing, is_quantity};
 use crate::source::file::SourceFile;
 use crate::source::text::{Charset, Input, shown};
 use crate::work::Work;
@@ -25,8 +25,10 @@ const MOST_CHECKPOINTS: u64 = 16 * 1024;
 #[derive(Clone, Default)]
 pub(super) struct Column {
     pub evidence: Evidence,
+    /// Values that are numbers or times, that are neither, and that are numbers with a unit.
     pub numbers: u64,
     pub words: u64,
+    pub quantities: u64,
     /// The position and the text of the first value that is not a number.
     pub first_word: Option<(u64, String)>,
     /// The same for the first value that has a point, a comma or a date's marks in it.
@@ -46,9 +48,10 @@ impl Column {
         };
         let before = self.evidence;
         self.evidence.merge(own);
-        self.numbers += u64::from(own.is_number());
+        self.numbers += u64::from(own.is_number() || own.is_time());
         if own.is_text() && !value.iter().all(u8::is_ascii_digit) {
             self.words += 1;
+            self.quantities += u64::from(is_quantity(value));
             self.first_word.get_or_insert_with(|| (position, shown(value)));
         } else if before != self.evidence && self.example.is_none() && own.may_be_doubted() {
             self.example = Some((position, shown(value)));
@@ -59,6 +62,7 @@ impl Column {
         self.evidence.merge(later.evidence);
         self.numbers += later.numbers;
         self.words += later.words;
+        self.quantities += later.quantities;
         self.first_word = self.first_word.take().or(later.first_word);
         self.example = self.example.take().or(later.example);
     }
@@ -220,7 +224,12 @@ impl Survey {
             && memchr::memchr(b'\n', row.trim_ascii_end()).is_some()
         {
             let mut lines = row.strip_suffix(b"\n").unwrap_or(row).split(|&byte| byte == b'\n');
-            if lines.all(|line| memchr::memchr_iter(delimiter, line).count() + 1 == fields.len()) {
+            // One line break after a comma is common in text, and says nothing.
+            let is_telling = delimiter != b',' || lines.clone().count() > 2;
+            if is_telling
+                && lines
+                    .all(|line| memchr::memchr_iter(delimiter, line).count() + 1 == fields.len())
+            {
                 self.suspect_row.get_or_insert(position);
             }
         }

@@ -16,9 +16,10 @@ use self::build::{Column, Meter};
 use self::frame::{Form, Records};
 use self::parse::Parser;
 use self::shape::Shape;
-use super::file::{Files, SourceFile};
+use super::file::{Files, SourceFile, each_file};
 use super::format::{self, Format, Part, Wanted};
 use super::options::{Declared, Options};
+use super::store::ReadAhead;
 use super::table::until_error;
 use super::text::{self, Charset, Coding, Overrides, Sample, shown};
 use super::{Cut, chunk};
@@ -76,15 +77,15 @@ impl Json {
             [dotted] => dotted.split('.').filter(|key| !key.is_empty()).map(Into::into).collect(),
             keys => keys.to_vec(),
         };
-        let found = work.each(files.len(), |index, work| {
-            let sample = Sample::take(&files[index], overrides, work)?;
+        let found = each_file(files, work, |file, work| {
+            let sample = Sample::take(file, overrides, work)?;
             let (mut coding, mut charset) = (sample.0.coding, Charset::default());
             charset.see(sample.lines(), sample.0.position());
             if overrides.encoding.is_none() && charset.is_legacy(&sample.0.handle, coding)? {
                 coding.encoding = encoding_rs::WINDOWS_1252;
             }
             let is_named_lines =
-                matches!(&*format::extension(&files[index].name), "jsonl" | "ndjson" | "jsonlines");
+                matches!(&*format::extension(&file.name), "jsonl" | "ndjson" | "jsonlines");
             Ok((coding, form.unwrap_or_else(|| Form::detect(&sample, is_named_lines))))
         })?;
         let notes = found.iter().map(|(coding, form)| {
@@ -131,7 +132,9 @@ impl Json {
         let parts: Vec<_> =
             files.iter().enumerate().flat_map(|(at, file)| self.parts(at, file, cut)).collect();
         let shape = Mutex::default();
+        let ahead = ReadAhead::default();
         work.each(parts.len(), |at, work| {
+            ahead.fetch(parts[at..].iter().map(|part| &files[part.file]), work)?;
             self.survey(&files[parts[at].file], &parts[at], u64::MAX, &shape, work)
         })?;
         self.adopt(&shape.into_inner(), declared)

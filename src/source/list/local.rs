@@ -59,7 +59,13 @@ fn root(folder: &str, base: &Path) -> Result<Root> {
     let absolute = fs::canonicalize(resolve(folder, base))
         .map_err(|cause| Error::io(format_args!("open the folder '{folder}'"), cause))?;
     let location = absolute.to_str().ok_or_else(|| not_unicode(&absolute))?.trim_end_matches('/');
-    Ok(Root { location: format!("{location}/"), spelled: folder.to_owned(), branch: String::new() })
+    Ok(Root {
+        location: format!("{location}/"),
+        spelled: folder.to_owned(),
+        branch: String::new(),
+        store: None,
+        key: String::new(),
+    })
 }
 
 fn entry(name: &str, metadata: &Metadata, named: bool) -> Entry {

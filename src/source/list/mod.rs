@@ -2,11 +2,13 @@
 
 mod local;
 mod pattern;
+mod remote;
 
 use std::sync::Arc;
 
-use super::Request;
 use super::file::{Root, SourceFile};
+use super::options::Options;
+use super::{Request, hide_secrets, is_url};
 use crate::error::{Error, Result};
 use crate::memory::{Kind, Reservation};
 use crate::work::Work;
@@ -68,11 +70,15 @@ pub(super) fn list(
         return Err(Error::spec("a table needs a path, and this one is empty"));
     }
     let mut reservation = work.pool.nothing(Kind::Readers);
-    let mut found = Vec::new();
+    let (mut found, mut stores) = (Vec::new(), Vec::new());
     for path in &request.paths {
         let reservation = &mut reservation;
         let mut finder = Finder { work, loose_files, reservation, entries: Vec::new(), log: None };
-        let root = local::find(path, &request.base, &mut finder)?;
+        let root = match is_url(path) {
+            true => remote::find(path, Options(&request.options), &mut stores, &mut finder)?,
+            false => local::find(path, &request.base, &mut finder)?,
+        };
+        let path = hide_secrets(path);
         let Finder { mut entries, log, .. } = finder;
         if let Some(log) = log.filter(|_| !loose_files) {
             entries.retain(|entry| log != "Iceberg" || !entry.name.starts_with("metadata/"));

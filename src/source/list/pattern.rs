@@ -12,6 +12,11 @@ pub(super) fn split(path: &str) -> Option<(&str, &str)> {
     Some(path.split_at(path[..first_wild].rfind('/').map_or(0, |slash| slash + 1)))
 }
 
+/// What all names that match `glob` start with.
+pub(super) fn fixed_start(glob: &str) -> &str {
+    glob.split(WILD).next().unwrap_or("").split('\\').next().unwrap_or("")
+}
+
 pub(super) struct Pattern {
     /// `None` takes the whole folder.
     glob: Option<GlobMatcher>,

@@ -115,10 +115,12 @@ impl Band {
             }
             let is_light = bytes < self.target_bytes / 4 && self.light_batches < PATIENCE;
             self.light_batches = if is_light { self.light_batches + 1 } else { 0 };
-            // Levels, and buffers that double as they grow, take as much again.
+            // Levels, and buffers that double as they grow, take as much again. One value is copied once.
             let (leaf, file) = (self.leaves[heaviest.1].1.lock(), &self.group.handle.file);
             let what = format_args!("a row of {} of {file}", leaf.pages);
-            self.decoding.resize(bytes.saturating_mul(2) as usize, what)?;
+            let is_one_value = step == 1 && leaf.pages.leaf.max_rep_level() == 0;
+            self.decoding
+                .resize(bytes.saturating_mul(if is_one_value { 1 } else { 2 }) as usize, what)?;
             return Ok(step);
         }
     }

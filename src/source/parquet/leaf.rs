@@ -27,6 +27,8 @@ pub(super) struct Leaf {
     next: Mark,
     next_header: Option<Header>,
     dictionary: Option<Dictionary>,
+    /// Later pages may do without the dictionary, since writers give up on one that grows large.
+    starts_inside: bool,
     loaded: VecDeque<Loaded>,
     segments: VecDeque<Segment>,
     /// How many of `loaded` the decoder has taken.
@@ -58,6 +60,7 @@ impl Leaf {
             pages,
             next_header: None,
             dictionary: None,
+            starts_inside: false,
             loaded: VecDeque::new(),
             segments: VecDeque::new(),
             served: 0,
@@ -68,6 +71,7 @@ impl Leaf {
 
     /// Moves to the page in which `row` starts. `marks` remembers the way for later calls.
     pub fn seek(&mut self, row: u64, marks: &mut Vec<Mark>) -> Result<()> {
+        self.starts_inside = true;
         self.next =
             marks.iter().copied().take_while(|mark| mark.rows <= row).last().unwrap_or(self.next);
         while let Some(header) = self.next_header()?.cloned() {
@@ -139,6 +143,9 @@ impl Leaf {
             if header.is_data && header.values > 0 {
                 self.next_header = Some(header);
             } else {
+                if header.is_dictionary && !self.starts_inside {
+                    self.dictionary = Some(self.read_dictionary()?);
+                }
                 self.next.offset = header.range.end;
             }
         }
@@ -171,7 +178,6 @@ impl Leaf {
         Ok(true)
     }
 
-    /// It is read only when a page needs it: writers give up on a dictionary that grows large.
     fn read_dictionary(&mut self) -> Result<Dictionary> {
         let header = self.pages.header(self.pages.range.start)?;
         if !header.is_dictionary {

@@ -27,7 +27,7 @@ use self::band::{Band, Group};
 use self::footer::{Footer, Layouts, value_bytes};
 use self::leaf::{Leaf, Mark};
 use self::pages::Pages;
-use super::file::{Files, SourceFile};
+use super::file::{Files, SourceFile, each_file};
 use super::format::{Format, Part, Wanted};
 use super::options::Options;
 use super::schema::{self, Clash};
@@ -64,9 +64,8 @@ impl Parquet {
         let units = [("us", TimeUnit::Microsecond), ("ns", TimeUnit::Nanosecond)];
         let int96 = options.choice("int96", &units)?.unwrap_or(TimeUnit::Microsecond);
         let layouts = Layouts::default();
-        let footers = work.each(files.len(), |index, work| {
-            Footer::read(&*files[index].open(work)?, &layouts, int96)
-        })?;
+        let footers =
+            each_file(files, work, |file, work| Footer::read(&*file.open(work)?, &layouts, int96))?;
         let layouts: Vec<_> = layouts.0.into_inner().into_values().flatten().collect();
         let fields =
             schema::merge(layouts.iter().map(|it| (&it.fields, &*it.example)), Clash::Refuse)?;
@@ -124,6 +123,9 @@ impl Parquet {
                 ))
             };
             let mut open = leaves.iter().map(open).collect::<Result<Vec<_>>>()?;
+            if part.range.start == 0 {
+                open.iter_mut().try_for_each(|(_, leaf)| leaf.pages.begin())?;
+            }
             for (index, leaf) in open.iter_mut().filter(|_| part.range.start > 0) {
                 self.seek(leaf, [part.file, part.group, *index], part.range.start, work)?;
             }

@@ -68,6 +68,10 @@ impl Pages {
         })
     }
 
+    pub fn begin(&mut self) -> Result<()> {
+        self.stretch.begin()
+    }
+
     pub fn reserve(&self, bytes: u64, what: &str) -> Result<Reservation> {
         self.stretch.handle.reserve(bytes as usize, format_args!("{what} of {self}"))
     }
@@ -102,10 +106,14 @@ impl Pages {
         let stored_bytes = header.range.end - header.range.start;
         let is_compressed = self.compression != Compression::UNCOMPRESSED;
         let decoded_bytes = if is_compressed { header.uncompressed_bytes } else { 0 };
-        // All that the page needs is asked for at once, so that a refusal gives the whole size.
+
         let copy_bytes = if header.is_dictionary { header.uncompressed_bytes } else { 0 };
-        let mut reservation =
-            self.reserve(decoded_bytes + stored_bytes.max(copy_bytes), "a page")?;
+        let peak_bytes = decoded_bytes + stored_bytes.max(copy_bytes);
+        let mut reservation = self.reserve(peak_bytes, "a page").map_err(|refusal| {
+            // The limit that the refusal names must also hold one of its values, decoded and passed on.
+            let value_bytes = header.uncompressed_bytes / header.values.max(1);
+            self.reserve(peak_bytes + 3 * value_bytes, "decoding a page").err().unwrap_or(refusal)
+        })?;
         reservation.resize(decoded_bytes as usize, "a page")?;
         let what = format!("a page of {self}");
         let stored = Arc::new(self.stretch.read(header.range.clone(), what)?);

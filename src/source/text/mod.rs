@@ -74,7 +74,10 @@ impl Input {
     ) -> Result<Self> {
         let mut input = Self::open(handle, coding, range.start.saturating_sub(1)..range.end)?;
         let other_end = if ends_at_return { b'\r' } else { b'\n' };
-        while range.start > 0 {
+        if range.start == 0 {
+            return Ok(input);
+        }
+        loop {
             let bytes = input.bytes();
             match memchr::memchr2(b'\n', other_end, bytes) {
                 Some(end) if end + 1 < bytes.len() || input.is_last => {

@@ -1,0 +1,100 @@
+//! Finding objects in a store.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::pattern::{self, Pattern};
+use super::{Entry, Finder};
+use crate::error::{Error, Result};
+use crate::source::file::Root;
+use crate::source::options::Options;
+use crate::source::store::{Object, Store};
+
+/// `stores` holds those that earlier paths of the table opened, so that a bucket has one client.
+pub(super) fn find(
+    url: &str,
+    options: Options,
+    stores: &mut Vec<Arc<Store>>,
+    finder: &mut Finder,
+) -> Result<Root> {
+    let (store, key) = Store::open(url, options, stores)?;
+    let work = finder.work;
+    let root = |location: String, folder: &str| Root {
+        spelled: location.clone(),
+        location,
+        branch: String::new(),
+        store: Some(Arc::clone(&store)),
+        key: folder.into(),
+    };
+    let entry = |object: &Object, name: &str, named| Entry {
+        name: name.into(),
+        bytes: object.bytes,
+        version: object.version.as_str().into(),
+        named,
+    };
+    let split = |key: &str| key.rfind('/').map_or(0, |slash| slash + 1);
+    if store.is_web() {
+        let object = store.find_on_web(work)?;
+        let (folder, name) = object.key.split_at(split(&object.key));
+        finder.add(entry(&object, name, true))?;
+        return Ok(root(folder.into(), folder));
+    }
+
+    // A key that exists is taken as it stands. An empty object may only mark a folder.
+    let may_be_file = !key.is_empty() && !key.ends_with('/') && !key.contains('*');
+    if may_be_file && let Some(object) = store.find(key, work)?.filter(|object| object.bytes > 0) {
+        let (folder, name) = key.split_at(split(key));
+        finder.add(entry(&object, name, true))?;
+        return Ok(root(store.url(folder), folder));
+    }
+    let (folder, glob) = match pattern::split(key) {
+        Some((folder, glob)) => (folder.to_owned(), glob),
+        None if may_be_file => (format!("{key}/"), ""),
+        None => (key.to_owned(), ""),
+    };
+    let pattern = Pattern::new(glob, finder.loose_files)?;
+    let fixed = pattern::fixed_start(glob);
+    let mut folders = HashSet::new();
+    store.list(&format!("{folder}{fixed}"), None, work, |object| {
+        let Some(name) = object.key.strip_prefix(&folder).filter(|name| !name.is_empty()) else {
+            return Ok(());
+        };
+        finder.notice(name);
+        if pattern.takes(name) {
+            folders.extend(name.match_indices('/').map(|(slash, _)| name[..slash].to_owned()));
+            finder.add(entry(&object, name, pattern.names(name)))?;
+        }
+        Ok(())
+    })?;
+    finder.entries.retain(|entry| entry.bytes > 0 || !folders.contains(&*entry.name));
+    if finder.entries.is_empty() {
+        // Only a hint is lost if this listing is not allowed.
+        let above = &key[..split(folder.trim_end_matches('/').get(..key.len()).unwrap_or(&folder))];
+        let mut near = Vec::new();
+        let _ = store.list(above, Some(1000), work, |object| {
+            near.push(store.url(&object.key));
+            Ok(())
+        });
+        return Err(Error::spec(format!("no object matches '{url}'")).suggest(url, near));
+    }
+    if !finder.loose_files && finder.log.is_none() {
+        notice_log(&store, &folder, fixed.is_empty(), finder);
+    }
+    Ok(root(store.url(&folder), &folder))
+}
+
+/// Looks for a table's log where the listing has not been. The credentials may not reach there.
+fn notice_log(store: &Store, folder: &str, is_folder_listed: bool, finder: &mut Finder) {
+    let mut levels: Vec<_> = folder.split_inclusive('/').collect();
+    let depth = levels.len();
+    while levels.pop_if(|level| level.contains('=') || *level == "data/").is_some() {}
+    for depth in levels.len()..depth + usize::from(!is_folder_listed) {
+        let table: String = folder.split_inclusive('/').take(depth).collect();
+        for log in ["_delta_log/", ".hoodie/", "metadata/"] {
+            let _ = store.list(&format!("{table}{log}"), Some(100), finder.work, |object| {
+                finder.notice(object.key.strip_prefix(&table).unwrap_or(""));
+                Ok(())
+            });
+        }
+    }
+}

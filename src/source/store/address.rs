@@ -1,0 +1,93 @@
+//! The parts of a URL, and how it is shown without its secrets.
+
+use std::borrow::Cow;
+use std::sync::LazyLock;
+
+use regex::{Captures, Regex};
+
+use crate::error::{Error, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Service {
+    S3,
+    Gcs,
+    Azure,
+    Http,
+}
+
+pub(super) struct Address<'a> {
+    pub service: Service,
+    /// The scheme and the bucket, with no slash after them. For HTTP, the whole URL.
+    pub bucket: &'a str,
+    /// As it is written: a key is not percent-decoded.
+    pub key: &'a str,
+}
+
+pub(crate) fn is_url(path: &str) -> bool {
+    let is_scheme =
+        |scheme: &str| scheme.len() > 1 && scheme.bytes().all(|it| it.is_ascii_alphanumeric());
+    path.split_once("://").is_some_and(|(scheme, _)| is_scheme(scheme) && scheme != "file")
+}
+
+impl<'a> Address<'a> {
+    pub fn parse(url: &'a str) -> Result<Self> {
+        let (scheme, rest) = url.split_once("://").unwrap_or_default();
+        let service = match scheme {
+            "s3" | "s3a" => Service::S3,
+            "gs" => Service::Gcs,
+            "az" | "azure" | "abfs" | "abfss" => Service::Azure,
+            "http" | "https" => return Ok(Self { service: Service::Http, bucket: url, key: "" }),
+            _ => {
+                return Err(Error::spec(format!(
+                    "{scheme}:// is not a kind of URL that can be read"
+                ))
+                .with_help("use s3://, gs://, az://, abfss://, http:// or https://"));
+            }
+        };
+        let (bucket, key) = rest.split_once('/').unwrap_or((rest, ""));
+        let is_allowed = |it: u8| {
+            it.is_ascii_alphanumeric()
+                || b"-._".contains(&it)
+                || (it == b'@' && service == Service::Azure)
+        };
+        let has_signature = key.contains("?")
+            && key
+                .rsplit('?')
+                .next()
+                .is_some_and(|query| query.contains("sig=") || query.contains("Signature="));
+        if bucket.is_empty() || !bucket.bytes().all(is_allowed) || has_signature {
+            return Err(Error::spec(format!(
+                "this {scheme}:// URL must name a bucket and a key, and no credentials"
+            ))
+            .with_help("give credentials in the environment, or use a signed https:// URL"));
+        }
+        Ok(Self { service, bucket: &url[..scheme.len() + "://".len() + bucket.len()], key })
+    }
+}
+
+/// `text` with stars for the passwords and the queries of the URLs in it, character for character.
+pub(crate) fn hide_secrets(text: &str) -> Cow<'_, str> {
+    static SECRETS: LazyLock<Regex> = LazyLock::new(|| {
+        let password = r"[^ /'\x22@]*:[^ '\x22@]*@";
+        let pattern = format!(
+            r"(https?://)([^ /'\x22]*@)?([^ '\x22?]*\??)([^ '\x22]*)|(://)({password})|(\?)([^ '\x22]*(?:sig|Signature)=[^ '\x22]*)"
+        );
+        Regex::new(&pattern).expect("the pattern is fixed")
+    });
+    if !text.contains("://") {
+        return text.into();
+    }
+    // Every other group is a secret.
+    SECRETS.replace_all(text, |found: &Captures| {
+        let parts = found
+            .iter()
+            .enumerate()
+            .skip(1)
+            .filter_map(|(group, part)| Some((group, part?.as_str())));
+        let shown = |(group, part): (usize, &str)| match group % 2 {
+            0 => part.chars().map(|c| if c == '@' { c } else { '*' }).collect(),
+            _ => part.to_owned(),
+        };
+        parts.map(shown).collect::<String>()
+    })
+}
