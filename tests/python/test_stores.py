@@ -18,6 +18,8 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
+from moto.core import DEFAULT_ACCOUNT_ID
+from moto.s3.models import get_canned_acl, s3_backends
 from moto.server import ThreadedMotoServer
 from proxy import Proxy, Server
 from reading import Reader
@@ -48,7 +50,9 @@ class Bucket:
         self.url = f"s3://{self.name}"
 
     def put(self, key, body):
-        self.client.put_object(Bucket=self.name, Key=key, Body=body, ACL="public-read")
+        # Straight into the server's state, which is many times quicker than a request.
+        stored = s3_backends[DEFAULT_ACCOUNT_ID]["aws"].put_object(self.name, key, body)
+        stored.set_acl(get_canned_acl("public-read"))
         if not key.endswith("/"):
             (self.folder / key).parent.mkdir(parents=True, exist_ok=True)
             (self.folder / key).write_bytes(body)
@@ -132,7 +136,7 @@ def test_a_listing_of_over_a_thousand_keys(reader, bucket, proxy):
     for key in ["t/", "t/k=0/", "t/_SUCCESS", "t-other/x.parquet"]:
         bucket.put(key, b"")
     proxy.choose_fault = lambda request, attempt: (
-        each_fault_once(request, attempt) if "list-type" in request[1] else None
+        each_fault_once(request, attempt) if "continuation" in request[1] else None
     )
     assert reader.output(f"'{bucket.url}/t'") == reader.output("'t'")
     assert any("continuation-token" in path for _, path, *_ in proxy.requests)

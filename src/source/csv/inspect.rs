@@ -13,6 +13,7 @@ use super::survey::Survey;
 use super::{Inspected, Shape};
 use crate::error::{Error, Result};
 use crate::source::file::{Files, SourceFile, each_file};
+use crate::source::schema::MAX_COLUMNS;
 use crate::source::text::{Input, Sample, line_at};
 use crate::work::Work;
 
@@ -75,6 +76,12 @@ impl Inspector<'_> {
         let settings = self.settings;
         let sample = Sample::take(file, settings.overrides, work)?;
         let sniffed = sniff(&sample, settings, quoting);
+        if sniffed.most_fields >= MAX_COLUMNS {
+            return Err(Error::data(format!(
+                "the first row of {file} has {MAX_COLUMNS} fields or more"
+            ))
+            .with_help("check the delimiter and the line ends"));
+        }
         if sniffed.first.is_empty() && !sample.0.is_last() {
             return Err(Error::data(format!(
                 "{file} has no whole row in its first {} bytes",
