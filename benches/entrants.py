@@ -1,0 +1,208 @@
+"""One epoch of one workload by one loader, in this process: `entrants.py ENTRANT WORKLOAD`.
+
+Each entrant yields shuffled, padded batches of 1,024 rows as dicts of arrays, in the fastest way
+that its own documentation gives. Imports are inside the functions, so that start-up is counted.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from common import COUNTS, IDS, QUERIES, table, with_tables
+
+BATCH = 1024
+Batches = Iterator[dict[str, Any]]
+
+
+def files(name: str) -> list[str]:
+    return sorted(map(str, table(name).glob("*.parquet")))
+
+
+def padded(column: Any, name: str) -> dict[str, Any]:
+    """An Arrow list column as a padded array, its mask and its lengths, with no Python loop."""
+    lengths = np.diff(column.offsets.to_numpy())
+    values = column.flatten().to_numpy()
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    dense = np.zeros(mask.shape, values.dtype)
+    dense[mask] = values
+    return {name: dense, f"{name}__mask": mask, f"{name}__lengths": lengths}
+
+
+def from_arrow(chunks: Iterable[Any]) -> Batches:
+    """Cuts record batches of any size into padded batches. Flat columns are converted once."""
+    import pyarrow as pa
+
+    for chunk in chunks:
+        flat, lists = {}, {}
+        for name, column in zip(chunk.schema.names, chunk.columns, strict=True):
+            if name == "embedding":
+                flat[name] = column.flatten().to_numpy().reshape(-1, 64)
+            elif pa.types.is_nested(column.type):
+                lists[name] = column
+            else:
+                flat[name] = column.to_numpy(zero_copy_only=False)
+        for start in range(0, len(chunk), BATCH):
+            batch = {name: column[start : start + BATCH] for name, column in flat.items()}
+            for name, column in lists.items():
+                batch |= padded(column.slice(start, BATCH), name)
+            yield batch
+
+
+def featured(rows: Any) -> Any:
+    """The logarithms of `clicks`, on an Arrow table or batch. Other tables pass unchanged."""
+    for name in set(COUNTS) & set(rows.schema.names):
+        logarithm = np.log1p(rows[name].fill_null(0).to_numpy().astype(np.float32))
+        rows = rows.set_column(rows.schema.get_field_index(name), name, [logarithm])
+    return rows
+
+
+def sql_loader(workload: str, threads: int | None = None) -> Callable[[], Batches]:
+    import sql_loader
+
+    sql = f"{with_tables(QUERIES[workload])} ORDER BY random()"
+    options = {"threads": threads} if threads else {}
+    loader = sql_loader.Loader(sql, batch=BATCH, memory="256MiB", **options)
+    return lambda: iter(loader)
+
+
+def duckdb(workload: str) -> Callable[[], Batches]:
+    import duckdb
+
+    sql = f"{with_tables(QUERIES[workload])} ORDER BY random()"
+    return lambda: from_arrow(duckdb.connect().execute(sql).to_arrow_reader(128 * BATCH))
+
+
+def datafusion(workload: str) -> Callable[[], Batches]:
+    import datafusion
+
+    def epoch() -> Batches:
+        context = datafusion.SessionContext().enable_url_table()
+        stream = context.sql(f"{with_tables(QUERIES[workload])} ORDER BY random()").execute_stream()
+        return from_arrow(chunk.to_pyarrow() for chunk in stream)
+
+    return epoch
+
+
+def polars_frame(workload: str) -> Any:
+    import polars as pl
+
+    def scan(name: str) -> Any:
+        return pl.scan_parquet(files(name))
+
+    queries: dict[str, Callable[[], Any]] = {
+        "clicks": lambda: scan("clicks").select(
+            "id", "label", pl.col(COUNTS).fill_null(0).cast(pl.Float32).log1p(), *IDS
+        ),
+        "sessions": lambda: scan("sessions"),
+        "history": lambda: (
+            scan("events")
+            .group_by(pl.col("user_id").alias("user"))
+            .agg(items=pl.col("item_id").sort_by("id"))
+            .rename({"user": "id"})
+        ),
+        "join": lambda: (
+            scan("events")
+            .filter(pl.col("id") < 8_000_000)
+            .join(scan("users"), left_on="user_id", right_on="id")
+            .select("id", "item_id", "embedding")
+        ),
+    }
+    return queries[workload]().collect()
+
+
+def polars(workload: str) -> Callable[[], Batches]:
+    def epoch() -> Batches:
+        shuffled = polars_frame(workload).sample(fraction=1, shuffle=True)
+        return from_arrow(shuffled.to_arrow().to_batches())
+
+    return epoch
+
+
+def in_memory(workload: str) -> Callable[[], Batches]:
+    """Arrays that are held in memory, and indexed by a new permutation in each epoch."""
+    rows = polars_frame(workload).rechunk().to_arrow().combine_chunks().to_batches()[0]
+
+    def epoch() -> Batches:
+        order = np.random.default_rng().permutation(len(rows))
+        step = 64 * BATCH
+        return from_arrow(rows.take(order[at : at + step]) for at in range(0, len(rows), step))
+
+    return epoch
+
+
+def pyarrow(workload: str) -> Callable[[], Batches]:
+    """Not shuffled: the cost of reading and padding alone."""
+    import pyarrow.parquet as pq
+
+    def chunks() -> Iterator[Any]:
+        for path in files(workload):
+            yield from featured(pq.read_table(path)).to_batches(128 * BATCH)
+
+    return lambda: from_arrow(chunks())
+
+
+def torch(workload: str) -> Callable[[], Batches]:
+    """Two workers, each of which shuffles one file at a time. Batches are made in the workers."""
+    import pyarrow.parquet as pq
+    import torch.utils.data as data
+
+    def shuffled_files(_: object) -> Batches:
+        worker: Any = data.get_worker_info()
+        paths = np.random.default_rng(0).permutation(files(workload))
+        for path in paths[worker.id :: worker.num_workers]:
+            rows = featured(pq.read_table(path, use_threads=False))
+            shuffled = rows.take(np.random.default_rng().permutation(len(rows)))
+            yield from from_arrow(shuffled.to_batches(128 * BATCH))
+
+    dataset = type("Files", (data.IterableDataset,), {"__iter__": shuffled_files})()
+    # Left as NumPy arrays, a batch is one pickle; as tensors, each needs shared memory of its own.
+    return lambda: iter(data.DataLoader(dataset, batch_size=None, num_workers=2, collate_fn=dict))
+
+
+def datasets(workload: str) -> Callable[[], Batches]:
+    import datasets
+
+    def epoch() -> Batches:
+        stream = datasets.load_dataset("parquet", data_files=files(workload), streaming=True)
+        shuffled = stream["train"].with_format("arrow").shuffle(seed=0, buffer_size=100_000)
+        tables = (featured(rows).combine_chunks() for rows in shuffled.iter(64 * BATCH))
+        return from_arrow(chunk for rows in tables for chunk in rows.to_batches())
+
+    return epoch
+
+
+ENTRANTS: dict[str, Callable[[str], Callable[[], Batches]]] = {
+    "sql-loader": sql_loader,
+    "sql-loader, one thread": lambda workload: sql_loader(workload, threads=1),
+    "DuckDB": duckdb,
+    "Polars": polars,
+    "DataFusion": datafusion,
+    "torch DataLoader": torch,
+    "datasets": datasets,
+    "pyarrow, not shuffled": pyarrow,
+    "arrays in memory": in_memory,
+}
+
+
+def main(entrant: str, workload: str, started: str, epochs: str) -> None:
+    """Prints when the first batch came and each epoch ended, in seconds since `started`."""
+    epoch = ENTRANTS[entrant](workload)
+    first_batch, ends, rows = None, [], 0
+    for _ in range(int(epochs)):
+        sample = []
+        for number, batch in enumerate(epoch()):
+            first_batch = first_batch or time.time() - float(started)
+            rows += len(batch["id"])
+            if number % 16 == 0:
+                sample.append(np.array(batch["id"], np.float64))
+        ends.append(time.time() - float(started))
+    spread = np.mean([ids.std() for ids in sample]) / (rows / len(ends) / 12**0.5)
+    result = {"first_batch": first_batch, "ends": ends, "rows": rows // len(ends), "spread": spread}
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
