@@ -28,6 +28,7 @@ mod work;
 pub use batch::{Batch, DType, Element, Tensor, TensorInfo, Text};
 pub use epoch::State;
 pub use error::{Error, ErrorKind, Result};
+pub use functions::function_reference;
 pub use loader::{BatchStream, Builder, Closed, Description, Epoch, Loader, Stats};
 pub use memory::{Budget, MemoryReport, Usage};
 pub use monitor::{Monitor, Progress};

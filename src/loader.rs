@@ -121,7 +121,7 @@ impl Loader {
     ///
     /// This blocks until the fitted functions have learned.
     pub fn vocabulary_sizes(&self) -> Result<BTreeMap<String, u64>> {
-        self.core().blocking(|core, _| core.plan().map(|_| BTreeMap::new()))
+        self.core().blocking(|core, work| core.plan()?.needs.vocabulary_sizes(work))
     }
 
     /// The tensors, the plan and the memory budget. It does not run the query.

@@ -25,6 +25,9 @@ pub(crate) struct Options<'a> {
     pub chosen: Option<&'a str>,
     /// Adds `__real`.
     pub marks_real: bool,
+    /// A list named `labels` is a language model's, even if an expression has lost its mark.
+    pub has_labels: bool,
+    pub counts_lengths: bool,
 }
 
 /// What padding did to a batch.
@@ -34,6 +37,8 @@ pub(crate) struct Tally {
     pub filled_slots: u64,
     /// The rows that lost elements, each once.
     pub cut_rows: Vec<usize>,
+    /// If asked for, the lengths of each level of lists before any cut, by their tensor's name.
+    pub lengths: Vec<(String, Vec<usize>)>,
 }
 
 /// Where a tensor comes from: a role of a leaf, or `None` for `__real`.

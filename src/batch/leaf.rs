@@ -3,7 +3,7 @@
 use arrow::datatypes::DataType;
 
 use super::convert::{dtype_of, element_of};
-use super::{Column, DType, Layout, Nulls, Options, Padding};
+use super::{Column, DType, IGNORED_LABEL, LABEL_MARK, Layout, Nulls, Options, Padding};
 use crate::error::{Error, Result, Span};
 
 /// A way down from an array to the one inside it.
@@ -39,6 +39,7 @@ pub(super) struct Leaf {
     /// One element, or nothing for zeros.
     pub pad_value: Vec<u8>,
     pub nulls: Nulls,
+    pub counts_lengths: bool,
 }
 
 /// A tensor of a leaf. An axis is a number, or a name where its size differs between batches.
@@ -62,7 +63,10 @@ impl Leaf {
         let leaves = found.into_iter().map(|(name, levels, data_type)| {
             Self::new(index, column, name, levels, data_type, options)
         });
-        let leaves = leaves.collect::<Result<Vec<_>>>().map_err(|error| error.at(column.span))?;
+        let mut leaves =
+            leaves.collect::<Result<Vec<_>>>().map_err(|error| error.at(column.span))?;
+        let is_alone = leaves.len() == 1;
+        leaves.iter_mut().for_each(|leaf| leaf.pad_labels(data_type, is_alone, options));
         let deepest = leaves.iter().map(Self::list_depth).max().unwrap_or(0);
         let misuse =
             |problem: String, help: &str| Err(Error::spec(problem).with_help(help).at(column.span));
@@ -144,7 +148,20 @@ impl Leaf {
             padding,
             pad_value,
             nulls: options.nulls,
+            counts_lengths: options.counts_lengths,
         })
+    }
+
+    /// Has labels pad with the value that a loss ignores, unless `pad` gives one for them alone.
+    fn pad_labels(&mut self, column_type: &DataType, is_alone: bool, options: &Options) {
+        let is_named =
+            options.has_labels && (self.name == "labels" || self.name.ends_with("__labels"));
+        let is_chosen =
+            is_alone && self.padding.as_ref().is_some_and(|padding| padding.value.is_some());
+        if (is_named || is_marked(column_type, &self.levels)) && self.list_depth() > 0 && !is_chosen
+        {
+            self.pad_value = element_of(&IGNORED_LABEL.into(), self.dtype).unwrap_or_default();
+        }
     }
 
     pub fn list_depth(&self) -> usize {
@@ -208,9 +225,24 @@ impl Leaf {
             self.dtype,
             &axes,
         );
+        if self.padding.as_ref().is_some_and(|padding| padding.bare) {
+            return vec![values];
+        }
         let valid = (self.nulls == Nulls::Mask)
             .then(|| output(Role::Valid, "__valid", DType::Bool, &valid_axes.unwrap_or(axes)));
         [values].into_iter().chain(mask).chain(bounds).chain(valid).collect()
+    }
+}
+
+fn is_marked(data_type: &DataType, levels: &[Level]) -> bool {
+    match (data_type, levels) {
+        (DataType::Struct(fields), [Level::Field(index), rest @ ..]) => {
+            is_marked(fields[*index].data_type(), rest)
+        }
+        (DataType::List(item) | DataType::FixedSizeList(item, _), [_, rest @ ..]) => {
+            item.metadata().contains_key(LABEL_MARK) || is_marked(item.data_type(), rest)
+        }
+        _ => false,
     }
 }
 

@@ -18,6 +18,11 @@ pub use tensor::{Batch, Tensor, TensorInfo, Text};
 use crate::error::Span;
 use crate::value::Value;
 
+/// A key in the metadata of a list's items, which says that they are a language model's labels.
+pub(crate) const LABEL_MARK: &str = "sql_loader.labels";
+/// What such labels are padded with: the value that losses pass over.
+pub(crate) const IGNORED_LABEL: i64 = -100;
+
 /// An output column of the query.
 #[derive(Clone, Debug)]
 pub(crate) struct Column {
@@ -43,11 +48,20 @@ pub(crate) struct Padding {
     pub value: Option<Value>,
     pub keep_last: bool,
     pub multiple: usize,
+    /// Gives the values alone, with no mask or lengths.
+    pub bare: bool,
 }
 
 impl Default for Padding {
     fn default() -> Self {
-        Self { lengths: Vec::new(), left: false, value: None, keep_last: false, multiple: 1 }
+        Self {
+            lengths: Vec::new(),
+            left: false,
+            value: None,
+            keep_last: false,
+            multiple: 1,
+            bare: false,
+        }
     }
 }
 

@@ -26,6 +26,8 @@ struct Walk<'a> {
     depth: usize,
     /// The rows that lost elements to `pad`, in rising order, with repeats.
     cut_rows: Vec<usize>,
+    /// Those of the last level of lists, if they are counted.
+    lengths: Option<Vec<usize>>,
 }
 
 pub(super) fn walk<'a>(
@@ -55,10 +57,16 @@ pub(super) fn walk<'a>(
         inherited: None,
         depth: 0,
         cut_rows: Vec::new(),
+        lengths: None,
     };
     let mut array: &dyn Array = column;
     for &level in &leaf.levels {
         array = walk.descend(array, level, emit);
+        if let Some(lengths) = walk.lengths.take() {
+            let own =
+                leaf.outputs().into_iter().find(|each| each.role == Role::Bounds(walk.depth - 1));
+            tally.lengths.extend(own.map(|output| (output.name, lengths)));
+        }
         if level == Level::List && walk.depth == leaf.list_depth() && leaf.padding.is_some() {
             emit(
                 Role::Mask,
@@ -164,6 +172,8 @@ impl<'a> Walk<'a> {
                 }
             }));
         }
+        self.lengths =
+            self.leaf.counts_lengths.then(|| lists.iter().map(|list| list.len).collect());
         match &self.leaf.padding {
             Some(padding) => self.pad(&mut lists, padding, emit),
             None => self.concatenate(&mut lists, emit),

@@ -13,6 +13,7 @@ pub enum Command {
     Show(Builder),
     /// With the file for `--stats`.
     Prepare(Builder, Option<PathBuf>),
+    Functions,
     ListCache(PathBuf),
     ClearCache(PathBuf),
 }
@@ -32,6 +33,7 @@ pub fn parse() -> Command {
     let path = |matches: &ArgMatches, name| matches.get_one::<PathBuf>(name).cloned();
     match matches.subcommand() {
         Some(("describe", matches)) => Command::Describe(builder(matches)),
+        Some(("functions", _)) => Command::Functions,
         Some(("show", matches)) => Command::Show(builder(matches)),
         Some(("prepare", matches)) => Command::Prepare(builder(matches), path(matches, "stats")),
         Some((_, matches)) => {
@@ -101,11 +103,17 @@ fn program() -> clap::Command {
             "describe",
             "Print the tensors, the plan and the memory budget, without running the query",
         ))
-        .subcommand(with_spec("show", "Print the first batch, for a person to read"))
+        .subcommand(with_spec(
+            "show",
+            "Print the first batch and the lengths of lists, for a person to read",
+        ))
         .subcommand(
             with_spec("prepare", "Build the snapshot into a cache, and stop")
                 .mut_arg("cache", |cache| cache.required(true))
                 .arg(stats),
+        )
+        .subcommand(
+            clap::Command::new("functions").about("Print the reference of the SQL functions"),
         )
         .subcommand(cache)
 }

@@ -3,6 +3,7 @@
 mod args;
 mod cache;
 mod guard;
+mod histogram;
 mod output;
 mod progress;
 mod run;
@@ -70,6 +71,7 @@ fn main() -> ExitCode {
         Command::Describe(spec) => run::describe(spec, &display),
         Command::Show(spec) => show::show(spec, &display),
         Command::Prepare(spec, stats) => run::prepare(spec, stats.as_deref(), &display),
+        Command::Functions => print(sql_loader::function_reference()),
         Command::ListCache(dir) => cache::list(&dir),
         Command::ClearCache(dir) => cache::clear(&dir),
     };

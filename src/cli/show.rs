@@ -1,30 +1,56 @@
 //! `loader show`: the first batch, for a person to read.
 
 use std::collections::HashSet;
+use std::time::{Duration, Instant};
 
 use sql_loader::half::{bf16, f16};
-use sql_loader::{Batch, Builder, DType, Tensor, Text};
+use sql_loader::{Batch, Builder, DType, Stats, Tensor, Text};
 
 use crate::progress::Display;
-use crate::{Failure, print, words};
+use crate::{Failure, histogram, print, words};
 
 const ROWS: usize = 5;
+/// The lengths of lists are counted over this many rows, or for this long.
+const SAMPLE_ROWS: u64 = 50_000;
+const SAMPLE_TIME: Duration = Duration::from_secs(2);
 /// The elements of a row, and the lists inside a list, that are shown.
 const ELEMENTS: usize = 12;
 const INNER_LISTS: usize = 3;
 const TEXT_CHARACTERS: usize = 100;
 
 pub fn show(spec: Builder, display: &Display) -> Result<(), Failure> {
-    let loader = display.build(spec)?;
-    let batch = loader.epoch(loader.epochs().start)?.next().transpose()?;
+    let loader = display.build(spec.count_lengths())?;
+    let mut batches = loader.epoch(loader.epochs().start)?;
+    let batch = batches.next().transpose()?;
+    let page = batch.map(|batch| render(&batch));
+    let (started, mut rows) = (Instant::now(), loader.stats().rows);
+    if !loader.stats().list_lengths.is_empty() {
+        // An error further on ends the sample, and is for a real run to report.
+        while rows < SAMPLE_ROWS
+            && started.elapsed() < SAMPLE_TIME
+            && let Some(Ok(batch)) = batches.next()
+        {
+            rows += batch.rows() as u64;
+        }
+    }
     display.finish();
-    match batch {
-        Some(batch) => print(render(&batch)),
+    match page {
+        Some(page) => print(page + &render_lengths(&loader.stats())),
         None => {
             display.say(crate::run::NO_ROWS);
             Ok(())
         }
     }
+}
+
+fn render_lengths(stats: &Stats) -> String {
+    let rows = words::count(stats.rows, "row", "rows");
+    let mut page = String::new();
+    for (name, counts) in &stats.list_lengths {
+        page += &format!("\n{}  before any cut, over {rows}\n", words::escaped(name));
+        page.extend(histogram::lines(counts).iter().map(|line| format!("  {line}\n")));
+    }
+    page
 }
 
 fn render(batch: &Batch) -> String {

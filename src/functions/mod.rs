@@ -1,16 +1,68 @@
 //! The SQL functions that are ours, one to a file.
+//!
+//! Each file gives a [`Definition`], from which both the calls and `docs/functions.md` are made. A
+//! call's constant arguments are settled while the spec is planned, into a kernel of its own.
+//! What a kernel must first learn or load is its [`Need`], which the plan provides.
 
+mod call;
+mod categorify;
+mod chat_template;
+mod decode_image;
+mod definition;
+mod enumerate;
+pub(crate) mod fitted;
+mod hash_bucket;
+mod hash_fraction;
+mod keys;
+mod label_encode;
+mod lists;
+mod lookup;
+mod mix;
+mod negatives;
+mod quantile_bucket;
 mod random;
+mod reference;
+mod site;
+mod stack;
+mod standardize;
+mod store;
+mod tokenize;
+mod tokenize_chat;
+mod tokenizer;
+mod windows;
 
 use std::sync::Arc;
 
 use datafusion::logical_expr::ScalarUDF;
 
+pub(crate) use call::{Call, Need, is_late};
+pub(crate) use definition::{Definition, Takes, Timing};
+pub(crate) use lists::compact;
+pub(crate) use mix::COPIES;
+pub use reference::function_reference;
+pub(crate) use site::{Shared, Site};
+pub(crate) use store::Room;
+
+/// In the order of the reference.
+pub(crate) const DEFINITIONS: &[&Definition] = &[
+    &categorify::DEFINITION,
+    &label_encode::DEFINITION,
+    &standardize::DEFINITION,
+    &quantile_bucket::DEFINITION,
+    &hash_bucket::DEFINITION,
+    &hash_fraction::DEFINITION,
+    &stack::DEFINITION,
+    &tokenize::DEFINITION,
+    &tokenize_chat::DEFINITION,
+    &lookup::DEFINITION,
+    &negatives::DEFINITION,
+    &windows::DEFINITION,
+    &enumerate::DEFINITION,
+    &decode_image::DEFINITION,
+    &mix::DEFINITION,
+];
+
+/// The functions that are the same wherever they are called.
 pub(crate) fn all() -> Vec<Arc<ScalarUDF>> {
     vec![Arc::new(random::function())]
-}
-
-/// Whether, in the final select list, the named function runs on each batch rather than once.
-pub(crate) fn is_late(name: &str) -> bool {
-    name == crate::query::RANDOM
 }

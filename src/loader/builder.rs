@@ -108,6 +108,13 @@ impl Builder {
         self
     }
 
+    /// Counts the lengths of the delivered lists, before `pad` cuts them, in
+    /// [`Stats::list_lengths`](crate::Stats::list_lengths).
+    pub fn count_lengths(mut self) -> Self {
+        self.extensions.counts_lengths = true;
+        self
+    }
+
     /// Reports progress to `monitor`, from the start of [`build`](Self::build).
     pub fn monitor(mut self, monitor: &Monitor) -> Self {
         self.monitor = Some(monitor.clone());
@@ -143,7 +150,7 @@ impl Builder {
     fn plan(&self, text: &Text) -> Result<Core> {
         let script = Script::parse(&text.sql)?;
         let params = Params::new(&self.params, &script.defaults)?;
-        let settings = Settings::resolve(&script.settings, &params, &self.settings)?;
+        let settings = Settings::resolve(&script.settings, &params, &self.settings, &text.base)?;
         self.on_limit.inspect(|notify| notify(settings.memory));
         let in_settings = params.take_used();
         let (tuning, monitor) = (settings.tuning, self.monitor.clone().unwrap_or_default());

@@ -14,7 +14,7 @@ use crate::epoch::{Batching, Cursor, Division, Origin, Place, Schedule, State, S
 use crate::error::{Error, Result};
 use crate::feed::{Queue, Share};
 use crate::memory::system;
-use crate::plan::Plan;
+use crate::plan::{Plan, Purpose};
 use crate::rows::Target;
 use crate::snapshot::{Arrangement, Buckets, Snapshot, Windows, cache};
 use crate::spec::{Settings, Shuffle, Text};
@@ -32,6 +32,8 @@ pub(super) struct Core {
     /// `None` once closed.
     plan: RwLock<Option<Arc<Plan>>>,
     origin: Origin,
+    /// Hashes of the tokenizers and fitted state that the functions read.
+    function_files: BTreeMap<String, String>,
     /// Locked for as long as the snapshot takes to build.
     snapshot: Mutex<Option<Arc<Snapshot>>>,
     /// Read-locked by each call that works on the caller's thread, so that `close` can wait for it.
@@ -72,6 +74,7 @@ impl Core {
             counters: Counters::default(),
             passes: Mutex::default(),
             origin: plan.origin()?,
+            function_files: plan.function_files.clone(),
             plan: RwLock::new(Some(Arc::new(plan))),
             snapshot: Mutex::default(),
             calls: RwLock::default(),
@@ -138,6 +141,8 @@ impl Core {
 
     fn build_snapshot(&self, work: &Work) -> Result<Snapshot> {
         let plan = self.plan()?;
+        // Here too, so that `prepare` saves the fitted state on a cache hit.
+        plan.needs.provide(Purpose::Saving, work)?;
         let arrangement = match (plan.bucket, plan.ending.shuffled, plan.ending.sorted) {
             (Some((_, stored)), ..) => Arrangement::Bucketed(stored),
             (None, false, _) => Arrangement::Ordered,
@@ -245,6 +250,7 @@ impl Core {
             ("seed", Some(settings.seed.to_string())),
             ("shuffle", streams.then(|| "streaming".into())),
             ("bucket_by", settings.bucket_by.clone()),
+            ("pack", settings.pack.map(|length| length.to_string())),
             ("max_tokens", settings.max_tokens.map(|tokens| tokens.to_string())),
             (
                 "batch",
@@ -257,8 +263,9 @@ impl Core {
                     .then(|| format!("{:?}", settings.tuning.order_key())),
             ),
         ];
-        let order: BTreeMap<_, _> =
+        let mut order: BTreeMap<_, _> =
             order.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect();
+        order.extend(self.function_files.clone());
         let position = self.position.lock();
         State::new(position.place.clone(), order, self.origin.clone(), position.rows.clone())
     }

@@ -15,6 +15,7 @@ use crate::error::{Error, Result};
 use crate::feed::{
     self, Effort, Feed, Made, PieceFeed, Pieces, Queue, SnapshotFeed, Taken, streaming_shuffle,
 };
+use crate::plan::Purpose;
 use crate::spec::Shuffle;
 use crate::work::{Work, guarded, thread};
 
@@ -216,6 +217,7 @@ impl Maker {
         let (core, plan) = (&self.core, self.core.plan()?);
         let late = plan.late.clone().seeded(core.settings.seed, Some(self.number));
         let deliver = |open: &dyn Fn(Cursor, Effort) -> Result<Box<dyn Feed>>, stage| {
+            plan.needs.provide(Purpose::Batches, work)?;
             let _stage = work.monitor.enter(stage);
             feed::run(
                 open,

@@ -32,10 +32,14 @@ pub struct Stats {
     pub dropped_rows: u64,
     /// Rows that `last = pad` added, on this rank.
     pub added_rows: u64,
-    /// Rows that lost elements to `pad`.
+    /// Rows that lost elements to `pad` or `pack`.
     pub truncated_rows: u64,
     /// The share of the padded tensors' places that hold padding.
     pub padding_share: f64,
+    /// With [`Builder::count_lengths`](crate::Builder::count_lengths): by the name of each lengths
+    /// or offsets tensor, how many lists had each length.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub list_lengths: BTreeMap<String, BTreeMap<usize, u64>>,
     /// Seconds from when the loader was planned to its first batch.
     pub first_batch_seconds: Option<f64>,
     /// Seconds in each stage.
@@ -133,6 +137,7 @@ struct Counts {
     truncated_rows: u64,
     padded_slots: u64,
     filled_slots: u64,
+    list_lengths: BTreeMap<String, BTreeMap<usize, u64>>,
     first_batch: Option<Duration>,
     waited_seconds: BTreeMap<&'static str, f64>,
     snapshot_bytes: u64,
@@ -182,6 +187,10 @@ impl Core {
         counts.truncated_rows += made.tally.cut_rows.len() as u64;
         counts.padded_slots += made.tally.padded_slots;
         counts.filled_slots += made.tally.filled_slots;
+        for (name, lengths) in made.tally.lengths.drain(..) {
+            let seen = counts.list_lengths.entry(name).or_default();
+            lengths.into_iter().for_each(|length| *seen.entry(length).or_default() += 1);
+        }
         counts.first_batch.get_or_insert_with(|| self.counters.started.elapsed());
         // With no snapshot, the readers count the rows.
         if counts.snapshot_bytes > 0 {
@@ -232,6 +241,7 @@ impl Core {
             truncated_rows: counts.truncated_rows,
             padding_share: (counts.padded_slots - counts.filled_slots) as f64
                 / counts.padded_slots.max(1) as f64,
+            list_lengths: counts.list_lengths.clone(),
             first_batch_seconds: counts.first_batch.map(|time| time.as_secs_f64()),
             stage_seconds: self.work.monitor.seconds_by_stage(),
             waited_seconds: counts.waited_seconds.clone(),
@@ -272,7 +282,7 @@ impl Core {
         let sections = self.blocking(|_, _| {
             Ok(vec![
                 ("Sources", plan.source_lines()),
-                ("Runs once", plan.once_lines()),
+                ("Runs once", [plan.needs.lines(), plan.once_lines()].concat()),
                 ("Runs in each epoch", each_epoch.collect()),
                 ("Left open by SQL", plan.notes().to_vec()),
                 (

@@ -14,7 +14,7 @@ use sqlparser::ast::{self, Query, Statement};
 use super::catalog::Catalog;
 use crate::error::{Error, Result, Span};
 use crate::query::{Input, InputKind};
-use crate::spec::{KnownNames, Params, Script, Use, each_expr, respell, span_of};
+use crate::spec::{Calls, Item, KnownNames, Params, Script, Use, each_expr, respell, span_of};
 
 /// Views that each read the one before twice would double the plan each time.
 const MAX_PLAN_NODES: usize = 20_000;
@@ -25,6 +25,7 @@ impl Catalog {
     pub(super) fn bind_script(
         &mut self,
         script: &mut Script,
+        items: &[Item],
         params: &Params,
     ) -> Result<LogicalPlan> {
         let mut known = KnownNames::default();
@@ -42,8 +43,11 @@ impl Catalog {
         script.queries_mut().for_each(|query| known.add_declared(query));
         script.queries_mut().for_each(|query| known.respell_all(query));
 
+        let mut calls = Calls::default();
         for definition in &mut script.definitions {
             let name = definition.name.value.clone();
+            (calls.resolve(&mut definition.query, None, params, self))
+                .map_err(|error| error.at(definition.span))?;
             let kind = self.bind(&mut definition.query, params).and_then(|plan| {
                 if self.tables.keys().any(|other| other.to_lowercase() == name.to_lowercase()) {
                     return Err(Error::spec(format!("\"{name}\" is defined twice"))
@@ -61,10 +65,12 @@ impl Catalog {
                 Arc::new(Input { label: name.clone(), identity: name, kind }),
             );
         }
-        self.bind(&mut script.query, params).map_err(|error| error.at(script.query_span))
+        (calls.resolve(&mut script.query, Some(items), params, self))
+            .and_then(|()| self.bind(&mut script.query, params))
+            .map_err(|error| error.at(script.query_span))
     }
 
-    fn bind(&self, query: &mut Query, params: &Params) -> Result<LogicalPlan> {
+    pub(super) fn bind(&self, query: &mut Query, params: &Params) -> Result<LogicalPlan> {
         self.refuse_ignored_clauses(query)?;
         if !params.bind_plain(query)? {
             return self.analyzed(query);
@@ -189,6 +195,10 @@ impl Catalog {
         }
         let place = place(&error, None);
         let error = Error::from(error);
+        // One of our functions has refused its arguments.
+        if error.position().is_some() {
+            return error;
+        }
         let message = error.message();
         if let Some(name) =
             message.strip_prefix("Invalid function '").and_then(|rest| rest.split('\'').next())

@@ -33,13 +33,15 @@ pub(crate) struct Extensions {
     pub scalars: Vec<Arc<ScalarUDF>>,
     pub aggregates: Vec<Arc<AggregateUDF>>,
     pub windows: Vec<Arc<WindowUDF>>,
+    pub counts_lengths: bool,
 }
 
 pub(super) struct Catalog {
     pub tables: BTreeMap<String, Arc<Input>>,
     /// The files and the caller's tables, in the order that they were named.
     inputs: Vec<Arc<Input>>,
-    scalars: HashMap<String, Arc<ScalarUDF>>,
+    pub shared: functions::Shared,
+    pub scalars: HashMap<String, Arc<ScalarUDF>>,
     higher_order: HashMap<String, Arc<HigherOrderUDF>>,
     aggregates: HashMap<String, Arc<AggregateUDF>>,
     windows: HashMap<String, Arc<WindowUDF>>,
@@ -64,7 +66,7 @@ macro_rules! by_name {
 }
 
 impl Catalog {
-    pub fn new(extensions: &Extensions) -> Self {
+    pub fn new(extensions: &Extensions, shared: functions::Shared) -> Self {
         let mut options = ConfigOptions::new();
         options.sql_parser.enable_ident_normalization = false;
         options.sql_parser.collect_spans = true;
@@ -89,6 +91,7 @@ impl Catalog {
         Self {
             inputs: tables.values().cloned().collect(),
             tables,
+            shared,
             scalars: by_name!(
                 SessionStateDefaults::default_scalar_functions(),
                 functions::all(),
@@ -163,8 +166,9 @@ impl Catalog {
             self.udwf_names(),
         ]
         .concat();
+        names.extend(functions::DEFINITIONS.iter().map(|definition| definition.name.into()));
         names.retain(|name| !name.starts_with("__"));
-        names.extend(["pad", "ragged"].map(String::from));
+        names.extend(["pad", "ragged", "columns"].map(String::from));
         names.sort();
         names
     }

@@ -120,10 +120,7 @@ fn contains(expr: &Expr, test: impl Fn(&Expr) -> bool) -> bool {
 }
 
 fn has_late(expr: &Expr) -> bool {
-    contains(
-        expr,
-        |part| matches!(part, Expr::ScalarFunction(call) if functions::is_late(call.name())),
-    )
+    contains(expr, functions::is_late)
 }
 
 /// Finds the largest parts of `expr` that read the data and call no late function.
@@ -151,7 +148,7 @@ fn collect_early(expr: &Expr, early: &mut Vec<Expr>) -> Result<()> {
 }
 
 /// Whether `expr` is a lambda, or reads a parameter of one around it.
-fn needs_lambda(expr: &Expr) -> bool {
+pub(super) fn needs_lambda(expr: &Expr) -> bool {
     let declares = |name: &String| {
         contains(expr, |part| matches!(part, Expr::Lambda(lambda) if lambda.params.contains(name)))
     };

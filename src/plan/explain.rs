@@ -37,7 +37,8 @@ impl Plan {
 
     pub fn once_lines(&self) -> Vec<String> {
         let mut lines = Vec::new();
-        step_lines(&self.once, 0, &mut lines, &mut Vec::new());
+        lines.extend(self.packing.as_ref().map(|packing| packing.line()));
+        step_lines(&self.once, lines.len(), &mut lines, &mut Vec::new());
         lines
     }
 
@@ -76,7 +77,7 @@ fn step_lines(step: &LogicalPlan, depth: usize, lines: &mut Vec<String>, shown: 
     inputs.into_iter().for_each(|input| step_lines(input, depth + 1, lines, shown));
 }
 
-fn shorten(line: String) -> String {
+pub(super) fn shorten(line: String) -> String {
     let line = line.replace(RANDOM, "random").replace('\n', " ");
     match line.char_indices().nth(MAX_STEP_WIDTH) {
         Some((end, _)) => format!("{}…", &line[..end]),

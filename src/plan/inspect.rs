@@ -138,7 +138,7 @@ impl Facts {
         }
     }
 
-    pub fn check(&self, settings: &Settings, ending: &Ending) -> Result<()> {
+    pub fn check_ranks(&self, settings: &Settings) -> Result<()> {
         if let Some(function) =
             self.unsteady.as_ref().filter(|_| settings.world > 1 && settings.cache.is_none())
         {
@@ -147,6 +147,11 @@ impl Facts {
             ))
             .with_help("let the ranks share one --cache, or pass the value in as a parameter"));
         }
+        Ok(())
+    }
+
+    pub fn check(&self, settings: &Settings, ending: &Ending) -> Result<()> {
+        self.check_ranks(settings)?;
         if settings.shuffle == Shuffle::Global {
             return Ok(());
         }

@@ -4,8 +4,11 @@ mod bind;
 mod catalog;
 mod cut;
 mod explain;
+mod host;
 mod identity;
 mod inspect;
+mod needs;
+mod pack;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,15 +19,20 @@ use datafusion::logical_expr::{Expr, LogicalPlan};
 
 use crate::batch::{Batcher, Column};
 use crate::error::{Error, Result};
+use crate::functions::Shared;
 use crate::query::{Exprs, Input, Lowering, Relation};
 use crate::source::Cut;
 use crate::spec::{
-    Ending, Item, Params, Rewriter, Script, Settings, Shuffle, Text, take_ending, take_items,
+    Ending, Item, Params, Rewriter, Script, Settings, Shuffle, Text, expand_mixes, expand_samples,
+    take_ending, take_items,
 };
 use crate::value::Value;
 use crate::work::Work;
 use catalog::Catalog;
 pub(crate) use catalog::Extensions;
+use needs::Needs;
+pub(crate) use needs::Purpose;
+use pack::Packing;
 
 pub(crate) struct Plan {
     /// Gives the stored columns, and after them the keys of `ORDER BY keys, random()`.
@@ -38,6 +46,10 @@ pub(crate) struct Plan {
     pub ending: Ending,
     /// The output column that `bucket_by` names, and the stored list that gives its lengths.
     pub bucket: Option<(usize, usize)>,
+    packing: Option<Packing>,
+    pub needs: Needs,
+    /// Hashes of what the functions read besides tables, by what a message calls each.
+    pub function_files: BTreeMap<String, String>,
     pub inputs: Vec<Arc<Input>>,
     /// What SQL leaves open in this spec.
     notes: Vec<String>,
@@ -58,22 +70,29 @@ impl Plan {
     ) -> Result<Self> {
         let mut ending = take_ending(&mut script.query, params)?;
         let items = take_items(&mut script.query, params)?;
-        let mut catalog = Catalog::new(extensions);
+        let mut catalog = Catalog::new(extensions, Shared::new(&text.base, work));
         let mut rewriter = Rewriter::default();
         let last = script.definitions.len();
         for (index, query) in script.queries_mut().enumerate() {
-            rewriter.rewrite(query, index == last)?;
+            expand_mixes(query, params)?;
             catalog.open_tables(query, params, &text.base, work)?;
+            expand_samples(query, params)?;
+            rewriter.rewrite(query, index == last)?;
         }
-        let whole = catalog.bind_script(&mut script, params)?;
+        let whole = catalog.bind_script(&mut script, &items, params)?;
         let at_query = |error: Error| error.at(script.query_span);
 
-        let columns = output_columns(&whole, &items);
-        let cut = cut::cut(whole, ending.shuffled && ending.sorted).map_err(at_query)?;
+        let mut needs = Needs::find(&whole, &catalog, settings, &text.name, work)?;
+        let mut columns = output_columns(&whole, &items);
+        let mut cut = cut::cut(whole, ending.shuffled && ending.sorted).map_err(at_query)?;
+        let pack = |length| Packing::new(length, &ending, &cut.stored, &mut columns, &mut cut.late);
+        let packing = settings.pack.map(pack).transpose()?;
+        packing.iter().for_each(|packing| cut.stored = Arc::clone(&packing.stored));
         let late_exprs = catalog.simplify(cut.late, &cut.stored).map_err(at_query)?;
         let props = catalog.props();
         let late = Exprs::compile(&late_exprs, &cut.stored, &props).map_err(at_query)?;
-        let batcher = Batcher::new(&late.schema, &columns, &settings.tensor_options())?;
+        let options = settings.tensor_options(catalog.shared.has_labels, extensions.counts_lengths);
+        let batcher = Batcher::new(&late.schema, &columns, &options)?;
         let bucket = settings
             .bucket_by
             .as_deref()
@@ -85,6 +104,16 @@ impl Plan {
         facts.check(settings, &ending)?;
         let bucket = bucket.transpose()?;
         let seed = facts.draws.then_some(settings.seed);
+        let once = catalog.optimize(cut.once.clone()).map_err(at_query)?;
+        let needed = needs.settle(&once, &late_exprs)?;
+        let files = catalog
+            .shared
+            .files
+            .iter()
+            .map(|(path, hash)| (format!("the hash of '{path}'"), hash.clone()));
+        let fitted =
+            needs.loaded_digest().map(|hash| ("the hash of the fitted state".into(), hash));
+        let function_files = files.chain(fitted).collect();
         let key = identity::key(
             &cut.once,
             &format!(
@@ -94,6 +123,8 @@ impl Plan {
                     ending.sorted,
                     bucket.map(|(_, stored)| stored),
                     seed,
+                    settings.pack,
+                    needed,
                     settings.tuning.order_key()
                 )
             ),
@@ -101,7 +132,7 @@ impl Plan {
         let stored =
             cut.stored.fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
         Ok(Self {
-            once: catalog.optimize(cut.once).map_err(at_query)?,
+            once,
             props,
             stored: Arc::new(arrow::datatypes::Schema::new(stored.collect::<Vec<_>>())),
             late,
@@ -109,6 +140,9 @@ impl Plan {
             batcher,
             ending,
             bucket,
+            packing,
+            needs,
+            function_files,
             inputs: catalog.into_inputs(),
             notes: facts.notes,
             key,
@@ -125,14 +159,21 @@ impl Plan {
             }
             Shuffle::Global => Cut::Whole { stored_bytes: work.tuning.piece_bytes },
         };
+        self.needs.provide(Purpose::Query, work)?;
         let _stage = work.monitor.enter("running the query");
-        Lowering::new(work, &self.props, settings.seed, cut).relation(&self.once)
+        let rows = Lowering::new(work, &self.props, settings.seed, cut).relation(&self.once)?;
+        match &self.packing {
+            Some(packing) => packing.run(rows, work),
+            None => Ok(rows),
+        }
     }
 }
 
 impl Settings {
-    fn tensor_options(&self) -> crate::batch::Options<'_> {
+    fn tensor_options(&self, has_labels: bool, counts_lengths: bool) -> crate::batch::Options<'_> {
         crate::batch::Options {
+            has_labels,
+            counts_lengths,
             nulls: self.nulls,
             float: self.float,
             chosen: self.tensors.as_deref(),
@@ -146,6 +187,12 @@ fn output_columns(plan: &LogicalPlan, items: &[Item]) -> Vec<Column> {
     // With no wildcard, the items are the columns.
     let in_step = items.len() == fields.len();
     let column = |(index, field): (usize, &arrow::datatypes::FieldRef)| {
+        let mut several = items.iter().filter(|item| item.is_several);
+        if let Some((item, name)) =
+            several.find_map(|item| Some((item, item.name_of(field.name())?)))
+        {
+            return Column { name, layout: item.layout.clone(), span: item.span };
+        }
         let by_name = |exactly| items.iter().find(|item| item.is_column(field.name(), exactly));
         let item =
             if in_step { items.get(index) } else { by_name(true).or_else(|| by_name(false)) };

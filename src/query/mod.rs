@@ -20,6 +20,7 @@ mod part;
 mod partition;
 mod relation;
 mod sort;
+mod summed;
 mod tables;
 mod unnest;
 mod window;

@@ -65,7 +65,7 @@ impl Relation {
 
     /// Sorts by what `keys` gives for a chunk and the number of its first row. With `fetch`, only
     /// that many rows are sure to be right.
-    pub(super) fn sorted_by(
+    pub fn sorted_by(
         &self,
         fields: Vec<(DataType, SortOptions)>,
         keys: impl Fn(&RecordBatch, u64) -> Result<Vec<ArrayRef>> + Sync,

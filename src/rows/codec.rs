@@ -154,6 +154,18 @@ impl Codec {
         })
     }
 
+    /// The rows of `batch` end to end, and the bounds between them.
+    pub fn encode(&self, batch: &RecordBatch) -> Result<(Vec<u8>, Vec<u32>)> {
+        let (encoder, mut bounds) = (self.encoder(batch, None)?, vec![0]);
+        for row in 0..batch.num_rows() {
+            let end = u32::try_from(bounds[row] as usize + encoder.size(row));
+            bounds.push(end.map_err(|_| Error::data("a chunk of rows is over 4 GiB"))?);
+        }
+        let mut bytes = vec![0; bounds[batch.num_rows()] as usize];
+        encoder.write(0, &bounds, &mut bytes);
+        Ok((bytes, bounds))
+    }
+
     pub fn decode(&self, rows: &[&[u8]]) -> Result<RecordBatch> {
         let (shortest, total) = (rows.iter())
             .fold((usize::MAX, 0), |(least, sum), row| (row.len().min(least), sum + row.len()));

@@ -7,6 +7,7 @@
 mod build;
 pub(crate) mod cache;
 mod format;
+mod read;
 mod remote;
 mod windows;
 

@@ -2,6 +2,8 @@
 //! our SQL into DataFusion's.
 
 mod arguments;
+mod calls;
+mod columns;
 mod constant;
 mod dialect;
 mod names;
@@ -9,15 +11,18 @@ mod outputs;
 mod params;
 mod refuse;
 mod rewrite;
+mod sampling;
 mod script;
 mod settings;
 mod tables;
 mod walk;
 
+pub(crate) use calls::{Calls, Host};
 pub(crate) use names::{KnownNames, respell};
 pub(crate) use outputs::{Ending, Item, take_ending, take_items};
 pub(crate) use params::{Params, Use};
 pub(crate) use rewrite::Rewriter;
+pub(crate) use sampling::{expand_mixes, expand_samples};
 pub(crate) use script::{Script, Text};
 pub use settings::Setting;
 pub(crate) use settings::{Settings, Shuffle, with_settings};

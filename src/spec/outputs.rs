@@ -10,7 +10,7 @@ use sqlparser::ast::{
 
 use super::constant::whole_number;
 use super::rewrite::fetch_as_limit;
-use super::{Params, arguments, called_name, span_of, walk};
+use super::{Params, arguments, called_name, columns, span_of, walk};
 use crate::batch::{Layout, Padding};
 use crate::error::{Error, Result, Span};
 use crate::value::Value;
@@ -23,12 +23,25 @@ pub(crate) struct Item {
     column: String,
     /// Whether the planner's spelling is the table's, which may differ in case.
     is_reference: bool,
+    /// It has `COLUMNS`, so it gives several columns, and `name` is what their names start with.
+    pub is_several: bool,
     pub name: String,
     pub layout: Layout,
     pub span: Option<Span>,
 }
 
 impl Item {
+    /// The name of the column that the planner calls `planned`, if this item gives it.
+    pub fn name_of(&self, planned: &str) -> Option<String> {
+        let rest = planned.strip_prefix(&self.column)?;
+        let own = if self.is_several {
+            rest.strip_prefix('_')?
+        } else {
+            rest.is_empty().then_some("")?
+        };
+        Some(format!("{}{own}", self.name))
+    }
+
     pub fn is_column(&self, planned: &str, exactly: bool) -> bool {
         if exactly || !self.is_reference {
             return planned == self.column;
@@ -121,10 +134,12 @@ pub(crate) fn take_items(query: &mut Query, params: &Params) -> Result<Vec<Item>
         let reference = alias.is_none().then(|| referenced_name(expr)).flatten();
         let layout = take_layout(expr, params).map_err(|error| error.at(span))?;
         let is_reference = reference.is_some();
+        let is_several = columns::is_several(expr);
         let (column, name) = match alias.or(reference) {
-            Some(name) => (name.clone(), name),
-            None => {
-                let name = only_column(expr).ok_or_else(|| {
+            Some(name) if !is_several => (name.clone(), name),
+            alias => {
+                let prefix = is_several.then(|| alias.map_or(String::new(), |alias| alias + "_"));
+                let name = prefix.or_else(|| only_column(expr)).ok_or_else(|| {
                     Error::spec("this expression needs a name for its tensor, since it is not over exactly one column")
                         .with_help("add AS and a name")
                         .at(span)
@@ -136,7 +151,7 @@ pub(crate) fn take_items(query: &mut Query, params: &Params) -> Result<Vec<Item>
                 (column, name)
             }
         };
-        items.push(Item { column, is_reference, name, layout, span });
+        items.push(Item { column, is_reference, is_several, name, layout, span });
     }
     Ok(items)
 }
@@ -150,7 +165,7 @@ fn referenced_name(expr: &Expr) -> Option<String> {
 }
 
 /// The name of the one column that `expr` reads.
-fn only_column(expr: &mut Expr) -> Option<String> {
+pub(super) fn only_column(expr: &mut Expr) -> Option<String> {
     #[derive(Default)]
     struct Columns {
         found: Vec<Vec<Ident>>,
@@ -250,6 +265,7 @@ fn take_layout(expr: &mut Expr, params: &Params) -> Result<Layout> {
                 multiple: multiple
                     .map_or(Ok(1), |multiple| params.count(multiple, 1, "multiple"))?
                     as usize,
+                bare: false,
             })
         }
         _ => Layout::Ragged,

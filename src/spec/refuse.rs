@@ -152,11 +152,9 @@ impl VisitorMut for Refuser {
                 with_ordinality,
                 partitions,
                 json_path,
-                sample,
                 index_hints,
                 ..
             } => [
-                (sample.is_some(), "TABLESAMPLE"),
                 (!with_hints.is_empty() || !index_hints.is_empty(), "a table hint"),
                 (
                     version.is_some() || !partitions.is_empty() || json_path.is_some(),
@@ -165,7 +163,6 @@ impl VisitorMut for Refuser {
                 (*with_ordinality, "WITH ORDINALITY"),
                 (args.as_ref().is_some_and(|args| args.settings.is_some()), "SETTINGS"),
             ],
-            TableFactor::Derived { sample, .. } => [(sample.is_some(), "TABLESAMPLE"); 5],
             _ => return ControlFlow::Continue(()),
         };
         flow(first_of(clauses, || span_of(table)))

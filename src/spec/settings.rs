@@ -48,6 +48,12 @@ macro_rules! with_settings {
             bucket_by(&str) "COLUMN" "none" anyone: Option<String> = None, |value| text(value).map(Some);
             /// With `bucket_by`, in place of `batch`: as many rows as keep rows × longest within this.
             max_tokens(usize) "N" "none" anyone: Option<u64> = None, |value| count(value, 1..=1 << 32).map(Some);
+            /// Packs whole rows, whose columns are lists of one length, into sequences of this length.
+            pack(usize) "LENGTH" "none" anyone: Option<usize> = None, |value| count(value, 1..=1 << 24).map(Some);
+            /// A folder that `save_fitted` wrote. The fitted functions load their state from it, and learn nothing.
+            fitted(impl Into<Value>) "DIR" "none" anyone: Option<PathBuf> = None, |value| local(value).map(Some);
+            /// A folder to write what the fitted functions learned to, as JSON and Parquet.
+            save_fitted(impl Into<Value>) "DIR" "none" caller: Option<PathBuf> = None, path;
             /// `global`, or `streaming`: approximate, starts at once, writes nothing; for row-wise queries only.
             shuffle(&str) "WORD" "global" anyone: Shuffle = Shuffle::Global,
                 |value| choice(value, &[("global", Shuffle::Global), ("streaming", Shuffle::Streaming)]);
@@ -140,6 +146,7 @@ impl Settings {
         in_spec: &[Assignment],
         params: &Params,
         by_caller: &[(String, Value)],
+        spec_folder: &std::path::Path,
     ) -> Result<Self> {
         let mut settings = Self::defaults();
         for Assignment { name, value, span } in in_spec {
@@ -154,7 +161,10 @@ impl Settings {
                 .set(name, &params.constant(value)?)
                 .map_err(|error| error.with_kind(ErrorKind::Spec).at(*span))?;
         }
+        settings.fitted = settings.fitted.take().map(|dir| spec_folder.join(dir));
         by_caller.iter().try_for_each(|(name, value)| settings.set(name, value))?;
+        settings.fitted =
+            settings.fitted.take().map(|dir| std::path::absolute(&dir).unwrap_or(dir));
         settings.check_together()?;
         Ok(settings)
     }
@@ -171,6 +181,16 @@ impl Settings {
                 self.max_tokens.is_some() && self.bucket_by.is_none(),
                 "max_tokens needs bucket_by",
                 "name the list column whose tokens it counts",
+            ),
+            (
+                self.pack.is_some() && self.bucket_by.is_some(),
+                "pack gives sequences of one length, so bucket_by would do nothing",
+                "leave out one or the other",
+            ),
+            (
+                self.pack.is_some() && streaming,
+                "pack needs the global shuffle",
+                "leave out one or the other",
             ),
             (
                 self.steps_per_epoch.is_some() && !streaming,
@@ -219,13 +239,14 @@ fn text(value: &Value) -> Parsed<String> {
         .ok_or_else(|| "text that is not empty".into())
 }
 
+fn local(value: &Value) -> Parsed<PathBuf> {
+    let text = text(value)?;
+    if text.contains("://") { Err("a local folder".into()) } else { Ok(text.into()) }
+}
+
 /// Made absolute, since the process may change its folder later.
 fn path(value: &Value) -> Parsed<Option<PathBuf>> {
-    let text = text(value)?;
-    if text.contains("://") {
-        return Err("a local folder".into());
-    }
-    std::path::absolute(text).map(Some).map_err(|_| "a path".into())
+    std::path::absolute(local(value)?).map(Some).map_err(|_| "a path".into())
 }
 
 fn path_or_url(value: &Value) -> Parsed<Option<PathBuf>> {

@@ -128,7 +128,7 @@ impl Replacer<'_> {
         }
         if !FUNCTIONS.contains(&function) {
             return Err(Error::spec(format!("unknown table function \"{function}\""))
-                .suggest(function, FUNCTIONS.iter().chain(&SERIES)));
+                .suggest(function, FUNCTIONS.iter().chain(&SERIES).chain(&["mix"])));
         }
         let usage = || format!("write {function}('path', option => value, …)");
         let mut options = BTreeMap::new();

@@ -1,0 +1,67 @@
+//! `categorify`: ids for an embedding table, by falling count.
+
+use std::sync::Arc;
+
+use arrow::array::ArrayRef;
+use arrow::datatypes::DataType;
+
+use super::call::Kernel;
+use super::definition::parameter;
+use super::fitted::{self, Method, State};
+use super::{Definition, Need, Takes, Timing, lists};
+use crate::error::Result;
+
+const NULL_ID: i64 = 1;
+const UNSEEN_ID: i64 = 2;
+
+pub(super) const DEFINITION: Definition = Definition {
+    name: "categorify",
+    timing: Timing::Fitted,
+    parameters: &[
+        parameter("x", Takes::Expression, "A value, or lists of values."),
+        parameter(
+            "min_count",
+            Takes::Default("1"),
+            "A value that is seen less often counts as unseen.",
+        ),
+        parameter(
+            "max_size",
+            Takes::MaybeConstant,
+            "Keeps only this many values, the commonest. The three fixed ids come on top.",
+        ),
+        fitted::NAME,
+    ],
+    about: "An int64 id for each value: 0 is padding, 1 null and 2 unseen. The values that were seen \
+            have the ids from 3, by falling count and then by rising value.",
+    example: "SELECT categorify(city) AS city
+FROM (VALUES ('Oslo'), ('Lima'), (NULL), ('Oslo'), ('Bern')) t(city);
+-- city: [3, 5, 1, 3, 4]",
+    build: |site| {
+        let min_count = site.count("min_count", 1..=1 << 62)?;
+        let max_size = site.has("max_size").then(|| site.count("max_size", 1..=1 << 62));
+        let method = Method::Categorify { min_count, max_size: max_size.transpose()? };
+        Ok(Arc::new(Categorify(State::of(site, method)?)))
+    },
+};
+
+struct Categorify(Arc<State>);
+
+impl Kernel for Categorify {
+    fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
+        fitted::id_type(&arguments[0])
+    }
+
+    fn invoke(&self, arguments: &[ArrayRef]) -> Result<ArrayRef> {
+        lists::map(&arguments[0], &mut |values| {
+            let (mut ids, nulls) = self.0.ids(values, UNSEEN_ID)?;
+            for (id, valid) in ids.iter_mut().zip(nulls.iter().flatten()) {
+                *id = if valid { *id } else { NULL_ID };
+            }
+            Ok(fitted::id_array(ids, None))
+        })
+    }
+
+    fn need(&self) -> Option<Need> {
+        Some(Need::Fitted(Arc::clone(&self.0)))
+    }
+}

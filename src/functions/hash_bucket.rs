@@ -1,0 +1,51 @@
+//! `hash_bucket`: ids with no vocabulary.
+
+use std::sync::Arc;
+
+use arrow::array::ArrayRef;
+use arrow::datatypes::DataType;
+
+use super::call::Kernel;
+use super::definition::parameter;
+use super::{Definition, Takes, Timing, fitted, keys, lists};
+use crate::error::Result;
+
+pub(super) const DEFINITION: Definition = Definition {
+    name: "hash_bucket",
+    timing: Timing::Once,
+    parameters: &[
+        parameter("x", Takes::Expression, "A value, or lists of values."),
+        parameter("n", Takes::Constant, "How many buckets."),
+        parameter("salt", Takes::Default("0"), "Another salt gives an unrelated hash."),
+    ],
+    about: "An int64 from 0 to n − 1: the hash of x, modulo n. A null stays null.\n\nThe hash is \
+            XXH3-64 with `salt` as its seed. It is taken over text as UTF-8, over an integer of any \
+            width as 8 little-endian bytes, and over a float as those of a float64. A boolean, date \
+            or timestamp counts as its integer. It does not depend on `seed` or on the release.",
+    example: "SELECT hash_bucket(word, 1000) AS word FROM (VALUES ('a'), ('b'), ('a')) t(word);
+-- word: [719, 799, 719]",
+    build: |site| {
+        let (n, salt) = (site.count("n", 1..=1 << 63)?, site.count("salt", 0..=u64::MAX)?);
+        Ok(Arc::new(HashBucket { n, salt }))
+    },
+};
+
+struct HashBucket {
+    n: u64,
+    salt: u64,
+}
+
+impl Kernel for HashBucket {
+    fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
+        fitted::id_type(&arguments[0])
+    }
+
+    fn invoke(&self, arguments: &[ArrayRef]) -> Result<ArrayRef> {
+        lists::map(&arguments[0], &mut |values| {
+            let mut hashes = vec![self.salt; values.len()];
+            keys::chain_hashes(values, &mut hashes)?;
+            let buckets = hashes.into_iter().map(|hash| (hash % self.n) as i64);
+            Ok(fitted::id_array(buckets.collect(), values.logical_nulls()))
+        })
+    }
+}

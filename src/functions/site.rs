@@ -1,0 +1,178 @@
+//! What a function is told about the place of a call, and what the calls of one spec share.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use datafusion::logical_expr::LogicalPlan;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::fitted::State;
+use super::lookup::Table;
+use super::tokenizer::Tokenizer;
+use super::{Call, Definition};
+use crate::error::{Error, Result, Span};
+use crate::memory::{Kind, Reservation};
+use crate::value::Value;
+use crate::work::Work;
+
+pub(crate) struct Shared {
+    pub work: Work,
+    /// Where relative paths start.
+    pub base: PathBuf,
+    /// A hash of each file that a function read, by its path as the spec spells it.
+    pub files: BTreeMap<String, String>,
+    /// Whether the spec calls `tokenize_chat`.
+    pub has_labels: bool,
+    pub(super) states: BTreeMap<String, Arc<State>>,
+    pub(super) tokenizers: BTreeMap<PathBuf, Arc<Tokenizer>>,
+    pub(super) tables: Vec<Arc<Table>>,
+}
+
+impl Shared {
+    pub fn new(base: &Path, work: &Work) -> Self {
+        Self {
+            work: work.clone(),
+            base: base.into(),
+            files: BTreeMap::new(),
+            has_labels: false,
+            states: BTreeMap::new(),
+            tokenizers: BTreeMap::new(),
+            tables: Vec::new(),
+        }
+    }
+}
+
+pub(crate) struct Site<'a> {
+    pub shared: &'a mut Shared,
+    /// The constant arguments that were given or have a default.
+    pub constants: BTreeMap<&'static str, Value>,
+    /// The rows that the constant `view` names.
+    pub view: Option<LogicalPlan>,
+    /// How many arguments are expressions.
+    pub expressions: usize,
+    /// The hashes of the files that this call read.
+    pub digests: Vec<String>,
+}
+
+impl Site<'_> {
+    pub fn build(mut self, definition: &'static Definition, span: Option<Span>) -> Result<Call> {
+        let name = definition.name;
+        let kernel = (definition.build)(&mut self)
+            .map_err(|error| error.within(name.trim_start_matches('_')).at(span))?;
+        let constants = definition.parameters.iter().filter_map(|parameter| {
+            let value = self.constants.get(parameter.name)?;
+            // A URL can hold a secret.
+            let shown = match value.as_text().filter(|text| text.contains("://")) {
+                Some(url) => format!("#{:016x}", xxh3_64(url.as_bytes())),
+                None => value.to_string(),
+            };
+            (Some(value) != parameter.takes.default_value().as_ref())
+                .then(|| format!("{} => {shown}", parameter.name))
+        });
+        let digests = self.digests.iter().map(|digest| format!("#{digest}"));
+        let label = match constants.chain(digests).collect::<Vec<_>>().join(", ") {
+            details if details.is_empty() => name.into(),
+            details => format!("{name}[{details}]"),
+        };
+        Ok(Call::new(definition, label, kernel, span))
+    }
+
+    /// The constant `name`, through `read`. `wanted` completes "it must be …".
+    pub(super) fn get<T>(
+        &self,
+        name: &str,
+        wanted: &str,
+        read: impl FnOnce(&Value) -> Option<T>,
+    ) -> Result<T> {
+        let value = self.constants.get(name).unwrap_or(&Value::Null);
+        read(value).ok_or_else(|| Error::spec(format!("{name} must be {wanted}, not {value}")))
+    }
+
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.constants.get(name).is_some_and(|value| *value != Value::Null)
+    }
+
+    pub(super) fn count(&self, name: &str, range: RangeInclusive<u64>) -> Result<u64> {
+        let wanted = format!("a whole number from {} to {}", range.start(), range.end());
+        self.get(name, &wanted, |value| {
+            u64::try_from(value.as_int()?).ok().filter(|number| range.contains(number))
+        })
+    }
+
+    pub(super) fn number(&self, name: &str, range: RangeInclusive<f64>) -> Result<f64> {
+        let wanted = format!("a number from {} to {}", range.start(), range.end());
+        self.get(name, &wanted, |value| value.as_float().filter(|number| range.contains(number)))
+    }
+
+    pub(super) fn flag(&self, name: &str) -> Result<bool> {
+        self.get(name, "true or false", Value::as_bool)
+    }
+
+    pub(super) fn text(&self, name: &str) -> Result<String> {
+        self.get(name, "text that is not empty", |value| {
+            value.as_text().filter(|text| !text.is_empty()).map(Into::into)
+        })
+    }
+
+    pub(super) fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Result<T> {
+        let words: Vec<_> = choices.iter().map(|(word, _)| format!("'{word}'")).collect();
+        self.get(name, &format!("one of {}", words.join(", ")), |value| {
+            let text = value.as_text()?;
+            choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(text)).map(|found| found.1)
+        })
+    }
+
+    /// What messages call the view, and its plan.
+    pub(super) fn view(&mut self) -> Result<(String, LogicalPlan)> {
+        let mut name = self.text("view")?;
+        if let Some(url) = url::Url::parse(&name).ok().filter(url::Url::has_host) {
+            name =
+                format!("{}://{}{}", url.scheme(), url.host_str().unwrap_or_default(), url.path());
+        }
+        Ok((name, self.view.take().ok_or_else(|| Error::internal("a view was not planned"))?))
+    }
+
+    /// Reads a local file, whose contents then count in the cache key and in a saved state.
+    pub(super) fn read(&mut self, path: &Path) -> Result<File> {
+        let file = File::read(&self.shared.base.join(path), &self.shared.work)?;
+        self.note(path, file.digest());
+        Ok(file)
+    }
+
+    pub(super) fn note(&mut self, path: &Path, digest: String) {
+        self.shared.files.insert(path.display().to_string(), digest.clone());
+        self.digests.push(digest);
+    }
+}
+
+/// The whole of a small file.
+pub(super) struct File {
+    pub bytes: Vec<u8>,
+    _memory: Reservation,
+}
+
+impl File {
+    pub fn read(path: &Path, work: &Work) -> Result<Self> {
+        let unreadable = |cause| {
+            Error::spec(format!("cannot read {}: {cause}", path.display()))
+                .with_help("name a local file; a relative path starts at the spec's folder")
+        };
+        let metadata = std::fs::metadata(path).map_err(unreadable)?;
+        if !metadata.is_file() {
+            return Err(unreadable(std::io::Error::other("it is not a file")));
+        }
+        let len = metadata.len();
+        let memory = work.pool.reserve(Kind::Readers, len as usize, path.display())?;
+        let mut bytes = Vec::with_capacity(len as usize);
+        (std::fs::File::open(path).and_then(|file| file.take(len).read_to_end(&mut bytes)))
+            .map_err(unreadable)?;
+        Ok(Self { bytes, _memory: memory })
+    }
+
+    pub fn digest(&self) -> String {
+        format!("{:016x}", xxh3_64(&self.bytes))
+    }
+}

@@ -1,0 +1,45 @@
+//! Tables that are written once and then read at random: in memory while there is room, and in
+//! spill files after that. Where an entry lies never changes what is read.
+
+mod index;
+mod tape;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use crate::memory::MIB;
+use crate::work::Work;
+pub(super) use index::Index;
+pub(super) use tape::{Place, Tape};
+
+/// The memory that a loader's vocabularies and lookup tables may still take, and keep.
+#[derive(Clone)]
+pub(crate) struct Room(Arc<AtomicUsize>);
+
+impl Room {
+    pub fn new(work: &Work) -> Self {
+        /// What one thread of the query or of an epoch needs beside them.
+        const WORKING_BYTES: usize = 56 * MIB;
+        let spare = work.pool.free_bytes().saturating_sub(WORKING_BYTES);
+        Self(Arc::new((spare / 2).min(work.tuning.resident_bytes).into()))
+    }
+
+    /// Runs `job` with one part in `parts` of this room, and takes back what it leaves.
+    pub fn share<T>(&self, parts: usize, job: impl FnOnce(&Self) -> T) -> T {
+        let part = Self(Arc::new(self.take(self.left() / parts.max(1)).into()));
+        let result = job(&part);
+        self.0.fetch_add(part.take(usize::MAX), Ordering::Relaxed);
+        result
+    }
+
+    fn left(&self) -> usize {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    /// Takes `bytes`, or what is left. Tables are loaded one at a time.
+    fn take(&self, bytes: usize) -> usize {
+        let taken = bytes.min(self.left());
+        self.0.fetch_sub(taken, Ordering::Relaxed);
+        taken
+    }
+}

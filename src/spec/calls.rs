@@ -1,0 +1,298 @@
+//! Gives each call of one of our functions a kernel of its own, with its constants settled.
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+
+use datafusion::common::DFSchemaRef;
+use datafusion::logical_expr::LogicalPlan;
+use sqlparser::ast::{
+    Cte, Expr, Function, FunctionArg, FunctionArguments, GroupByExpr, Ident, ObjectName, Query,
+    Select, SelectItem, TableWithJoins, VisitMut, VisitorMut, With,
+};
+
+use super::arguments::{bind, parts};
+use super::columns::{self, COLUMNS};
+use super::constant::literal;
+use super::outputs::{first_select, only_column};
+use super::rewrite::call;
+use super::sampling::template;
+use super::{Item, Params, called_name, finished, flow, span_of};
+use crate::error::{Error, Result};
+use crate::functions::{Call, DEFINITIONS, Definition, Shared, Site, Takes, Timing};
+use crate::query::RANDOM;
+
+/// Where the hidden draws are numbered from. The final select list has a range of its own, so that
+/// adding a call there moves no other.
+const FIRST_SITES: [u64; 2] = [2 << 32, 3 << 32];
+
+/// The planner, as this pass needs it.
+pub(crate) trait Host {
+    fn shared(&mut self) -> &mut Shared;
+
+    /// Whether the caller has a function of this name, which then wins.
+    fn has_function(&self, name: &str) -> bool;
+
+    fn plan(&mut self, query: Query, params: &Params) -> Result<LogicalPlan>;
+
+    /// Gives the name by which the query can call it.
+    fn register(&mut self, call: Call) -> String;
+}
+
+#[derive(Default)]
+pub(crate) struct Calls {
+    draws: [u64; 2],
+}
+
+impl Calls {
+    /// `items` are those of the final select list, if `query` is the last.
+    pub fn resolve(
+        &mut self,
+        query: &mut Query,
+        items: Option<&[Item]>,
+        params: &Params,
+        host: &mut dyn Host,
+    ) -> Result<()> {
+        let (ctes, open) = Default::default();
+        finished(query.visit(&mut Resolver {
+            draws: &mut self.draws,
+            items,
+            params,
+            host,
+            ctes,
+            open,
+        }))
+    }
+}
+
+struct Resolver<'a> {
+    draws: &'a mut [u64; 2],
+    items: Option<&'a [Item]>,
+    params: &'a Params,
+    host: &'a mut dyn Host,
+    /// Those in scope, already resolved.
+    ctes: Vec<Cte>,
+    /// For each query around this place, its `WITH`, which is put back afterwards.
+    open: Vec<Option<With>>,
+}
+
+/// Where a call stands.
+#[derive(Clone, Copy, Default)]
+struct Place<'a> {
+    /// The output column, if that can name a fitted call's state.
+    output: Option<&'a str>,
+    /// The tables, if each of their columns could be selected here.
+    from: Option<&'a [TableWithJoins]>,
+    is_final: bool,
+}
+
+impl VisitorMut for Resolver<'_> {
+    type Break = Error;
+
+    fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
+        self.open.push(None);
+        let mut with = query.with.take();
+        for cte in with.iter_mut().flat_map(|with| &mut with.cte_tables) {
+            cte.query.visit(self)?;
+            self.ctes.push(cte.clone());
+        }
+        self.open.pop();
+        self.open.push(with);
+        ControlFlow::Continue(())
+    }
+
+    fn post_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
+        flow(self.select(select))
+    }
+
+    fn post_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
+        flow(self.calls_in(query, Place::default()))?;
+        query.with = self.open.pop().flatten();
+        let own = query.with.as_ref().map_or(0, |with| with.cte_tables.len());
+        self.ctes.truncate(self.ctes.len() - own);
+        ControlFlow::Continue(())
+    }
+}
+
+fn definition_of(expr: &Expr) -> Option<&'static Definition> {
+    let name = called_name(expr)?;
+    DEFINITIONS.iter().copied().find(|definition| definition.name == name)
+}
+
+/// Whether the item is about one fitted value, whose state can then go by the item's name.
+fn has_one_state(expr: &Expr) -> bool {
+    let mut count = 0;
+    let _ = each_expr(expr, &mut |part| {
+        count += definition_of(part).map_or(0, |definition| match definition.name {
+            "stack" => 2,
+            _ => usize::from(definition.timing == Timing::Fitted),
+        });
+        Ok(())
+    });
+    count == 1
+}
+
+impl Resolver<'_> {
+    fn select(&mut self, select: &mut Select) -> Result<()> {
+        self.calls_in(&mut select.from, Place::default())?;
+        if columns::is_used(&select.projection) {
+            let schema = self.schema(&select.from)?;
+            columns::expand(&mut select.projection, &schema, self.params)?;
+        }
+        let is_plain = select.distinct.is_none()
+            && matches!(&select.group_by, GroupByExpr::Expressions(keys, _) if keys.is_empty());
+        let is_final = self.items.is_some() && self.open.len() == 1;
+        for item in &mut select.projection {
+            let output = match item {
+                SelectItem::ExprWithAlias { expr, alias } if has_one_state(expr) => {
+                    let named = self
+                        .items
+                        .unwrap_or_default()
+                        .iter()
+                        .find_map(|item| item.name_of(&alias.value));
+                    Some(named.unwrap_or_else(|| alias.value.clone()))
+                }
+                _ => None,
+            };
+            let from = is_plain.then_some(&select.from[..]);
+            self.calls_in(item, Place { output: output.as_deref(), from, is_final })?;
+        }
+        Ok(())
+    }
+
+    fn calls_in(&mut self, node: &mut impl VisitMut, place: Place) -> Result<()> {
+        finished(each_expr(node, &mut |expr| {
+            let (definition, name) = (definition_of(expr), called_name(expr));
+            let Expr::Function(function) = expr else { return ControlFlow::Continue(()) };
+            let span = span_of(&function.name);
+            let resolved = match definition {
+                Some(definition) if !self.host.has_function(definition.name) => {
+                    self.resolve(definition, function, place).map(|resolved| *expr = resolved)
+                }
+                _ if name.as_deref() == Some(COLUMNS) => {
+                    Err(Error::spec("COLUMNS stands only in a select list")
+                        .with_help("name the columns here, or select them in a subquery"))
+                }
+                _ => Ok(()),
+            };
+            flow(resolved.map_err(|error| error.at(span)))
+        }))
+    }
+
+    fn resolve(
+        &mut self,
+        definition: &'static Definition,
+        function: &Function,
+        place: Place,
+    ) -> Result<Expr> {
+        let (mut expressions, mut constants) = (Vec::new(), BTreeMap::new());
+        let mut arguments = plain_arguments(definition.name, function)?;
+        if definition.parameters[0].takes == Takes::Expressions {
+            while let [_, next, ..] = arguments
+                && let (None, _) = parts(next)?
+            {
+                expressions.push(parts(&arguments[0])?.1.clone());
+                arguments = &arguments[1..];
+            }
+        }
+        let names: Vec<_> = definition.parameters.iter().map(|parameter| parameter.name).collect();
+        for (parameter, given) in
+            definition.parameters.iter().zip(bind(definition.name, arguments, &names)?)
+        {
+            match (parameter.takes, given) {
+                (Takes::Expression | Takes::Expressions | Takes::MaybeExpression, Some(given)) => {
+                    expressions.push(given.clone());
+                }
+                (_, Some(given)) => {
+                    _ = constants.insert(parameter.name, self.params.constant(given)?)
+                }
+                (Takes::Expression | Takes::Expressions | Takes::Constant, None) => {
+                    return Err(Error::spec(format!(
+                        "{} needs its argument \"{}\"",
+                        definition.name, parameter.name
+                    ))
+                    .with_help(format!("write {}", definition.usage())));
+                }
+                (takes, None) => {
+                    constants.extend(takes.default_value().map(|value| (parameter.name, value)))
+                }
+            }
+        }
+        if definition.timing == Timing::Fitted
+            && !constants.contains_key("name")
+            && let Some(name) =
+                place.output.map(String::from).or_else(|| only_column(&expressions[0]))
+        {
+            constants.insert("name", name.into());
+        }
+        if let ("decode_image", [bytes]) = (definition.name, &expressions[..]) {
+            let schema = place.from.and_then(|from| self.schema(from).ok());
+            expressions.extend(schema.and_then(|schema| columns::row_name(bytes, &schema)));
+        }
+        let view =
+            constants.get("view").and_then(|view| view.as_text()).map(|name| self.view(name));
+        let (view, shared) = (view.transpose()?, self.host.shared());
+        let site =
+            Site { shared, constants, view, expressions: expressions.len(), digests: Vec::new() };
+        let built = site.build(definition, span_of(&function.name))?;
+        if built.draws() {
+            let range = usize::from(place.is_final);
+            expressions
+                .push(call(RANDOM, [literal(&(FIRST_SITES[range] + self.draws[range]).into())]));
+            self.draws[range] += 1;
+        }
+        Ok(call(&self.host.register(built), expressions))
+    }
+
+    /// The columns of `from`.
+    fn schema(&mut self, from: &[TableWithJoins]) -> Result<DFSchemaRef> {
+        let mut query = template("SELECT * FROM t")?;
+        first_select(&mut query.body).into_iter().for_each(|select| select.from = from.to_vec());
+        Ok(self.plan(query)?.schema().clone())
+    }
+
+    /// A view's name is one word. Anything else is a path.
+    fn view(&mut self, name: &str) -> Result<LogicalPlan> {
+        let quote = if name.contains(['.', '/', '*']) { '\'' } else { '"' };
+        let cte = self
+            .ctes
+            .iter()
+            .rev()
+            .map(|cte| &cte.alias.name.value)
+            .find(|cte| cte.eq_ignore_ascii_case(name));
+        let table = Ident::with_quote(quote, cte.map_or(name, String::as_str));
+        let mut query = template("SELECT * FROM t")?;
+        let _ = visit_relations_mut(&mut query, |name| {
+            *name = ObjectName::from(vec![table.clone()]);
+            Ok(())
+        });
+        self.plan(query)
+    }
+
+    fn plan(&mut self, mut query: Query) -> Result<LogicalPlan> {
+        // One query around another for each, since an inner name may hide an outer.
+        for cte in self.ctes.iter().rev() {
+            let mut outer = template("WITH t AS (SELECT 1) SELECT 1")?;
+            outer.with.iter_mut().for_each(|with| with.cte_tables = vec![cte.clone()]);
+            *outer.body = sqlparser::ast::SetExpr::Query(Box::new(query));
+            query = outer;
+        }
+        self.host.plan(query, self.params)
+    }
+}
+
+pub(super) fn plain_arguments<'a>(name: &str, call: &'a Function) -> Result<&'a [FunctionArg]> {
+    let has_clause = call.filter.is_some()
+        || call.over.is_some()
+        || call.null_treatment.is_some()
+        || !call.within_group.is_empty();
+    match &call.args {
+        FunctionArguments::List(list)
+            if !has_clause && list.duplicate_treatment.is_none() && list.clauses.is_empty() =>
+        {
+            Ok(&list.args)
+        }
+        _ => Err(Error::spec(format!(
+            "{name} takes only arguments, and no DISTINCT, ORDER BY, FILTER or OVER"
+        ))),
+    }
+}

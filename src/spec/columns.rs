@@ -1,0 +1,215 @@
+//! `COLUMNS('regex')`, and other uses of the columns that are in scope.
+
+use std::ops::ControlFlow;
+
+use arrow::datatypes::DataType;
+use datafusion::common::DFSchema;
+use regex::RegexBuilder;
+use sqlparser::ast::{
+    self, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, SelectItem, Visit,
+};
+
+use super::arguments::parts;
+use super::calls::plain_arguments;
+use super::constant::literal;
+use super::rewrite::call;
+use super::{Params, called_name, finished, flow, span_of};
+use crate::error::{Error, Result};
+use crate::query::RANDOM;
+
+pub(super) const COLUMNS: &str = "columns";
+const STACK: &str = "stack";
+
+fn calls(expr: &Expr, name: &str) -> bool {
+    called_name(expr).as_deref() == Some(name)
+}
+
+pub(super) fn is_used(node: &impl Visit) -> bool {
+    let found = |expr: &Expr| {
+        if calls(expr, COLUMNS) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    };
+    visit_expressions(node, found).is_break()
+}
+
+/// Whether `expr` stands for several columns: it has `COLUMNS` outside any `stack` or subquery.
+pub(super) fn is_several(expr: &Expr) -> bool {
+    let mut outside = expr.clone();
+    let _ = each_expr(&mut outside, &mut |part| {
+        if calls(part, STACK)
+            || matches!(part, Expr::Subquery(_) | Expr::InSubquery { .. } | Expr::Exists { .. })
+        {
+            *part = Expr::value(ast::Value::Null);
+        }
+        Ok(())
+    });
+    is_used(&outside)
+}
+
+pub(super) fn expand(
+    items: &mut Vec<SelectItem>,
+    schema: &DFSchema,
+    params: &Params,
+) -> Result<()> {
+    finished(each_expr(items, &mut |expr| match calls(expr, STACK) {
+        true => flow(expand_stack(expr, schema, params)),
+        false => ControlFlow::Continue(()),
+    }))?;
+    for item in std::mem::take(items) {
+        let (expr, prefix) = match &item {
+            SelectItem::UnnamedExpr(expr) if is_used(expr) => (expr, String::new()),
+            SelectItem::ExprWithAlias { expr, alias } if is_used(expr) => {
+                (expr, format!("{}_", alias.value))
+            }
+            _ => {
+                items.push(item);
+                continue;
+            }
+        };
+        items.extend(copies(expr, schema, params)?.into_iter().map(|(name, expr)| {
+            SelectItem::ExprWithAlias {
+                expr,
+                alias: Ident::with_quote('"', format!("{prefix}{name}")),
+            }
+        }));
+    }
+    Ok(())
+}
+
+fn expand_stack(stack: &mut Expr, schema: &DFSchema, params: &Params) -> Result<()> {
+    let Expr::Function(ast::Function { args: FunctionArguments::List(list), .. }) = stack else {
+        return Ok(());
+    };
+    for argument in std::mem::take(&mut list.args) {
+        match &argument {
+            FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) if is_used(expr) => {
+                let copies = copies(expr, schema, params)?.into_iter();
+                list.args.extend(
+                    copies.map(|(_, copy)| FunctionArg::Unnamed(FunctionArgExpr::Expr(copy))),
+                );
+            }
+            _ => list.args.push(argument),
+        }
+    }
+    Ok(())
+}
+
+/// `expr` for each column that its pattern matches, with that column's name.
+fn copies(expr: &Expr, schema: &DFSchema, params: &Params) -> Result<Vec<(String, Expr)>> {
+    let mut found: Option<String> = None;
+    finished(each_expr(expr, &mut |part| match part {
+        Expr::Function(function) if calls(part, COLUMNS) => {
+            let same = pattern(function, params).and_then(|pattern| {
+                match found.replace(pattern.clone()) {
+                    Some(other) if other != pattern => {
+                        Err(Error::spec("one expression can have only one pattern of COLUMNS"))
+                    }
+                    _ => Ok(()),
+                }
+            });
+            flow(same.map_err(|error| error.at(span_of(part))))
+        }
+        _ => ControlFlow::Continue(()),
+    }))?;
+    let matched =
+        matching(&found.unwrap_or_default(), schema).map_err(|error| error.at(span_of(expr)))?;
+    let copy = |(number, index): (usize, usize)| {
+        let mut copy = expr.clone();
+        let _ = each_expr(&mut copy, &mut |part| {
+            if calls(part, COLUMNS) {
+                *part = reference(schema, index);
+            } else if let Some(site) = random_site(part, params) {
+                // Each copy draws on its own.
+                *part = call(RANDOM, [literal(&(site + ((number as u64) << 40)).into())]);
+            }
+            Ok(())
+        });
+        (schema.field(index).name().clone(), copy)
+    };
+    Ok(matched.into_iter().enumerate().map(copy).collect())
+}
+
+fn random_site(expr: &Expr, params: &Params) -> Option<u64> {
+    let Expr::Function(function) = expr else { return None };
+    let site = plain_arguments(RANDOM, function).ok().filter(|_| calls(expr, RANDOM))?.first()?;
+    params.count(parts(site).ok()?.1, 0, "a site").ok()
+}
+
+fn pattern(function: &ast::Function, params: &Params) -> Result<String> {
+    let wrong = || {
+        Error::spec("COLUMNS takes one regular expression")
+            .with_help("write COLUMNS('c[0-9]+'), or COLUMNS('.*') for all")
+    };
+    let [only] = plain_arguments("COLUMNS", function)? else { return Err(wrong()) };
+    params
+        .constant(parts(only).map_err(|_| wrong())?.1)?
+        .as_text()
+        .map(Into::into)
+        .ok_or_else(wrong)
+}
+
+fn matching(pattern: &str, schema: &DFSchema) -> Result<Vec<usize>> {
+    let wrong = |cause| Error::spec(format!("COLUMNS has a wrong pattern: {cause}"));
+    // Alone first, so that its brackets cannot close ours.
+    RegexBuilder::new(pattern).build().map_err(wrong)?;
+    for any_case in [false, true] {
+        let whole = RegexBuilder::new(&format!("^(?:{pattern})$"))
+            .case_insensitive(any_case)
+            .build()
+            .map_err(wrong)?;
+        let matched: Vec<_> = (0..schema.fields().len())
+            .filter(|&at| whole.is_match(schema.field(at).name()))
+            .collect();
+        if !matched.is_empty() {
+            return Ok(matched);
+        }
+    }
+    let names: Vec<_> =
+        schema.fields().iter().take(20).map(|field| field.name().as_str()).collect();
+    Err(Error::spec(format!("COLUMNS('{pattern}') matches no column")).with_help(format!(
+        "the pattern must match a whole name; the columns start {}",
+        names.join(", ")
+    )))
+}
+
+fn reference(schema: &DFSchema, index: usize) -> Expr {
+    let (table, field) = schema.qualified_field(index);
+    let name = Ident::with_quote('"', field.name());
+    match table.filter(|_| schema.fields_with_unqualified_name(field.name()).len() > 1) {
+        Some(table) => Expr::CompoundIdentifier(vec![Ident::with_quote('"', table.table()), name]),
+        None => Expr::Identifier(name),
+    }
+}
+
+/// The column beside `column`, or the field beside it in its struct, that tells a person its row.
+pub(super) fn row_name(column: &Expr, schema: &DFSchema) -> Option<Expr> {
+    const NAMES: [&str; 6] = ["path", "file_name", "filename", "url", "id", "image_id"];
+    let path = match column {
+        Expr::Identifier(name) => std::slice::from_ref(name),
+        Expr::CompoundIdentifier(parts) => parts,
+        _ => return None,
+    };
+    let is_at = |index: usize, path: &[Ident]| match (schema.qualified_field(index), path) {
+        ((_, field), [name]) => *field.name() == name.value,
+        ((Some(table), field), [own, name]) => {
+            table.table() == own.value && *field.name() == name.value
+        }
+        _ => false,
+    };
+    let find = |path| (0..schema.fields().len()).find(|&index| is_at(index, path));
+    let whole = find(path).or_else(|| find(&path[..path.len() - 1]))?;
+    if let DataType::Struct(fields) = schema.field(whole).data_type()
+        && fields.find("path").is_some()
+    {
+        return Some(call("get_field", [reference(schema, whole), literal(&"path".into())]));
+    }
+    let is_beside = |index: usize, name: &str| {
+        let (table, field) = schema.qualified_field(index);
+        table == schema.qualified_field(whole).0
+            && field.name().eq_ignore_ascii_case(name)
+            && !field.data_type().is_nested()
+    };
+    let index = NAMES
+        .iter()
+        .find_map(|name| (0..schema.fields().len()).find(|&index| is_beside(index, name)))?;
+    Some(reference(schema, index))
+}

@@ -1,0 +1,197 @@
+//! `mix` and `TABLESAMPLE`, which become subqueries that call `random()`.
+//!
+//! Each starts from fixed text. The spec's own names and values go in as nodes of the tree.
+
+use std::ops::ControlFlow;
+
+use sqlparser::ast::{
+    Expr, FunctionArg, Ident, ObjectName, Query, TableAlias, TableFactor, TableSample,
+    TableSampleKind, TableSampleUnit, VisitMut, VisitorMut,
+};
+use sqlparser::parser::Parser;
+use sqlparser::tokenizer::Tokenizer;
+
+use super::arguments::parts;
+use super::constant::literal;
+use super::dialect::SpecDialect;
+use super::outputs::first_select;
+use super::{Params, finished, flow, single_name, span_of};
+use crate::error::{Error, Result};
+use crate::functions::COPIES;
+use crate::value::Value;
+
+const MAX_MIXED_VIEWS: usize = 64;
+
+/// Parses our own text. Its nodes have no place in the spec, so no error points at them.
+pub(super) fn template(sql: &str) -> Result<Query> {
+    let tokens = Tokenizer::new(&SpecDialect, sql).tokenize().map_err(Error::internal)?;
+    Ok(*Parser::new(&SpecDialect).with_tokens(tokens).parse_query().map_err(Error::internal)?)
+}
+
+fn fill(query: &mut Query, hole: &str, value: &Value) {
+    let _ = each_expr(query, &mut |expr| {
+        if matches!(expr, Expr::Identifier(name) if name.value == hole) {
+            *expr = literal(value);
+        }
+        Ok(())
+    });
+}
+
+fn derived(
+    query: Query,
+    alias: Option<TableAlias>,
+    name: Option<&Ident>,
+    sample: Option<TableSampleKind>,
+) -> TableFactor {
+    let own = name.map(|name| TableAlias {
+        explicit: true,
+        name: name.clone(),
+        columns: Vec::new(),
+        at: None,
+    });
+    TableFactor::Derived { lateral: false, subquery: Box::new(query), alias: alias.or(own), sample }
+}
+
+struct Tables<F>(F);
+
+impl<F: FnMut(&mut TableFactor) -> Result<()>> VisitorMut for Tables<F> {
+    type Break = Error;
+
+    fn post_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<Error> {
+        flow(self.0(table))
+    }
+}
+
+/// Runs before the tables are opened, which would refuse `mix` as unknown.
+pub(crate) fn expand_mixes(query: &mut Query, params: &Params) -> Result<()> {
+    finished(query.visit(&mut Tables(|table: &mut TableFactor| {
+        if let TableFactor::Table { name, alias, args: Some(call), sample, .. } = table
+            && let Some(word) =
+                single_name(name).filter(|word| word.value.eq_ignore_ascii_case("mix"))
+        {
+            let query = mix(&call.args, params).map_err(|error| error.at(span_of(name)))?;
+            *table = derived(query, alias.take(), Some(word), sample.take());
+        }
+        Ok(())
+    })))
+}
+
+fn mix(arguments: &[FunctionArg], params: &Params) -> Result<Query> {
+    let wrong = |what: &str| {
+        Error::spec(format!("mix {what}"))
+            .with_help("write mix(web => 0.7, code => 0.3), with a share for each view")
+    };
+    let (mut views, mut shares, mut rows) = (Vec::<Ident>::new(), Vec::new(), None);
+    for argument in arguments {
+        match parts(argument)? {
+            (Some(name), value)
+                if name.quote_style.is_none()
+                    && name.value.eq_ignore_ascii_case("rows")
+                    && rows.is_none() =>
+            {
+                rows = Some(params.count(value, 1, "rows")?.into());
+            }
+            (Some(name), _)
+                if views.iter().any(|view| view.value.eq_ignore_ascii_case(&name.value)) =>
+            {
+                return Err(wrong(&format!("is given \"{}\" twice", name.value)));
+            }
+            (Some(name), value) => {
+                let share =
+                    params.constant(value)?.as_float().filter(|share| (0.0..1e300).contains(share));
+                let share = share.ok_or_else(|| {
+                    wrong("takes shares that are numbers from 0").at(span_of(value))
+                })?;
+                shares.push((name.value.clone(), Value::Float(share)));
+                views.push(name.clone());
+            }
+            (None, _) => return Err(wrong("needs a view's name before each share")),
+        }
+    }
+    if views.len() > MAX_MIXED_VIEWS || shares.iter().all(|(_, share)| *share == Value::Float(0.0))
+    {
+        return Err(wrong(&format!(
+            "takes 1 to {MAX_MIXED_VIEWS} views, with shares that are not all 0"
+        )));
+    }
+    let counts: String =
+        (0..views.len()).map(|view| format!("(SELECT count(*) FROM __view{view}), ")).collect();
+    let part = |own: usize| {
+        format!(
+            "SELECT * EXCLUDE (__rank, __copies, __copy) FROM (
+               SELECT *, unnest(range(__copies)) AS __copy FROM (
+                 SELECT *, {COPIES}(__rank, {counts} own => {own}, shares => __shares, rows => __rows) AS __copies
+                 FROM (SELECT *, row_number() OVER (ORDER BY random()) AS __rank FROM __view{own})))"
+        )
+    };
+    let mut query =
+        template(&(0..views.len()).map(part).collect::<Vec<_>>().join(" UNION ALL BY NAME "))?;
+    fill(&mut query, "__shares", &Value::Struct(shares));
+    fill(&mut query, "__rows", &rows.unwrap_or(Value::Null));
+    let _ = visit_relations_mut(&mut query, |name| {
+        let number = name.to_string().strip_prefix("__view").and_then(|number| number.parse().ok());
+        number
+            .into_iter()
+            .for_each(|number: usize| *name = ObjectName::from(vec![views[number].clone()]));
+        Ok(())
+    });
+    Ok(query)
+}
+
+/// Runs after the tables are opened, which gives each path its alias.
+pub(crate) fn expand_samples(query: &mut Query, params: &Params) -> Result<()> {
+    finished(query.visit(&mut Tables(|table: &mut TableFactor| {
+        let (sample, alias, name) = match table {
+            TableFactor::Table { sample, alias, name, .. } => {
+                (sample, alias, single_name(name).cloned())
+            }
+            TableFactor::Derived { sample, alias, .. } => (sample, alias, None),
+            _ => return Ok(()),
+        };
+        let Some(
+            TableSampleKind::BeforeTableAlias(sample) | TableSampleKind::AfterTableAlias(sample),
+        ) = sample.take()
+        else {
+            return Ok(());
+        };
+        let alias = alias.take();
+        let mut query = sampled(&sample, params).map_err(|error| error.at(span_of(table)))?;
+        first_select(&mut query.body)
+            .into_iter()
+            .for_each(|select| select.from[0].relation = table.clone());
+        *table = derived(query, alias, name.as_ref(), None);
+        Ok(())
+    })))
+}
+
+fn sampled(sample: &TableSample, params: &Params) -> Result<Query> {
+    let wrong = |what: &str| {
+        Error::spec(format!("TABLESAMPLE {what}"))
+            .with_help("write TABLESAMPLE (10 PERCENT) or TABLESAMPLE (1000 ROWS)")
+    };
+    if sample.seed.is_some() {
+        return Err(wrong("is drawn from the loader's seed, so it takes none of its own")
+            .with_help("remove it and pass --seed; for a sample that no seed moves, filter by hash_fraction(id)"));
+    }
+    let Some(quantity) = sample.quantity.as_ref().filter(|_| sample.offset.is_none()) else {
+        return Err(wrong("with BUCKET or OFFSET is not supported"));
+    };
+    let (sql, size) = match (quantity.unit, sample.name) {
+        (Some(TableSampleUnit::Rows), _) => (
+            "SELECT * FROM t ORDER BY random() LIMIT __size",
+            params.count(&quantity.value, 0, "ROWS")?.into(),
+        ),
+        (Some(TableSampleUnit::Percent), _) | (None, Some(_)) => {
+            let percent = params
+                .constant(&quantity.value)?
+                .as_float()
+                .filter(|percent| (0.0..=100.0).contains(percent));
+            let percent = percent.ok_or_else(|| wrong("takes a percentage from 0 to 100"))?;
+            ("SELECT * FROM t WHERE random() < __size", Value::Float(percent / 100.0))
+        }
+        (None, None) => return Err(wrong("needs PERCENT or ROWS after its number")),
+    };
+    let mut query = template(sql)?;
+    fill(&mut query, "__size", &size);
+    Ok(query)
+}
