@@ -5,6 +5,8 @@
 compile_error!("sql-loader needs a 64-bit, little-endian Unix");
 
 mod batch;
+#[cfg(feature = "candle")]
+mod candle;
 mod epoch;
 mod error;
 mod feed;
@@ -26,6 +28,9 @@ mod value;
 mod work;
 
 pub use batch::{Batch, DType, Element, Tensor, TensorInfo, Text};
+/// The version that [`Batch::to_candle`] gives.
+#[cfg(feature = "candle")]
+pub use candle_core;
 pub use epoch::State;
 pub use error::{Error, ErrorKind, Result};
 pub use functions::function_reference;

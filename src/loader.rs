@@ -65,6 +65,18 @@ impl Loader {
         Epoch::start(self.clone(), epoch).map_err(|error| self.core().placed(error))
     }
 
+    /// Moves the [`state`](Self::state) to the start of `epoch`, without starting it. A resumed
+    /// state of that epoch keeps its place.
+    pub fn set_epoch(&self, epoch: u64) -> Result<()> {
+        self.core().set_epoch(epoch)
+    }
+
+    /// Ends the threads of every running [`Epoch`], and waits for them, so that the process can
+    /// fork. Each epoch goes on where it stood when its next batch is asked for.
+    pub fn pause(&self) {
+        self.core().end_threads();
+    }
+
     /// The epochs that are still to run: from the current one to the last that the settings
     /// `epoch` and `epochs` ask for.
     pub fn epochs(&self) -> Range<u64> {

@@ -1,1 +1,39 @@
+//! The native half of the `sql_loader` package. It gives NumPy arrays, and knows no framework.
 
+#![warn(clippy::undocumented_unsafe_blocks)]
+
+mod batch;
+mod error;
+mod loader;
+mod owned;
+mod table;
+mod value;
+mod wait;
+
+use pyo3::prelude::*;
+use sql_loader::Setting;
+
+/// Each setting's name, default and help.
+#[pyfunction]
+fn settings() -> Vec<(&'static str, &'static str, &'static str)> {
+    Setting::ALL.iter().map(|setting| (setting.name, setting.default, setting.help)).collect()
+}
+
+/// The cores that this process may use, within its container's quota.
+#[pyfunction]
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::loader::{Epoch, Loader};
+    #[pymodule_export]
+    use super::table::Table;
+    #[pymodule_export]
+    use super::{cores, settings};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

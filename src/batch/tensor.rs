@@ -112,12 +112,20 @@ impl Batch {
         self.names.texts.iter().map(|info| Text { batch: self, info })
     }
 
+    /// The whole buffer, for writing to tensors in place. Each starts at its [`Tensor::offset`].
+    ///
+    /// Moving the batch does not move the buffer. Reading text whose offsets were changed may panic.
+    pub fn as_bytes_mut(&mut self) -> &mut [u8] {
+        &mut self.buffer
+    }
+
     fn at(&self, index: usize) -> Tensor<'_> {
         let Placed { axes, bytes } = &self.placed[index];
         Tensor {
             info: &self.names.tensors[index],
             shape: &self.axes[axes.clone()],
             bytes: &self.buffer[bytes.clone()],
+            offset: bytes.start,
         }
     }
 
@@ -144,6 +152,7 @@ pub struct Tensor<'a> {
     info: &'a TensorInfo,
     shape: &'a [usize],
     bytes: &'a [u8],
+    offset: usize,
 }
 
 impl<'a> Tensor<'a> {
@@ -165,6 +174,11 @@ impl<'a> Tensor<'a> {
     /// Its elements as little-endian bytes.
     pub fn as_bytes(&self) -> &'a [u8] {
         self.bytes
+    }
+
+    /// Where its bytes start in [`Batch::as_bytes_mut`].
+    pub fn offset(&self) -> usize {
+        self.offset
     }
 
     /// Its elements, with no copy. Fails unless `T` is exactly its dtype.

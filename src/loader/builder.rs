@@ -27,6 +27,7 @@ use crate::work::{Work, on_own_thread};
 pub struct Builder {
     spec: Option<Spec>,
     settings: Vec<(String, Value)>,
+    defaults: Vec<(String, Value)>,
     params: BTreeMap<String, Value>,
     extensions: Extensions,
     monitor: Option<Monitor>,
@@ -75,6 +76,12 @@ impl Builder {
     /// Sets any of [`Setting::ALL`](crate::Setting::ALL) by name.
     pub fn set(mut self, name: &str, value: impl Into<Value>) -> Self {
         self.settings.push((name.into(), value.into()));
+        self
+    }
+
+    /// Changes a setting's default: both the spec and [`set`](Self::set) win over it.
+    pub fn set_default(mut self, name: &str, value: impl Into<Value>) -> Self {
+        self.defaults.push((name.into(), value.into()));
         self
     }
 
@@ -150,7 +157,10 @@ impl Builder {
     fn plan(&self, text: &Text) -> Result<Core> {
         let script = Script::parse(&text.sql)?;
         let params = Params::new(&self.params, &script.defaults)?;
-        let settings = Settings::resolve(&script.settings, &params, &self.settings, &text.base)?;
+        let defaults = (self.defaults.iter())
+            .filter(|(name, _)| script.settings.iter().all(|set| set.name != *name));
+        let by_caller: Vec<_> = defaults.chain(&self.settings).cloned().collect();
+        let settings = Settings::resolve(&script.settings, &params, &by_caller, &text.base)?;
         self.on_limit.inspect(|notify| notify(settings.memory));
         let in_settings = params.take_used();
         let (tuning, monitor) = (settings.tuning, self.monitor.clone().unwrap_or_default());

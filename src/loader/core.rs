@@ -180,6 +180,18 @@ impl Core {
         Ok(snapshot)
     }
 
+    pub fn set_epoch(&self, epoch: u64) -> Result<()> {
+        self.work.check()?;
+        if epoch > 1 << 56 {
+            return Err(Error::setting(format!("epoch {epoch} is over the limit of 2^56")));
+        }
+        let mut position = self.position.lock();
+        if !(position.resumed && position.place.epoch == epoch) {
+            (position.place, position.resumed) = (Place { epoch, ..Place::default() }, false);
+        }
+        Ok(())
+    }
+
     /// Where `epoch` would start: the stints that are over, and the next batch of this division.
     pub fn start_of(&self, epoch: u64) -> (Vec<Stint>, Cursor) {
         let position = self.position.lock();
@@ -297,13 +309,19 @@ impl Core {
         Ok(())
     }
 
-    pub fn close(&self) -> Closed {
-        self.work.stop();
+    pub fn end_threads(&self) {
         let passes = std::mem::take(&mut *self.passes.lock());
+        // One may be waiting for another's snapshot, so all are stopped before any is joined.
+        passes.iter().for_each(|pass| pass.work.stop());
         for pass in passes {
             pass.queue.upgrade().inspect(|queue| queue.abandon());
             pass.thread.map(JoinHandle::join);
         }
+    }
+
+    pub fn close(&self) -> Closed {
+        self.work.stop();
+        self.end_threads();
         let _no_calls = self.calls.write();
         let held = (self.plan.write().take(), self.snapshot.lock().take());
         if held.0.is_some() {

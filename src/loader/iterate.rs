@@ -1,7 +1,7 @@
 //! One pass over one epoch, as a blocking iterator or an async stream.
 
 use std::pin::Pin;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker};
 use std::thread::JoinHandle;
@@ -32,39 +32,51 @@ pub struct Epoch {
     number: u64,
     /// The stints of this epoch under other divisions, before a resume.
     earlier: Vec<Stint>,
+    /// The batch that the caller gets next.
+    next: Cursor,
     /// The step at which the epoch ends, once that is known.
     end: Arc<OnceLock<u64>>,
+    /// The epoch began without a snapshot, so after a pause it goes on without one.
+    unstored: Arc<AtomicBool>,
     finished: bool,
 }
 
 impl Epoch {
     pub(super) fn start(loader: Loader, number: u64) -> Result<Self> {
-        let core = Arc::clone(loader.core());
+        loader.core().set_epoch(number)?;
+        let (earlier, next) = loader.core().start_of(number);
+        let mut epoch = Self {
+            queue: Arc::default(),
+            work: loader.core().work.scope(),
+            loader,
+            number,
+            earlier,
+            next,
+            end: Arc::default(),
+            unstored: Arc::default(),
+            finished: false,
+        };
+        epoch.start_thread()?;
+        Ok(epoch)
+    }
+
+    fn start_thread(&mut self) -> Result<()> {
+        let core = self.loader.core();
         let mut passes = core.passes.lock();
         core.work.check()?;
-        if number > 1 << 56 {
-            return Err(Error::setting(format!("epoch {number} is over the limit of 2^56")));
-        }
-        let (earlier, start) = core.start_of(number);
-        {
-            let mut position = core.position.lock();
-            if !(position.resumed && position.place.epoch == number) {
-                position.place = Place { epoch: number, ..Place::default() };
-                position.resumed = false;
-            }
-        }
         // Epochs that were dropped may still hold memory, so the new thread waits for them first.
         let dropped = passes
             .extract_if(.., |pass| pass.queue.strong_count() == 0 || pass.work.check().is_err());
         let dropped: Vec<JoinHandle<()>> = dropped.filter_map(|pass| pass.thread).collect();
-        let (queue, work, end) = (Arc::<Queue>::default(), core.work.scope(), Arc::default());
+        let (queue, work) = (Arc::<Queue>::default(), core.work.scope());
         let maker = Maker {
-            core: Arc::clone(&core),
+            core: Arc::clone(core),
             queue: Arc::clone(&queue),
-            end: Arc::clone(&end),
-            number,
-            earlier: earlier.clone(),
-            start,
+            end: Arc::clone(&self.end),
+            unstored: Arc::clone(&self.unstored),
+            number: self.number,
+            earlier: self.earlier.clone(),
+            start: self.next,
         };
         let own_work = work.clone();
         let spawned = thread().spawn(move || {
@@ -73,7 +85,8 @@ impl Epoch {
         });
         let thread = Some(spawned.map_err(|cause| Error::io("start a thread", cause))?);
         passes.push(Pass { thread, queue: Arc::downgrade(&queue), work: work.clone() });
-        Ok(Self { loader, queue, work, number, earlier, end, finished: false })
+        (self.queue, self.work) = (queue, work);
+        Ok(())
     }
 
     /// Like [`next`](Iterator::next), but gives `Pending` if no batch comes within `timeout`, so
@@ -87,6 +100,8 @@ impl Epoch {
             let (since, stage) = (Instant::now(), self.work.monitor.progress().stage);
             let next = self
                 .poll(Some(since + timeout.saturating_sub(since - started).min(WAIT_SLICE)), None);
+            // At the start of an epoch, its thread has not entered a stage yet.
+            let stage = if stage.is_empty() { self.work.monitor.progress().stage } else { stage };
             self.loader.core().counters.note_wait(stage, since.elapsed());
             if next.is_ready() || started.elapsed() >= timeout {
                 return next;
@@ -112,12 +127,20 @@ impl Epoch {
         if self.finished {
             return Poll::Ready(None);
         }
-        let outcome = match self.work.check().map(|()| self.queue.take(deadline, waker)) {
+        let mut outcome = match self.work.check().map(|()| self.queue.take(deadline, waker)) {
             Ok(Taken::NotYet) => return Poll::Pending,
             Ok(Taken::Batch(made)) => return Poll::Ready(Some(Ok(self.deliver(made)))),
             Ok(Taken::End(outcome)) => outcome,
             Err(stopped) => Err(stopped),
         };
+        // Only a pause stops an epoch's work and not its loader's.
+        if outcome.is_err() && self.work.check().is_err() && self.loader.core().work.check().is_ok()
+        {
+            outcome = self.start_thread();
+            if outcome.is_ok() {
+                return self.poll(deadline, waker);
+            }
+        }
         self.finished = true;
         if outcome.is_ok() {
             self.move_to(Place { epoch: self.number + 1, ..Place::default() });
@@ -128,6 +151,7 @@ impl Epoch {
     fn deliver(&mut self, mut made: Made) -> Batch {
         let core = self.loader.core();
         core.note_delivery(&mut made);
+        self.next = made.next;
         self.move_to(match self.steps() {
             Some(end) if made.next.step >= end => {
                 Place { epoch: self.number + 1, ..Place::default() }
@@ -207,6 +231,7 @@ struct Maker {
     core: Arc<Core>,
     queue: Arc<Queue>,
     end: Arc<OnceLock<u64>>,
+    unstored: Arc<AtomicBool>,
     number: u64,
     earlier: Vec<Stint>,
     start: Cursor,
@@ -235,8 +260,9 @@ impl Maker {
             );
         }
         let share = Arc::new(core.share(self.number, &self.earlier, work)?);
-        let _ = self.end.set(share.schedule.steps);
-        core.counters.dropped_rows.fetch_add(share.schedule.dropped, Ordering::Relaxed);
+        if self.end.set(share.schedule.steps).is_ok() {
+            core.counters.dropped_rows.fetch_add(share.schedule.dropped, Ordering::Relaxed);
+        }
         deliver(
             &|start, effort| Ok(Box::new(SnapshotFeed::new(&share, start, effort, work))),
             super::report::MAKING_BATCHES,
@@ -256,6 +282,7 @@ impl Maker {
             && !core.position.lock().must_compare_rows;
         // A second pass shows that there will be more, so it stores the rows.
         if !(streams
+            || self.unstored.load(Ordering::Relaxed)
             || once
                 && from_start
                 && !core.has_snapshot()
@@ -263,6 +290,7 @@ impl Maker {
         {
             return Ok(None);
         }
+        self.unstored.store(true, Ordering::Relaxed);
         let (mut rows, mut lap) = (plan.run_once(settings, work)?, 0);
         if streams {
             let endless = settings.steps_per_epoch.is_some();

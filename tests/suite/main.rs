@@ -1,6 +1,7 @@
 //! The one integration-test binary, with a module for each topic.
 
 mod cache;
+mod embedding;
 mod epochs;
 mod library;
 mod memory;

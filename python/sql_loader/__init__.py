@@ -1,0 +1,43 @@
+"""A training-data loader: SQL in, shuffled and padded tensors out, inside a memory limit.
+
+`Loader` serves any framework. `sql_loader.torch` and `sql_loader.keras` adapt it to their trainers.
+"""
+
+import importlib
+from types import ModuleType
+
+from ._errors import (
+    ClosedError,
+    DataError,
+    Error,
+    InternalError,
+    LoaderWarning,
+    MemoryLimitError,
+    SettingError,
+    SpecError,
+    StateError,
+    StorageError,
+)
+from ._loader import Loader
+from ._native import VERSION
+
+__version__ = VERSION
+__all__ = [
+    "ClosedError",
+    "DataError",
+    "Error",
+    "InternalError",
+    "Loader",
+    "LoaderWarning",
+    "MemoryLimitError",
+    "SettingError",
+    "SpecError",
+    "StateError",
+    "StorageError",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("keras", "torch"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,299 @@
+"""`Loader`, and one pass over it."""
+
+import contextlib
+import json
+import operator
+import os
+import textwrap
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from . import _fork, _native, _ranks
+from ._errors import ClosedError, Error, SettingError, StateError
+from ._frameworks import Batch, Convert, Framework, converters
+from ._progress import Progress, is_watched, warn
+from ._recipe import Recipe
+
+T = TypeVar("T")
+
+# A trainer that waits for less than this share of its time is not held up.
+_NOTABLE_WAIT = 0.05
+
+
+class Loader:
+    """Runs a spec, and gives each batch as a dict of writable tensors. Text comes as lists.
+
+    Each finished pass moves on one epoch; a pass that was broken off starts its epoch again. A
+    pickled or forked copy gives what the original's next pass would.
+
+    Args:
+        spec: The path of a spec, or its SQL.
+        params: The values of the spec's `$parameters`.
+        tables: pandas, Polars or pyarrow tables, which the spec reads by these names.
+        framework: Whose tensors to give.
+        progress: Whether a long wait shows a line of progress. By default it does on rank 0, in a
+            terminal or a notebook.
+        settings: Any of those below. They win over the spec's own; `None` leaves one unset. `rank`
+            and `world` default to torch.distributed's, or else to `RANK` and `WORLD_SIZE`.
+    """
+
+    def __init__(
+        self,
+        spec: str | os.PathLike[str],
+        *,
+        params: Mapping[str, Any] | None = None,
+        tables: Mapping[str, Any] | None = None,
+        framework: Framework = "numpy",
+        progress: bool | None = None,
+        **settings: Any,
+    ) -> None:
+        recipe = Recipe(
+            spec, {} if params is None else params, {} if tables is None else tables, settings
+        )
+        self.__setstate__((recipe, framework, progress, {}, None, None))
+        self._current()
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._recipe: Recipe = state[0]
+        self._framework: Framework = state[1]
+        self._shows_progress: bool | None = state[2]
+        # What the launcher said when this was last looked at, which a DataLoader's worker inherits.
+        self._defaults: dict[str, int] = state[3]
+        # Where the next pass starts, should the native loader have to be opened again.
+        self._epoch: int | None = state[4]
+        self._loaded_state: str | None = state[5]
+        self._native: _native.Loader | None = None
+        self._opened_with: dict[str, int] | None = None
+        self._converters: dict[str, Convert] = {}
+        self._progress = Progress(False)
+        self._is_closed = False
+        self._pass_seconds = 0.0
+        # Held while waiting for the loader's threads, so that no fork comes in between.
+        self._lock = threading.RLock()
+        _fork.watch(self)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        self._note_place()
+        made_from = (self._recipe, self._framework, self._shows_progress)
+        return (*made_from, self._defaults, self._epoch, self._loaded_state)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return _Pass(self)
+
+    def __len__(self) -> int:
+        """The batches that the next pass gives, on every rank. This builds the snapshot."""
+        steps = self._wait(_native.Loader.steps)
+        if steps is None:
+            raise TypeError("the streaming shuffle has no length without steps_per_epoch")
+        return steps
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __enter__(self) -> "Loader":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        spec = textwrap.shorten(str(self._recipe.spec), 80, placeholder=" …")
+        return f"<sql_loader.Loader {spec!r}{', closed' if self._is_closed else ''}>"
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next batch belongs to."""
+        return self._latest().epochs()[0]
+
+    @property
+    def tensors(self) -> dict[str, dict[str, Any]]:
+        """The `dtype` and `axes` of each tensor. Text is here as its bytes and offsets."""
+        return {info.pop("name"): info for info in json.loads(self._latest().tensors())}
+
+    def epochs(self) -> range:
+        """The epochs still to run, of those that the settings `epoch` and `epochs` ask for."""
+        return range(*self._latest().epochs())
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next pass give `epoch`. A loaded state of that epoch keeps its place."""
+        epoch = operator.index(epoch)
+        if not 0 <= epoch < 1 << 48:
+            raise SettingError(f"epoch must be a whole number from 0 to 2^48, not {epoch}")
+        native = self._current()
+        if epoch != self.epoch:
+            self._loaded_state = None
+        native.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the run stands, after the last batch given: the JSON of `loader --save-state`."""
+        return dict(json.loads(self._latest().state()))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next pass go on from `state`, which may be of any rank of any world."""
+        try:
+            text = json.dumps(dict(state))
+        except (TypeError, ValueError, RecursionError) as cause:
+            raise StateError(
+                f"this is not a loader's state: {cause}\nhelp: pass what state_dict() gave"
+            ) from None
+        self._current().resume(text)
+        self._loaded_state = text
+
+    def prepare(self) -> int:
+        """Builds the snapshot, or opens it from the cache, and gives its number of rows."""
+        return self._wait(_native.Loader.prepare)
+
+    def describe(self) -> str:
+        """The tensors, the plan and the memory budget. It does not run the query."""
+        return self._wait(_native.Loader.describe)
+
+    def vocabulary_sizes(self) -> dict[str, int]:
+        """For each fitted vocabulary, by name, the rows that its embedding table needs."""
+        return self._wait(_native.Loader.vocabulary_sizes)
+
+    def stats(self) -> dict[str, Any]:
+        """Counts, times and memory so far, as from `loader --stats`, and who waits for whom.
+
+        `waited_share` is the part of the time in loops that was spent waiting for a batch.
+        `waiting_on` is the stage that most of it went to, or `None` if the loader keeps up.
+        """
+        stats: dict[str, Any] = json.loads(self._latest().stats())
+        waited, workers = stats["waited_seconds"], stats["worker_seconds"]
+        seconds = sum(waited.values())
+        stats["waited_share"] = seconds / max(self._pass_seconds, seconds, 1e-9)
+        stage = max(waited, key=waited.get) if stats["waited_share"] >= _NOTABLE_WAIT else None
+        stats["waiting_on"] = max(workers, key=workers.get) if stage == "making batches" else stage
+        return stats
+
+    def memory(self) -> dict[str, Any]:
+        """Current and peak bytes by kind, and bytes spilled. `held` is the batches still alive."""
+        return dict(self.stats()["memory"])
+
+    def close(self) -> dict[str, int]:
+        """Stops the threads and frees the snapshot. Batches stay valid; the result counts them."""
+        self._is_closed = True
+        if self._native is None:
+            return {"held_batches": 0, "held_bytes": 0, "other_bytes": 0}
+        return dict(json.loads(self._native.close()))
+
+    def _latest(self) -> _native.Loader:
+        """A native loader to ask for its position and counts, even if it was stopped."""
+        return self._native or self._current()
+
+    def _current(self) -> _native.Loader:
+        """A native loader to work with: a new one after a fork, an interrupt or a new rank."""
+        with self._lock:
+            if self._is_closed:
+                raise ClosedError("the loader is closed")
+            if not _ranks.data_loader_worker() or self._epoch is None:
+                self._defaults = _ranks.defaults(self._recipe.settings)
+            if self._native is None or self._opened_with != self._defaults:
+                self._note_place()
+                self._native = self._open()
+                self._opened_with, self._pass_seconds = self._defaults, 0.0
+                self._converters = converters(self._framework, self.tensors)
+                warn(self._native.take_warnings())
+            return self._native
+
+    def _open(self) -> _native.Loader:
+        shows = self._shows_progress
+        if shows is None:
+            shows = is_watched() and not self._recipe.settings.get(
+                "rank", self._defaults.get("rank")
+            )
+        self._progress = Progress(shows)
+        native = self._recipe.open(self._defaults, self._progress)
+        if self._loaded_state is not None:
+            native.resume(self._loaded_state)
+        if self._epoch is not None:
+            native.set_epoch(self._epoch)
+        return native
+
+    def _wait(self, call: Callable[[_native.Loader, Progress], T]) -> T:
+        with self._lock:
+            native = self._current()
+            try:
+                outcome = call(native, self._progress)
+            except BaseException as cause:
+                if not isinstance(cause, Error):
+                    # An interrupt has stopped this native loader for good.
+                    self._opened_with = None
+                raise
+            finally:
+                self._progress.clear()
+            warn(native.take_warnings())
+            return outcome
+
+    def _note_place(self) -> None:
+        if self._native is not None:
+            self._epoch = self.epoch
+        if not _ranks.data_loader_worker():
+            self._defaults = _ranks.defaults(self._recipe.settings)
+
+    def _before_fork(self) -> None:
+        self._lock.acquire()
+        if self._native is not None:
+            self._native.pause()
+        # The child meets a wrong environment itself, if it uses this loader.
+        with contextlib.suppress(SettingError):
+            self._note_place()
+
+    def _after_fork(self, in_child: bool) -> None:
+        if in_child:
+            self._lock, self._native = threading.RLock(), None
+        else:
+            self._lock.release()
+
+
+class _Pass(Iterator[Batch]):
+    """Not a generator, whose frame would keep the last batch alive."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        with loader._lock:
+            self._native = loader._current()
+            self._epoch: _native.Epoch | None = self._native.start()
+        self._is_finished = False
+        self._since = time.perf_counter()
+        worker = _ranks.data_loader_worker()
+        if worker and worker.id > 0 and "rank" not in loader._recipe.settings:
+            warn(
+                ["each worker of this DataLoader gives the same rows: use sql_loader.torch.Dataset"]
+            )
+
+    def __next__(self) -> Batch:
+        loader = self._loader
+        if self._is_finished:
+            raise StopIteration
+        if self._epoch is None:
+            raise ClosedError("this pass ended with an error or an interrupt; start a new loop")
+        try:
+            with loader._lock:
+                batch = self._epoch.next(loader._progress)
+        except BaseException:
+            # A traceback may keep this object for long, and the work must stop now.
+            self._epoch = None
+            raise
+        finally:
+            loader._progress.clear()
+        now = time.perf_counter()
+        loader._pass_seconds += now - self._since
+        self._since, loader._loaded_state = now, None
+        if messages := self._native.take_warnings():
+            warn(messages)
+        if batch is None:
+            self._epoch, self._is_finished = None, True
+            raise StopIteration
+        for name, convert in loader._converters.items():
+            if name in batch:
+                batch[name] = convert(batch[name])
+        return batch
+
+
+if Loader.__doc__:
+    Loader.__doc__ += "\n    Settings:\n" + "".join(
+        f"        {name}: {about} Default: {default}.\n"
+        for name, default, about in _native.settings()
+    )

@@ -1,0 +1,152 @@
+import pickle
+from itertools import islice
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+import torch
+from sql_loader import Loader, SettingError, StateError
+from sql_loader.torch import Dataset
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+SHUFFLED = "SELECT value AS id FROM range(100) ORDER BY random()"
+MIXED = """SELECT value AS y, ragged(range(value)) AS xs, 'row ' || value AS text,
+                  CAST(value AS FLOAT) AS f
+           FROM range(3)"""
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+def ids(batches):
+    return [id for batch in batches for id in batch["id"].tolist()]
+
+
+@pytest.fixture(scope="module")
+def epochs():
+    loader = Loader(SHUFFLED, batch=16, rank=0, world=1)
+    return [ids(loader) for _ in range(6)]
+
+
+def test_tensors_share_the_batch_s_memory():
+    loader = Loader(MIXED, framework="torch", float="bf16")
+    batch = next(iter(loader))
+    assert batch["f"].dtype == torch.bfloat16 and batch["f"].tolist() == [0, 1, 2]
+    assert 0 < batch["xs__values"].data_ptr() - batch["y"].data_ptr() <= 128
+    assert batch["y"].add_(1).tolist() == [1, 2, 3] and batch["text"][2] == "row 2"
+    assert loader.memory()["held"]["current_bytes"] > 0
+    del batch
+    assert loader.memory()["held"]["current_bytes"] == 0
+
+
+@pytest.mark.parametrize(
+    "workers",
+    [
+        {},
+        {"num_workers": 3, "multiprocessing_context": "fork"},
+        {"num_workers": 2, "multiprocessing_context": "fork", "persistent_workers": True},
+        {"num_workers": 2, "multiprocessing_context": "spawn", "persistent_workers": True},
+    ],
+)
+def test_workers_change_nothing(epochs, workers):
+    dataset = Dataset(SHUFFLED, batch=16)
+    at_work = iter(Loader("SELECT * FROM range(100000) ORDER BY random()", batch=1))
+    next(at_work)
+    next(iter(dataset))
+    batches = DataLoader(dataset, batch_size=None, **workers)
+    assert len(batches) == 7
+    assert [ids(batches), ids(batches)] == epochs[:2]
+    assert ids(islice(batches, 1)) == epochs[2][:16] and dataset.epoch == 2
+    # The worker reads ahead to the end of this pass, which must not undo set_epoch.
+    assert ids(islice(batches, 6)) == epochs[2][:96]
+    dataset.set_epoch(5)
+    assert ids(batches) == epochs[5]
+    assert sum(1 for _ in islice(at_work, 1000)) == 1000
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("steps", [0, 3, 7, None])
+def test_a_stateful_data_loader_resumes(epochs, workers, steps):
+    def make():
+        dataset = Dataset(SHUFFLED, batch=16)
+        return StatefulDataLoader(dataset, batch_size=None, num_workers=workers)
+
+    stopped, resumed = make(), make()
+    assert ids(stopped) == epochs[0]
+    seen = ids(islice(iter(stopped), steps))
+    resumed.load_state_dict(pickle.loads(pickle.dumps(stopped.state_dict())))
+    if steps is not None:
+        seen += ids(resumed)
+    assert [seen, ids(resumed), ids(resumed)] == epochs[1:4]
+
+
+def test_a_loaded_state_reaches_new_workers_and_is_refused_by_old_ones(epochs):
+    stopped, dataset = Dataset(SHUFFLED, batch=16), Dataset(SHUFFLED, batch=16)
+    seen = ids(islice(stopped, 2))
+    dataset.load_state_dict(stopped.state_dict())
+    batches = DataLoader(dataset, batch_size=None, num_workers=1, persistent_workers=True)
+    assert [seen + ids(batches), ids(batches)] == epochs[:2]
+    dataset.load_state_dict(stopped.state_dict())
+    with pytest.raises(StateError, match="persistent worker"):
+        ids(batches)
+
+
+def test_a_pickle_goes_its_own_way():
+    dataset = Dataset(
+        "SELECT id FROM t ORDER BY random()", tables={"t": pa.table({"id": range(50)})}
+    )
+    ids(dataset)
+    copy = pickle.loads(pickle.dumps(dataset))
+    second = ids(copy)
+    assert (copy.epoch, dataset.epoch) == (2, 1) and ids(dataset) == second
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_pairs_nested_tensors_and_tensordicts(workers):
+    def only(**options):
+        (batch,) = DataLoader(Dataset(MIXED, **options), batch_size=None, num_workers=workers)
+        return batch
+
+    features, label = only(label="y", nested=True)
+    assert set(features) == {"xs", "text", "f"} and label.tolist() == [0, 1, 2]
+    assert [row.tolist() for row in features["xs"].unbind()] == [[], [0], [0, 1]]
+    features, labels = only(features="f", label=["y"])
+    assert (features.tolist(), list(labels)) == ([0, 1, 2], ["y"])
+    batch = only(tensordict=True)
+    assert batch.batch_size == (3,) and batch["xs"].layout == torch.jagged
+    assert (batch[2]["text"], batch[2]["xs"].tolist()) == ("row 2", [0, 1])
+
+
+def test_devices():
+    batch = next(iter(Dataset(MIXED, device="meta", nested=True)))
+    assert batch["y"].is_meta and batch["xs"].is_meta and batch["text"][0] == "row 0"
+    for device in ("cuda:99", "abacus"):
+        with pytest.raises(SettingError, match="is not available"):
+            Dataset(MIXED, device=device)
+    with pytest.raises(SettingError, match="num_workers=0"):
+        list(DataLoader(Dataset(MIXED, device="meta"), batch_size=None, num_workers=1))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+def test_cuda(epochs):
+    batches = list(Dataset(SHUFFLED, batch=16, device="cuda"))
+    assert batches[0]["id"].is_cuda and ids(batches) == epochs[0]
+
+
+def test_wrong_options_say_why():
+    with pytest.raises(SettingError, match="no tensor 'z'"):
+        list(Dataset(MIXED, label="z"))
+    with pytest.raises(SettingError, match="several levels"):
+        list(Dataset("SELECT ragged([[1]]) AS x", tensordict=True))
+
+
+def test_ddp_runs_to_its_end_over_uneven_files(python):
+    output = python(EXAMPLES / "ddp.py")
+    lines = [line.split() for line in output.splitlines()]
+    # Of 3,000 + 11 + 0 + 700 ids, the filter leaves those that 7 does not divide.
+    kept = [id for id in range(3711) if id % 7]
+    assert [line[2:7] for line in lines] == [
+        [str(len(kept)), "rows", "(ids", "sum", f"{sum(kept)}),"]
+    ] * 3
+    assert float(lines[-1][-1]) < 0.3 < float(lines[0][-1])

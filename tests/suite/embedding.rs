@@ -1,0 +1,89 @@
+//! What a trainer or a binding does with the library, beyond iterating.
+
+use sql_loader::{Batch, Builder, Loader, Result};
+
+fn spec(sql: &str) -> Builder {
+    Loader::builder().spec(sql).batch(7).threads(3)
+}
+
+fn ids(batch: Result<Batch>) -> Vec<i64> {
+    batch.unwrap().tensor("id").unwrap().as_slice().unwrap().to_vec()
+}
+
+#[test]
+fn a_pause_at_any_step_changes_no_batch() {
+    let rows = "SELECT value AS id FROM range(100)";
+    let shuffled = format!("{rows} ORDER BY random()");
+    let builders = [
+        spec(rows),
+        spec(&shuffled),
+        spec(&shuffled).shuffle("streaming"),
+        spec(&shuffled).rank(1).world(3).last("drop"),
+    ];
+    for builder in builders {
+        let (plain, paused) = (builder.clone().build().unwrap(), builder.build().unwrap());
+        let expected: Vec<_> = plain.epoch(2).unwrap().map(ids).collect();
+        let mut epoch = paused.epoch(2).unwrap();
+        let batches = std::iter::from_fn(|| {
+            paused.pause();
+            epoch.next()
+        });
+        assert_eq!(batches.map(ids).collect::<Vec<_>>(), expected);
+        assert_eq!(paused.state(), plain.state());
+        assert_eq!(paused.stats().dropped_rows, plain.stats().dropped_rows);
+    }
+}
+
+#[test]
+fn the_spec_and_the_caller_win_over_a_default() {
+    let rows = |set: &str, batch: Option<usize>| {
+        let builder = Loader::builder().spec(format!("{set} SELECT * FROM range(9)"));
+        let builder = batch.into_iter().fold(builder, Builder::batch).set_default("batch", 2);
+        builder.build().unwrap().epoch(0).unwrap().next().unwrap().unwrap().rows()
+    };
+    let set = "SET loader.batch = 3;";
+    assert_eq!([rows("", None), rows(set, None), rows("", Some(4))], [2, 3, 4]);
+}
+
+#[test]
+fn a_tensor_is_written_in_place() {
+    let loader = spec("SELECT 1 AS other, value AS id FROM range(2)").build().unwrap();
+    let mut batch = loader.epoch(0).unwrap().next().unwrap().unwrap();
+    let offset = batch.tensor("id").unwrap().offset();
+    batch.as_bytes_mut()[offset] = 9;
+    assert_eq!(ids(Ok(batch)), [9, 1]);
+}
+
+#[cfg(feature = "candle")]
+#[test]
+fn candle_gets_every_value_or_an_error() {
+    use sql_loader::candle_core::{DType, Device};
+
+    let convert = |value: &str, kind: &str, float: &str| {
+        let sql = format!("SELECT [arrow_cast({value}, '{kind}')] AS x FROM range(2)");
+        let loader = spec(&format!("{float} {sql}")).build().unwrap();
+        loader.epoch(0).unwrap().next().unwrap().unwrap().to_candle(&Device::Cpu)
+    };
+    let cases = [
+        (1.0, "Boolean", "", DType::U8),
+        (255.0, "UInt8", "", DType::U8),
+        (65535.0, "UInt16", "", DType::U32),
+        (4294967295.0, "UInt32", "", DType::U32),
+        (4294967296.0, "UInt64", "", DType::I64),
+        (-128.0, "Int8", "", DType::I16),
+        (-32768.0, "Int16", "", DType::I16),
+        (-2147483648.0, "Int32", "", DType::I32),
+        (-4294967296.0, "Int64", "", DType::I64),
+        (0.1, "Float64", "", DType::F64),
+        (0.5, "Float32", "", DType::F32),
+        (1.5, "Float32", "SET loader.float = 'f16';", DType::F16),
+        (2.5, "Float32", "SET loader.float = 'bf16';", DType::BF16),
+    ];
+    for (value, kind, float, dtype) in cases {
+        let x = &convert(&value.to_string(), kind, float).unwrap()["x"];
+        assert_eq!(x.dtype(), dtype);
+        assert_eq!(x.to_dtype(DType::F64).unwrap().to_vec2::<f64>().unwrap(), [[value]; 2]);
+    }
+    let error = convert("9223372036854775808", "UInt64", "").unwrap_err();
+    assert!(error.message().contains("holds 9223372036854775808"), "{error}");
+}
