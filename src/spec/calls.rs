@@ -7,7 +7,7 @@ use datafusion::common::DFSchemaRef;
 use datafusion::logical_expr::LogicalPlan;
 use sqlparser::ast::{
     Cte, Expr, Function, FunctionArg, FunctionArguments, GroupByExpr, Ident, ObjectName, Query,
-    Select, SelectItem, TableWithJoins, VisitMut, VisitorMut, With,
+    Select, SelectItem, TableFactor, TableWithJoins, VisitMut, VisitorMut, With,
 };
 
 use super::arguments::{bind, parts};
@@ -16,7 +16,8 @@ use super::constant::literal;
 use super::outputs::{first_select, only_column};
 use super::rewrite::call;
 use super::sampling::template;
-use super::{Item, Params, called_name, finished, flow, span_of};
+use super::walk::{count_exprs, each_table};
+use super::{Item, Params, called_name, each_expr, flow, span_of, walk};
 use crate::error::{Error, Result};
 use crate::functions::{Call, DEFINITIONS, Definition, Shared, Site, Takes, Timing};
 use crate::query::RANDOM;
@@ -53,14 +54,7 @@ impl Calls {
         host: &mut dyn Host,
     ) -> Result<()> {
         let (ctes, open) = Default::default();
-        finished(query.visit(&mut Resolver {
-            draws: &mut self.draws,
-            items,
-            params,
-            host,
-            ctes,
-            open,
-        }))
+        walk(query, &mut Resolver { draws: &mut self.draws, items, params, host, ctes, open })
     }
 }
 
@@ -92,7 +86,7 @@ impl VisitorMut for Resolver<'_> {
         self.open.push(None);
         let mut with = query.with.take();
         for cte in with.iter_mut().flat_map(|with| &mut with.cte_tables) {
-            cte.query.visit(self)?;
+            flow(walk(&mut *cte.query, self))?;
             self.ctes.push(cte.clone());
         }
         self.open.pop();
@@ -119,22 +113,18 @@ fn definition_of(expr: &Expr) -> Option<&'static Definition> {
 }
 
 /// Whether the item is about one fitted value, whose state can then go by the item's name.
-fn has_one_state(expr: &Expr) -> bool {
-    let mut count = 0;
-    let _ = each_expr(expr, &mut |part| {
-        count += definition_of(part).map_or(0, |definition| match definition.name {
-            "stack" => 2,
-            _ => usize::from(definition.timing == Timing::Fitted),
-        });
-        Ok(())
-    });
-    count == 1
+fn has_one_state(expr: &mut Expr) -> bool {
+    let mut count = |test: fn(&Definition) -> bool| {
+        count_exprs(expr, &|part| definition_of(part).is_some_and(test))
+    };
+    count(|called| called.timing == Timing::Fitted) == 1
+        && count(|called| called.name == "stack") == 0
 }
 
 impl Resolver<'_> {
     fn select(&mut self, select: &mut Select) -> Result<()> {
         self.calls_in(&mut select.from, Place::default())?;
-        if columns::is_used(&select.projection) {
+        if columns::is_used(&mut select.projection) {
             let schema = self.schema(&select.from)?;
             columns::expand(&mut select.projection, &schema, self.params)?;
         }
@@ -143,13 +133,13 @@ impl Resolver<'_> {
         let is_final = self.items.is_some() && self.open.len() == 1;
         for item in &mut select.projection {
             let output = match item {
-                SelectItem::ExprWithAlias { expr, alias } if has_one_state(expr) => {
+                SelectItem::ExprWithAlias { expr, alias } => {
                     let named = self
                         .items
                         .unwrap_or_default()
                         .iter()
                         .find_map(|item| item.name_of(&alias.value));
-                    Some(named.unwrap_or_else(|| alias.value.clone()))
+                    has_one_state(expr).then(|| named.unwrap_or_else(|| alias.value.clone()))
                 }
                 _ => None,
             };
@@ -160,9 +150,9 @@ impl Resolver<'_> {
     }
 
     fn calls_in(&mut self, node: &mut impl VisitMut, place: Place) -> Result<()> {
-        finished(each_expr(node, &mut |expr| {
+        each_expr(node, &mut |expr| {
             let (definition, name) = (definition_of(expr), called_name(expr));
-            let Expr::Function(function) = expr else { return ControlFlow::Continue(()) };
+            let Expr::Function(function) = expr else { return Ok(()) };
             let span = span_of(&function.name);
             let resolved = match definition {
                 Some(definition) if !self.host.has_function(definition.name) => {
@@ -174,8 +164,8 @@ impl Resolver<'_> {
                 }
                 _ => Ok(()),
             };
-            flow(resolved.map_err(|error| error.at(span)))
-        }))
+            resolved.map_err(|error| error.at(span))
+        })
     }
 
     fn resolve(
@@ -220,7 +210,7 @@ impl Resolver<'_> {
         if definition.timing == Timing::Fitted
             && !constants.contains_key("name")
             && let Some(name) =
-                place.output.map(String::from).or_else(|| only_column(&expressions[0]))
+                place.output.map(String::from).or_else(|| only_column(&mut expressions[0]))
         {
             constants.insert("name", name.into());
         }
@@ -261,10 +251,12 @@ impl Resolver<'_> {
             .find(|cte| cte.eq_ignore_ascii_case(name));
         let table = Ident::with_quote(quote, cte.map_or(name, String::as_str));
         let mut query = template("SELECT * FROM t")?;
-        let _ = visit_relations_mut(&mut query, |name| {
-            *name = ObjectName::from(vec![table.clone()]);
+        each_table(&mut query, &mut |only| {
+            if let TableFactor::Table { name, .. } = only {
+                *name = ObjectName::from(vec![table.clone()]);
+            }
             Ok(())
-        });
+        })?;
         self.plan(query)
     }
 

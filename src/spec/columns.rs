@@ -1,19 +1,18 @@
 //! `COLUMNS('regex')`, and other uses of the columns that are in scope.
 
-use std::ops::ControlFlow;
-
 use arrow::datatypes::DataType;
 use datafusion::common::DFSchema;
 use regex::RegexBuilder;
 use sqlparser::ast::{
-    self, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, SelectItem, Visit,
+    self, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, SelectItem, VisitMut,
 };
 
 use super::arguments::parts;
 use super::calls::plain_arguments;
 use super::constant::literal;
 use super::rewrite::call;
-use super::{Params, called_name, finished, flow, span_of};
+use super::walk::count_exprs;
+use super::{Params, called_name, each_expr, span_of};
 use crate::error::{Error, Result};
 use crate::query::RANDOM;
 
@@ -24,11 +23,8 @@ fn calls(expr: &Expr, name: &str) -> bool {
     called_name(expr).as_deref() == Some(name)
 }
 
-pub(super) fn is_used(node: &impl Visit) -> bool {
-    let found = |expr: &Expr| {
-        if calls(expr, COLUMNS) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-    };
-    visit_expressions(node, found).is_break()
+pub(super) fn is_used(node: &mut impl VisitMut) -> bool {
+    count_exprs(node, &|expr| calls(expr, COLUMNS)) > 0
 }
 
 /// Whether `expr` stands for several columns: it has `COLUMNS` outside any `stack` or subquery.
@@ -42,7 +38,7 @@ pub(super) fn is_several(expr: &Expr) -> bool {
         }
         Ok(())
     });
-    is_used(&outside)
+    is_used(&mut outside)
 }
 
 pub(super) fn expand(
@@ -50,14 +46,15 @@ pub(super) fn expand(
     schema: &DFSchema,
     params: &Params,
 ) -> Result<()> {
-    finished(each_expr(items, &mut |expr| match calls(expr, STACK) {
-        true => flow(expand_stack(expr, schema, params)),
-        false => ControlFlow::Continue(()),
-    }))?;
-    for item in std::mem::take(items) {
+    each_expr(items, &mut |expr| match calls(expr, STACK) {
+        true => expand_stack(expr, schema, params),
+        false => Ok(()),
+    })?;
+    for mut item in std::mem::take(items) {
+        let is_used = is_used(&mut item);
         let (expr, prefix) = match &item {
-            SelectItem::UnnamedExpr(expr) if is_used(expr) => (expr, String::new()),
-            SelectItem::ExprWithAlias { expr, alias } if is_used(expr) => {
+            SelectItem::UnnamedExpr(expr) if is_used => (expr, String::new()),
+            SelectItem::ExprWithAlias { expr, alias } if is_used => {
                 (expr, format!("{}_", alias.value))
             }
             _ => {
@@ -79,9 +76,10 @@ fn expand_stack(stack: &mut Expr, schema: &DFSchema, params: &Params) -> Result<
     let Expr::Function(ast::Function { args: FunctionArguments::List(list), .. }) = stack else {
         return Ok(());
     };
-    for argument in std::mem::take(&mut list.args) {
+    for mut argument in std::mem::take(&mut list.args) {
+        let is_used = is_used(&mut argument);
         match &argument {
-            FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) if is_used(expr) => {
+            FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) if is_used => {
                 let copies = copies(expr, schema, params)?.into_iter();
                 list.args.extend(
                     copies.map(|(_, copy)| FunctionArg::Unnamed(FunctionArgExpr::Expr(copy))),
@@ -96,7 +94,7 @@ fn expand_stack(stack: &mut Expr, schema: &DFSchema, params: &Params) -> Result<
 /// `expr` for each column that its pattern matches, with that column's name.
 fn copies(expr: &Expr, schema: &DFSchema, params: &Params) -> Result<Vec<(String, Expr)>> {
     let mut found: Option<String> = None;
-    finished(each_expr(expr, &mut |part| match part {
+    each_expr(&mut expr.clone(), &mut |part| match &*part {
         Expr::Function(function) if calls(part, COLUMNS) => {
             let same = pattern(function, params).and_then(|pattern| {
                 match found.replace(pattern.clone()) {
@@ -106,10 +104,10 @@ fn copies(expr: &Expr, schema: &DFSchema, params: &Params) -> Result<Vec<(String
                     _ => Ok(()),
                 }
             });
-            flow(same.map_err(|error| error.at(span_of(part))))
+            same.map_err(|error| error.at(span_of(part)))
         }
-        _ => ControlFlow::Continue(()),
-    }))?;
+        _ => Ok(()),
+    })?;
     let matched =
         matching(&found.unwrap_or_default(), schema).map_err(|error| error.at(span_of(expr)))?;
     let copy = |(number, index): (usize, usize)| {

@@ -2,11 +2,9 @@
 //!
 //! Each starts from fixed text. The spec's own names and values go in as nodes of the tree.
 
-use std::ops::ControlFlow;
-
 use sqlparser::ast::{
     Expr, FunctionArg, Ident, ObjectName, Query, TableAlias, TableFactor, TableSample,
-    TableSampleKind, TableSampleUnit, VisitMut, VisitorMut,
+    TableSampleKind, TableSampleUnit,
 };
 use sqlparser::parser::Parser;
 use sqlparser::tokenizer::Tokenizer;
@@ -15,7 +13,8 @@ use super::arguments::parts;
 use super::constant::literal;
 use super::dialect::SpecDialect;
 use super::outputs::first_select;
-use super::{Params, finished, flow, single_name, span_of};
+use super::walk::each_table;
+use super::{Params, each_expr, single_name, span_of};
 use crate::error::{Error, Result};
 use crate::functions::COPIES;
 use crate::value::Value;
@@ -52,19 +51,9 @@ fn derived(
     TableFactor::Derived { lateral: false, subquery: Box::new(query), alias: alias.or(own), sample }
 }
 
-struct Tables<F>(F);
-
-impl<F: FnMut(&mut TableFactor) -> Result<()>> VisitorMut for Tables<F> {
-    type Break = Error;
-
-    fn post_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<Error> {
-        flow(self.0(table))
-    }
-}
-
 /// Runs before the tables are opened, which would refuse `mix` as unknown.
 pub(crate) fn expand_mixes(query: &mut Query, params: &Params) -> Result<()> {
-    finished(query.visit(&mut Tables(|table: &mut TableFactor| {
+    each_table(query, &mut |table| {
         if let TableFactor::Table { name, alias, args: Some(call), sample, .. } = table
             && let Some(word) =
                 single_name(name).filter(|word| word.value.eq_ignore_ascii_case("mix"))
@@ -73,7 +62,7 @@ pub(crate) fn expand_mixes(query: &mut Query, params: &Params) -> Result<()> {
             *table = derived(query, alias.take(), Some(word), sample.take());
         }
         Ok(())
-    })))
+    })
 }
 
 fn mix(arguments: &[FunctionArg], params: &Params) -> Result<Query> {
@@ -128,19 +117,21 @@ fn mix(arguments: &[FunctionArg], params: &Params) -> Result<Query> {
         template(&(0..views.len()).map(part).collect::<Vec<_>>().join(" UNION ALL BY NAME "))?;
     fill(&mut query, "__shares", &Value::Struct(shares));
     fill(&mut query, "__rows", &rows.unwrap_or(Value::Null));
-    let _ = visit_relations_mut(&mut query, |name| {
-        let number = name.to_string().strip_prefix("__view").and_then(|number| number.parse().ok());
-        number
-            .into_iter()
-            .for_each(|number: usize| *name = ObjectName::from(vec![views[number].clone()]));
+    each_table(&mut query, &mut |table| {
+        if let TableFactor::Table { name, .. } = table
+            && let Some(Ok(number)) =
+                name.to_string().strip_prefix("__view").map(str::parse::<usize>)
+        {
+            *name = ObjectName::from(vec![views[number].clone()]);
+        }
         Ok(())
-    });
+    })?;
     Ok(query)
 }
 
 /// Runs after the tables are opened, which gives each path its alias.
 pub(crate) fn expand_samples(query: &mut Query, params: &Params) -> Result<()> {
-    finished(query.visit(&mut Tables(|table: &mut TableFactor| {
+    each_table(query, &mut |table| {
         let (sample, alias, name) = match table {
             TableFactor::Table { sample, alias, name, .. } => {
                 (sample, alias, single_name(name).cloned())
@@ -161,7 +152,7 @@ pub(crate) fn expand_samples(query: &mut Query, params: &Params) -> Result<()> {
             .for_each(|select| select.from[0].relation = table.clone());
         *table = derived(query, alias, name.as_ref(), None);
         Ok(())
-    })))
+    })
 }
 
 fn sampled(sample: &TableSample, params: &Params) -> Result<Query> {

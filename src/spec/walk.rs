@@ -53,3 +53,29 @@ pub(crate) fn each_expr(
     }
     walk(node, &mut Each(visit))
 }
+
+/// Shows `visit` each table or subquery in a `FROM`, after those inside it.
+pub(super) fn each_table(
+    query: &mut Query,
+    visit: &mut dyn FnMut(&mut TableFactor) -> Result<()>,
+) -> Result<()> {
+    struct Each<'a>(&'a mut dyn FnMut(&mut TableFactor) -> Result<()>);
+    impl VisitorMut for Each<'_> {
+        type Break = Error;
+
+        fn post_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<Error> {
+            flow(self.0(table))
+        }
+    }
+    walk(query, &mut Each(visit))
+}
+
+/// How many of the expressions in `node` pass `test`.
+pub(super) fn count_exprs(node: &mut impl VisitMut, test: &dyn Fn(&Expr) -> bool) -> usize {
+    let mut count = 0;
+    let _ = each_expr(node, &mut |expr| {
+        count += usize::from(test(expr));
+        Ok(())
+    });
+    count
+}
