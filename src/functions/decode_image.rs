@@ -61,7 +61,7 @@ pub(super) const DEFINITION: Definition = Definition {
             or too large for the memory limit, is refused from its header.",
     example: "SELECT decode_image(bytes, [1, 2], mode => 'gray') AS image
 FROM read_files('data/shapes/box/0.png');
--- image: [[[[0, 0]]]]",
+-- image: [[[[95, 68]]]]",
     build: |site| {
         let side = |side: &Value| side.as_int().filter(|side| (1..=MAX_SIDE).contains(side));
         let wanted = format!("[height, width], each from 1 to {MAX_SIDE}");
@@ -169,13 +169,13 @@ impl DecodeImage {
         let options = options.crop(left, top, width, height);
         resizer.resize(&source, &mut resized, &options).map_err(|cause| damaged(&cause))?;
 
-        let mirrored = self.flip && rng.fraction_at(3) < 0.5;
-        for (channel, plane) in planes.chunks_exact_mut(self.height * self.width).enumerate() {
-            let pixels = resized.buffer().chunks_exact(self.channels);
-            plane.iter_mut().zip(pixels).for_each(|(value, pixel)| *value = pixel[channel]);
-            if mirrored {
-                plane.chunks_exact_mut(self.width).for_each(<[u8]>::reverse);
-            }
+        match self.channels {
+            1 => planes.copy_from_slice(resized.buffer()),
+            3 => separate::<3>(resized.buffer(), planes),
+            _ => separate::<4>(resized.buffer(), planes),
+        }
+        if self.flip && rng.fraction_at(3) < 0.5 {
+            planes.chunks_exact_mut(self.width).for_each(<[u8]>::reverse);
         }
         Ok(())
     }
@@ -240,6 +240,14 @@ impl DecodeImage {
             array = Arc::new(FixedSizeListArray::try_new(item, size as i32, array, nulls)?);
         }
         Ok(array)
+    }
+}
+
+/// From pixels of `N` channels to a plane for each.
+fn separate<const N: usize>(pixels: &[u8], planes: &mut [u8]) {
+    let pixels = pixels.as_chunks::<N>().0;
+    for (channel, plane) in planes.chunks_exact_mut(pixels.len()).enumerate() {
+        plane.iter_mut().zip(pixels).for_each(|(value, pixel)| *value = pixel[channel]);
     }
 }
 

@@ -23,7 +23,7 @@ pub(super) const DEFINITION: Definition = Definition {
             width as 8 little-endian bytes, and over a float as those of a float64. A boolean, date \
             or timestamp counts as its integer. It does not depend on `seed` or on the release.",
     example: "SELECT hash_bucket(word, 1000) AS word FROM (VALUES ('a'), ('b'), ('a')) t(word);
--- word: [719, 799, 719]",
+-- word: [719, 615, 719]",
     build: |site| {
         let (n, salt) = (site.count("n", 1..=1 << 63)?, site.count("salt", 0..=u64::MAX)?);
         Ok(Arc::new(HashBucket { n, salt }))

@@ -23,7 +23,7 @@ pub(super) const DEFINITION: Definition = Definition {
             hash is the seed of the next. A null is hashed as the one byte 0xFF, so that no row \
             falls out of both sides of a split.",
     example: "SELECT value AS id FROM range(8) WHERE hash_fraction(value) < 0.5;
--- id: [1, 2, 3]",
+-- id: [1, 2, 3, 6]",
     build: |site| Ok(Arc::new(HashFraction { salt: site.count("salt", 0..=u64::MAX)? })),
 };
 

@@ -8,7 +8,7 @@ use arrow::datatypes::DataType;
 
 use super::call::Kernel;
 use super::definition::{Parameter, parameter};
-use super::tokenizer::Tokenizer;
+use super::tokenizer::{Tokenizer, Tokens};
 use super::{Definition, Need, Takes, Timing, lists};
 use crate::error::{Error, Result};
 
@@ -33,7 +33,7 @@ pub(super) const DEFINITION: Definition = Definition {
     about: "A list of int64 token ids, as Hugging Face's tokenizers give them.\n\nTruncation and \
             padding that the file asks for are left off: `pad` does both, and the summary counts them.",
     example: "SELECT tokenize('my card is late', 'data/tokenizer') AS ids;
--- ids: [[2, 0, 3]]",
+-- ids: [[2, 60, 33, 52, 57, 3]]",
     build: |site| {
         Ok(Arc::new(Tokenize { special: site.flag("special")?, tokenizer: Tokenizer::of(site)? }))
     },
@@ -58,15 +58,16 @@ impl Kernel for Tokenize {
     fn invoke(&self, arguments: &[ArrayRef]) -> Result<ArrayRef> {
         lists::map(&arguments[0], &mut |texts| {
             let texts = cast(texts, &DataType::Utf8)?;
-            let (mut ids, mut lengths) = (Vec::new(), Vec::with_capacity(texts.len()));
-            for text in texts.as_string::<i32>() {
-                let before = ids.len();
-                if let Some(text) = text {
-                    let encoded = self.tokenizer.encode(text, self.special, false)?;
-                    ids.extend(encoded.get_ids().iter().copied().map(i64::from));
-                }
-                lengths.push(ids.len() - before);
-            }
+            let texts = texts.as_string::<i32>();
+            let bytes = texts.offsets()[texts.len()] - texts.offsets()[0];
+            let Tokens { ids, lengths, .. } = self.tokenizer.encode_rows(
+                texts.len(),
+                bytes as usize,
+                &|encoder, row, tokens| match texts.is_valid(row) {
+                    true => encoder.append(texts.value(row), self.special, &mut tokens.ids),
+                    false => Ok(()),
+                },
+            )?;
             let (item, ids) = (lists::item(DataType::Int64), Arc::new(Int64Array::from(ids)));
             Ok(Arc::new(ListArray::try_new(
                 item,

@@ -1,5 +1,6 @@
 //! `tokenize_chat`: a conversation as token ids, with labels for the turns that are trained on.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, Int64Array, ListArray, RecordBatch, StructArray};
@@ -10,9 +11,9 @@ use super::call::Kernel;
 use super::chat_template::{ChatTemplate, Message};
 use super::definition::parameter;
 use super::tokenize::TOKENIZER;
-use super::tokenizer::Tokenizer;
+use super::tokenizer::{Encoder, Tokenizer, Tokens};
 use super::{Definition, Need, Takes, Timing, lists};
-use crate::batch::{IGNORED_LABEL, LABEL_MARK};
+use crate::batch::LABEL_MARK;
 use crate::error::{Error, Result};
 use crate::monitor::Monitor;
 
@@ -31,8 +32,8 @@ pub(super) const DEFINITION: Definition = Definition {
             closes the turn. Labels are not shifted. `labels` pads with −100, also as a column of its own.",
     example: "SELECT tokenize_chat([{role: 'user', content: 'hello'}, {role: 'assistant', content: 'hi'}],
                      'data/tokenizer') AS chat;
--- chat__ids: [[0]]
--- chat__labels: [[0]]",
+-- chat__ids: [[5, 47, 3, 6, 48, 3]]
+-- chat__labels: [[-100, -100, -100, -100, 48, 3]]",
     build: |site| {
         let tokenizer = Tokenizer::of(site)?;
         let template = ChatTemplate::of(site, tokenizer.folder())?;
@@ -96,26 +97,26 @@ fn messages_of(structs: &ArrayRef) -> Result<Vec<Message>> {
 }
 
 impl TokenizeChat {
-    fn encode(&self, messages: &[Message], [ids, labels]: &mut [Vec<i64>; 2]) -> Result<()> {
+    fn encode(
+        &self,
+        messages: &[Message],
+        encoder: &mut Encoder,
+        tokens: &mut Tokens,
+    ) -> Result<()> {
         let text = self.template.render(messages, false)?;
-        let encoded = self.tokenizer.encode(&text, false, true)?;
-        let trained =
-            (0..messages.len()).filter(|&at| Some(&messages[at].role) == self.role.as_ref());
+        let Some(role) = &self.role else {
+            return encoder.append_labelled(&text, &[Range { start: 0, end: text.len() }], tokens);
+        };
+        let trained = (0..messages.len()).filter(|&at| messages[at].role == *role);
         let spans = trained
             .map(|at| self.template.span(messages, at, &text))
             .collect::<Result<Vec<_>>>()?;
-        if let Some(role) = self.role.as_ref().filter(|_| spans.is_empty()) {
+        if spans.is_empty() {
             self.monitor.warn(format_args!(
                 "tokenize_chat met a conversation with no message from '{role}', whose labels are all -100"
             ));
         }
-        for (&id, &(start, end)) in encoded.get_ids().iter().zip(encoded.get_offsets()) {
-            let is_trained = self.role.is_none()
-                || spans.iter().any(|span| start < span.end && end > span.start);
-            ids.push(id.into());
-            labels.push(if is_trained { id.into() } else { IGNORED_LABEL });
-        }
-        Ok(())
+        encoder.append_labelled(&text, &spans, tokens)
     }
 }
 
@@ -136,15 +137,22 @@ impl Kernel for TokenizeChat {
     }
 
     fn invoke(&self, arguments: &[ArrayRef]) -> Result<ArrayRef> {
+        /// Rendering a message costs about as much as tokenizing this much text.
+        const BYTES_PER_MESSAGE: usize = 512;
         let (offsets, structs) = lists::compact(&arguments[0])?;
-        let (mut tokens, mut lengths) = <([Vec<i64>; 2], Vec<usize>)>::default();
-        for (&first, count) in offsets.iter().zip(offsets.lengths()) {
-            let before = tokens[0].len();
-            if count > 0 {
-                self.encode(&messages_of(&structs.slice(first as usize, count))?, &mut tokens)?;
-            }
-            lengths.push(tokens[0].len() - before);
-        }
+        let bytes = structs.len() * BYTES_PER_MESSAGE;
+        let Tokens { ids, labels, lengths } =
+            self.tokenizer.encode_rows(arguments[0].len(), bytes, &|encoder, row, tokens| {
+                let (first, end) = (offsets[row] as usize, offsets[row + 1] as usize);
+                match first < end {
+                    true => self.encode(
+                        &messages_of(&structs.slice(first, end - first))?,
+                        encoder,
+                        tokens,
+                    ),
+                    false => Ok(()),
+                }
+            })?;
         let offsets = lists::offsets(lengths)?;
         let list = |(item, values): (FieldRef, Vec<i64>)| {
             Arc::new(ListArray::new(
@@ -156,7 +164,7 @@ impl Kernel for TokenizeChat {
         };
         Ok(Arc::new(StructArray::try_new(
             fields(),
-            items().into_iter().zip(tokens).map(list).collect(),
+            items().into_iter().zip([ids, labels]).map(list).collect(),
             None,
         )?))
     }

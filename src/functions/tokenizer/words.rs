@@ -1,0 +1,156 @@
+//! Tokenizing word by word, for the tokenizers where that gives the same ids.
+//!
+//! A word here starts at a space that follows anything but whitespace. Most words of a corpus have
+//! been seen before, so their ids come from a table, and not from the tokenizer's pipeline.
+
+use std::ops::Range;
+
+use tokenizers::pre_tokenizers::split::SplitPattern;
+use tokenizers::{
+    Encoding, ModelWrapper, NormalizerWrapper, PreTokenizerWrapper, SplitDelimiterBehavior, Token,
+    Tokenizer,
+};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::error::Result;
+use crate::memory::{Kind, MIB, Reservation};
+use crate::work::Work;
+
+/// The patterns of Llama 3 and of Qwen. Like GPT-2's, no match runs into the start of a word.
+const KNOWN_PATTERNS: [&str; 2] = [
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+];
+/// A longer word is unlikely to come again.
+const MAX_WORD_BYTES: usize = 128;
+
+/// The bytes of each word of `text`.
+pub(super) fn words(text: &str) -> impl Iterator<Item = Range<usize>> {
+    let starts = memchr::memchr_iter(b' ', text.as_bytes())
+        .filter(|&at| text[..at].ends_with(|before: char| !before.is_whitespace()));
+    let mut start = 0;
+    starts.chain([text.len()]).map(move |end| std::mem::replace(&mut start, end)..end)
+}
+
+/// The special ids before a text and after it, if `tokenizer` is known to treat each word alone.
+pub(super) fn frame(tokenizer: &Tokenizer) -> Option<[Vec<i64>; 2]> {
+    const TEXT: u32 = u32::MAX;
+    if !keeps_words_apart(tokenizer) {
+        return None;
+    }
+    let text = Encoding::from_tokens(vec![Token::new(TEXT, "x".into(), (0, 1))], 0);
+    let framed = tokenizer.post_process(text, None, true).ok()?;
+    let around = framed.get_ids().split(|&id| id == TEXT);
+    let around: Vec<_> = around.map(|ids| ids.iter().copied().map(i64::from).collect()).collect();
+    around.try_into().ok()
+}
+
+fn keeps_words_apart(tokenizer: &Tokenizer) -> bool {
+    use NormalizerWrapper as N;
+    use PreTokenizerWrapper as P;
+    let normalizers = match tokenizer.get_normalizer() {
+        Some(N::Sequence(steps)) => steps.as_ref(),
+        only => only.map_or(&[][..], std::slice::from_ref),
+    };
+    let splitters = match tokenizer.get_pre_tokenizer() {
+        Some(P::Sequence(steps)) => steps.as_ref(),
+        only => only.map_or(&[][..], std::slice::from_ref),
+    };
+    let keeps_whitespace = normalizers.iter().all(|step| matches!(step, N::NFC(_)));
+    let splits = match splitters {
+        [P::BertPreTokenizer(_) | P::Whitespace(_) | P::WhitespaceSplit(_)] => {
+            normalizers.iter().all(|step| {
+                matches!(
+                    step,
+                    N::BertNormalizer(_)
+                        | N::Lowercase(_)
+                        | N::StripAccents(_)
+                        | N::NFC(_)
+                        | N::NFD(_)
+                )
+            })
+        }
+        [P::ByteLevel(bytes)] | [P::Digits(_), P::ByteLevel(bytes)] => {
+            keeps_whitespace && bytes.use_regex
+        }
+        [P::Split(split), P::ByteLevel(_)] => {
+            keeps_whitespace
+                && (split.behavior, split.invert) == (SplitDelimiterBehavior::Isolated, false)
+                && KNOWN_PATTERNS
+                    .map(|known| SplitPattern::Regex(known.into()))
+                    .contains(&split.pattern)
+        }
+        _ => false,
+    };
+    // Added tokens are found before the text is split, so none may reach over a space.
+    let added = tokenizer.get_added_tokens_decoder().into_values().all(|token| {
+        let may_change = token.normalized && !normalizers.is_empty() && !token.content.is_ascii();
+        !(token.rstrip || may_change || token.content.contains(char::is_whitespace))
+    });
+    let draws = matches!(tokenizer.get_model(), ModelWrapper::BPE(model) if model.dropout.is_some_and(|chance| chance > 0.0));
+    splits && added && !draws
+}
+
+/// One thread's words and their ids. It starts afresh when it is full.
+pub(super) struct WordCache {
+    /// Open addressing: where a record starts, or 0.
+    slots: Vec<u32>,
+    /// Each is a word's length in bytes, its number of ids, its bytes, and its ids.
+    records: Vec<u32>,
+    _memory: Reservation,
+}
+
+impl WordCache {
+    /// `None` if there is no room, which only costs time.
+    pub fn new(work: &Work) -> Option<Self> {
+        let share = work.pool.budget().pool_bytes / 16 / work.affordable_threads();
+        let bytes = share.min(16 * MIB).min(work.tuning.part_bytes).max(4096);
+        // A record is at least three numbers, so a third of the slots stay empty.
+        let slots = bytes / size_of::<u32>() / 3;
+        let _memory = work.pool.reserve(Kind::Query, bytes, "a tokenizer's known words").ok()?;
+        let mut records = Vec::with_capacity(2 * slots);
+        records.push(0);
+        Some(Self { slots: vec![0; slots], records, _memory })
+    }
+
+    /// Appends the ids of `word`, from `encode` unless they are known.
+    #[inline]
+    pub fn append(
+        &mut self,
+        word: &str,
+        ids: &mut Vec<i64>,
+        encode: impl FnOnce() -> Result<Encoding>,
+    ) -> Result<()> {
+        let (word, padded) = (word.as_bytes(), word.len().div_ceil(size_of::<u32>()));
+        let mut slot = ((u128::from(xxh3_64(word)) * self.slots.len() as u128) >> 64) as usize;
+        while self.slots[slot] != 0 {
+            let (head, rest) = self.records[self.slots[slot] as usize..].split_at(2);
+            if head[0] as usize == word.len() && bytemuck::cast_slice(rest).starts_with(word) {
+                ids.extend(rest[padded..][..head[1] as usize].iter().copied().map(i64::from));
+                return Ok(());
+            }
+            slot = if slot + 1 == self.slots.len() { 0 } else { slot + 1 };
+        }
+        let encoded = encode()?;
+        ids.extend(encoded.get_ids().iter().copied().map(i64::from));
+        if (1..=MAX_WORD_BYTES).contains(&word.len()) {
+            self.remember(slot, word, encoded.get_ids());
+        }
+        Ok(())
+    }
+
+    fn remember(&mut self, slot: usize, word: &[u8], ids: &[u32]) {
+        let start = self.records.len();
+        let word_end = start + 2 + word.len().div_ceil(size_of::<u32>());
+        if word_end + ids.len() > 2 * self.slots.len() {
+            self.slots.fill(0);
+            return self.records.truncate(1);
+        }
+        self.slots[slot] = start as u32;
+        self.records.extend([word.len() as u32, ids.len() as u32]);
+        self.records.resize(word_end, 0);
+        bytemuck::cast_slice_mut(&mut self.records[start + 2..])[..word.len()]
+            .copy_from_slice(word);
+        self.records.extend_from_slice(ids);
+    }
+}
