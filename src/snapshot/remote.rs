@@ -170,10 +170,11 @@ fn publish(
 
 /// The snapshots at `url`. With `clears`, all are removed but those being built.
 pub(super) fn visit_entries(url: &str, clears: bool) -> Result<Vec<CacheEntry>> {
+    let monitor = Default::default();
     let work = Work {
-        pool: Pool::new(MIN_LIMIT_BYTES, Fault::on_call(0)),
-        spill: Spill::new(None, None, Fault::on_call(0)),
-        monitor: Default::default(),
+        pool: Pool::new(MIN_LIMIT_BYTES, None, Fault::on_call(0, &monitor)),
+        spill: Spill::new(None, None, Fault::on_call(0, &monitor)),
+        monitor,
         threads: 1,
         tuning: Default::default(),
         stops: Vec::new(),
