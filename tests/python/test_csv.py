@@ -179,6 +179,7 @@ def test_errors(reader, text, options, words):
     ("text", "words"),
     [
         ("a\n$1.50\n$2\n", 'line 2: "$1.50" makes column "a" text'),
+        ("a\n1.5\n(2.5)\n3-\n", 'line 3: "(2.5)" makes column "a" text'),
         ("a\n2024-01-01\n2024-01-02\nsoon\n", 'line 4: "soon" makes column "a" text'),
         ("a,b\nx,1\ny,2\nTotal,3\n", "line 4: the last row looks like a row of totals"),
         ('a\tb\n1\t"x\n2\ty"\n', "line 2: a quoted field spans lines"),

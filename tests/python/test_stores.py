@@ -198,6 +198,34 @@ def test_profiles_and_anonymous_access(reader, bucket, proxy):
         assert all(signer in it if signer else it is None for it in signatures)
 
 
+def test_instance_metadata_is_asked_only_when_the_user_opts_in(reader, bucket, proxy):
+    asked = []
+
+    class Metadata(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            keys = {"AccessKeyId": "dummy-role", "SecretAccessKey": SECRET, "Token": TOKEN}
+            keys["Expiration"] = "2999-01-01T00:00:00Z"
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps(keys).encode() if self.path.endswith("/lab") else b"lab")
+
+        do_PUT = do_GET
+
+    bucket.put("t.csv", b"x\n1\n")
+    server = Server(Metadata)
+    try:
+        reader.env = {name: reader.env[name] for name in ("HOME", "AWS_ENDPOINT_URL")}
+        reader.env["AWS_METADATA_ENDPOINT"] = server.url
+        assert "set AWS_ACCESS_KEY_ID" in reader.error(f"'{bucket.url}/t.csv'")
+        assert asked == proxy.requests == []
+        reader.env["SQL_LOADER_INSTANCE_METADATA"] = "1"
+        assert reader.columns(f"'{bucket.url}/t.csv'") == {"x": [1]}
+    finally:
+        server.close()
+    assert all("=dummy-role/" in headers["Authorization"] for *_, headers in proxy.requests)
+
+
 def test_what_is_missing_is_named(reader, bucket):
     bucket.put("data/train.csv", b"x\n1\n")
     assert f'did you mean "{bucket.url}/data/train.csv"' in reader.error(

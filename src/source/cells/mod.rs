@@ -42,7 +42,8 @@ pub(super) fn is_missing(value: &[u8]) -> bool {
     }
 }
 
-/// Whether it is a number with a currency or a unit beside it, such as `$5`, `5%` or `5 kg`.
+/// Whether it is a number with a currency, a unit or an accountant's minus beside it, such as `$5`,
+/// `5%`, `5 kg`, `(5)` or `5-`.
 pub(super) fn is_quantity(value: &[u8]) -> bool {
     const MOST_BYTES: usize = 24;
     let is_part = |byte: &u8| byte.is_ascii_digit() || b".,-".contains(byte);
@@ -56,10 +57,11 @@ pub(super) fn is_quantity(value: &[u8]) -> bool {
         ["$", "€", "£", "¥", "₹", "%"].iter().any(|sign| sign.as_bytes() == text.trim_ascii())
     };
     let is_unit = matches!(after, [b' ', unit @ ..] if unit.len() <= 3 && unit.iter().all(u8::is_ascii_alphabetic));
-    let has_unit = if before.is_empty() {
-        is_sign(after) || is_unit
-    } else {
-        is_sign(before) && after.is_empty()
+    let has_unit = match (before, after) {
+        (b"(", b")") => true,
+        (b"", b"") => number.iter().position(|&byte| byte == b'-') == Some(number.len() - 1),
+        (b"", _) => is_sign(after) || is_unit,
+        _ => is_sign(before) && after.is_empty(),
     };
     has_unit && number.iter().any(u8::is_ascii_digit)
 }

@@ -81,7 +81,7 @@ impl Csv {
                 let place = place(seen.sources[index][0], *position)?;
                 let cure = match column.quantities > 0 {
                     true => {
-                        "a unit stays part of a value, so remove it with regexp_replace, and CAST the rest"
+                        "a unit or an unusual minus stays part of a value, so mend it with regexp_replace, and then CAST"
                     }
                     false => {
                         "read_csv takes null_values, skip_under_header (for a row of units), comment and types"

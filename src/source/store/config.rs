@@ -38,7 +38,7 @@ impl Config {
         if let Some(is_anonymous) = options.flag("anonymous")? {
             config.set(&skip_signature, &is_anonymous.to_string());
         }
-        let is_anonymous = is_on(config.0.get(&skip_signature));
+        let is_anonymous = config.is_on(&skip_signature);
         let (has_credentials, how) = match service {
             Service::S3 => (
                 config.complete_s3(options, variables, is_anonymous)?,
@@ -66,6 +66,10 @@ impl Config {
 
     fn set(&mut self, name: &str, value: &str) {
         self.0.insert(name.into(), value.into());
+    }
+
+    pub fn is_on(&self, name: &str) -> bool {
+        is_on(self.0.get(name))
     }
 
     fn has(&self, names: &[&str]) -> bool {
@@ -190,7 +194,7 @@ impl Config {
                 "azure_federated_token_file",
             ]);
         has_application
-            || is_on(self.0.get("azure_use_azure_cli"))
+            || self.is_on("azure_use_azure_cli")
             || self.has_any(&[
                 "azure_storage_account_key",
                 "azure_storage_access_key",

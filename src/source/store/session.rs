@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 use object_store::aws::AmazonS3Builder;
 use object_store::azure::MicrosoftAzureBuilder;
 use object_store::client::{HttpClient, HttpConnector, HttpError, HttpErrorKind, ReqwestConnector};
-use object_store::gcp::GoogleCloudStorageBuilder;
+use object_store::gcp::{GcpCredential, GoogleCloudStorageBuilder};
 use object_store::http::HttpBuilder;
 use object_store::list::PaginatedListStore;
 use object_store::multipart::MultipartStore;
-use object_store::{ClientOptions, ObjectStore, RetryConfig};
+use object_store::{ClientOptions, ObjectStore, RetryConfig, StaticCredentialProvider};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, oneshot};
 
@@ -244,9 +244,8 @@ fn connect(service: Service, bucket: &str, config: &Config, web: &WebConnector) 
     // Its own retries leave out listings that are cut short, so all are ours.
     let retry = RetryConfig { max_retries: 0, ..RetryConfig::default() };
     macro_rules! cloud {
-        ($builder:ty) => {{
-            let builder =
-                <$builder>::new().with_url(bucket).with_client_options(options).with_retry(retry);
+        ($builder:expr) => {{
+            let builder = $builder.with_url(bucket).with_client_options(options).with_retry(retry);
             let known =
                 config.0.iter().filter_map(|(name, value)| Some((name.parse().ok()?, value)));
             let store = Arc::new(
@@ -258,9 +257,14 @@ fn connect(service: Service, bucket: &str, config: &Config, web: &WebConnector) 
         }};
     }
     Ok(match service {
-        Service::S3 => cloud!(AmazonS3Builder),
-        Service::Gcs => cloud!(GoogleCloudStorageBuilder),
-        Service::Azure => cloud!(MicrosoftAzureBuilder),
+        Service::S3 => cloud!(AmazonS3Builder::new()),
+        // Even when told not to sign, this client would ask the metadata service before a write.
+        Service::Gcs if config.is_on("google_skip_signature") => {
+            let nobody = StaticCredentialProvider::new(GcpCredential { bearer: String::new() });
+            cloud!(GoogleCloudStorageBuilder::new().with_credentials(Arc::new(nobody)))
+        }
+        Service::Gcs => cloud!(GoogleCloudStorageBuilder::new()),
+        Service::Azure => cloud!(MicrosoftAzureBuilder::new()),
         Service::Http => {
             // A server without ranges sends a whole file in one response, however long that takes.
             let options = options.with_timeout_disabled();

@@ -17,6 +17,7 @@ use self::samples::{parquet_bytes, properties, random_table};
 use super::{Cut, Request, chunk, open};
 use crate::error::Result;
 use crate::memory::{MIB, Pool, Spill};
+use crate::monitor::Monitor;
 use crate::tuning::{Fault, Tuning};
 use crate::value::Value;
 use crate::work::{CHUNK_BYTES, CHUNK_ROWS, Work};
@@ -25,8 +26,8 @@ const WHOLE: Cut = Cut::Whole { stored_bytes: 32 * MIB };
 
 fn work(limit_bytes: usize, piece_bytes: usize) -> Work {
     Work {
-        pool: Pool::new(limit_bytes, Fault::on_call(0)),
-        spill: Spill::new(Some(std::env::temp_dir()), None, Fault::on_call(0)),
+        pool: Pool::new(limit_bytes, None, Fault::on_call(0, &Monitor::default())),
+        spill: Spill::new(Some(std::env::temp_dir()), None, Fault::on_call(0, &Monitor::default())),
         monitor: Default::default(),
         threads: 2,
         tuning: Tuning { piece_bytes, ..Tuning::default() },
