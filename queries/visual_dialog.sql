@@ -13,7 +13,7 @@ SELECT a.index, tokenize(a.value, $tokenizer, special => false)
 FROM (SELECT unnest(enumerate(data.answers)) AS a FROM document);
 
 CREATE VIEW dialogs AS
-SELECT d.image_id, d.dialog AS rounds,
+SELECT d.image_id AS image_id, d.dialog AS rounds,
        tokenize(d.caption, $tokenizer, special => false) AS caption,
        array_transform(d.dialog, r -> array_concat(lookup(r.question, 'questions'), lookup(r.answer, 'answers'))) AS turns
 FROM (SELECT unnest(data.dialogs) AS d FROM document);

@@ -13,7 +13,7 @@ use sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::dialect::SpecDialect;
-use super::tables::PathSpans;
+use super::tables::{PathSpans, name_parameters};
 use super::{convert_span, refuse, single_name, span_of, walk};
 use crate::error::{Error, Result, Span};
 use crate::memory::MIB;
@@ -93,8 +93,9 @@ pub(crate) struct Definition {
 
 impl Script {
     pub fn parse(sql: &str) -> Result<Self> {
-        let tokens = tokenize(sql)?;
+        let mut tokens = tokenize(sql)?;
         let (digest, mut paths) = (digest(&tokens), PathSpans::new(&tokens));
+        name_parameters(&mut tokens);
         let end = tokens.last().and_then(|token| convert_span(token.span));
         let mut parser = Parser::new(&SpecDialect)
             .with_recursion_limit(MAX_NESTING)

@@ -5,8 +5,10 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use sqlparser::ast::{
-    FunctionArg, Ident, ObjectName, ObjectNamePart, Query, TableAlias, TableFactor, VisitorMut,
+    self, Expr, FunctionArg, Ident, ObjectName, ObjectNamePart, Query, TableAlias, TableFactor,
+    VisitorMut,
 };
+use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::{self, Token, TokenWithSpan};
 
 use super::arguments::parts;
@@ -30,6 +32,25 @@ pub(crate) fn replace_tables(
     open: &mut dyn FnMut(TableRequest) -> Result<String>,
 ) -> Result<()> {
     walk(query, &mut Replacer { params, base, open })
+}
+
+/// The parser takes only a name as a table, so a parameter that could be one is given to it as one.
+pub(super) fn name_parameters(tokens: &mut [TokenWithSpan]) {
+    for at in 1..tokens.len() {
+        if let [Token::Word(before), Token::Placeholder(name)] =
+            [at - 1, at].map(|at| &tokens[at].token)
+            && matches!(before.keyword, Keyword::FROM | Keyword::JOIN)
+            && name.starts_with('$')
+        {
+            tokens[at].token = Token::make_word(name, None);
+        }
+    }
+}
+
+/// The parameter that [`name_parameters`] made `word` of.
+fn parameter(word: &Ident) -> Option<Expr> {
+    (word.quote_style.is_none() && word.value.starts_with('$'))
+        .then(|| Expr::Value(ast::Value::Placeholder(word.value.clone()).with_span(word.span)))
 }
 
 /// Where each quoted text that could be a table first stands. The parser forgets it for a name.
@@ -61,6 +82,16 @@ impl VisitorMut for PathSpans {
         }
         ControlFlow::Continue(())
     }
+
+    /// A parameter can also follow the `FROM` of `substring`, `extract` and their like.
+    fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
+        if let Expr::Identifier(word) = expr
+            && let Some(parameter) = parameter(word)
+        {
+            *expr = parameter;
+        }
+        ControlFlow::Continue(())
+    }
 }
 
 struct Replacer<'a> {
@@ -82,10 +113,21 @@ impl VisitorMut for Replacer<'_> {
             None if word.quote_style == Some('\'') => {
                 Ok(self.files(None, vec![word.value.clone()], BTreeMap::new()))
             }
-            None => return ControlFlow::Continue(()),
+            None => match parameter(&word) {
+                Some(path) => self.params.constant(&path).and_then(|path| {
+                    let paths = paths_in(Some(path)).ok_or_else(|| {
+                        Error::spec(format!("{word} must be a path, or a list of paths"))
+                    })?;
+                    Ok(self.files(None, paths, BTreeMap::new()))
+                }),
+                None => return ControlFlow::Continue(()),
+            },
         };
         let replaced = request.and_then(|request| {
             let own_name = match &request {
+                _ if word.value.starts_with('$') && word.quote_style.is_none() => {
+                    word.value[1..].into()
+                }
                 TableRequest::Files(request) => stem(&request.paths[0]),
                 TableRequest::Series { .. } => word.value.to_lowercase(),
             };
@@ -147,13 +189,7 @@ impl Replacer<'_> {
                     .at(span_of(argument)));
             }
         }
-        let paths = match options.remove("path") {
-            Some(Value::List(paths)) => paths,
-            other => Vec::from_iter(other),
-        };
-        let paths: Option<Vec<String>> =
-            paths.iter().map(|path| path.as_text().map(Into::into)).collect();
-        match paths.filter(|paths| !paths.is_empty()) {
+        match paths_in(options.remove("path")) {
             Some(paths) => Ok(self.files(Some(function), paths, options)),
             None => Err(Error::spec(format!("{function} needs a path, or a list of paths"))
                 .with_help(usage())),
@@ -191,6 +227,17 @@ impl Replacer<'_> {
         let count = (distance.max(0) as u128).div_ceil(step.unsigned_abs().into());
         Ok(TableRequest::Series { start, step, count: count.try_into().map_err(|_| wrong())? })
     }
+}
+
+/// A path, or a list of them that is not empty.
+fn paths_in(value: Option<Value>) -> Option<Vec<String>> {
+    let paths = match value? {
+        Value::List(paths) => paths,
+        one => vec![one],
+    };
+    let paths: Vec<_> =
+        paths.iter().map(|path| path.as_text().map(Into::into)).collect::<Option<_>>()?;
+    Some(paths).filter(|paths| !paths.is_empty())
 }
 
 /// What a path's columns can be qualified with: `users` for `data/users.csv` or `users/*.parquet`.

@@ -219,3 +219,14 @@ SELECT max(value) FILTER (WHERE value > 0) AS most, median(value) AS middle FROM
 -- most__valid BOOL [0, 1]
 -- middle F64 [0.0, 1.0]
 -- middle__valid BOOL [1, 1]
+
+-- case: a parameter after the FROM of an expression is a value
+-- flags: --param n=2 --param s=b
+SELECT ascii(substring('abc' FROM $n)) AS a, 'b' IS DISTINCT FROM $s AS differs;
+-- a I32 [98]
+-- differs BOOL [0]
+
+-- case: a parameter that is a table must be a path
+SET param.data = 5;
+SELECT * FROM $data;
+-- error 2: $data must be a path
