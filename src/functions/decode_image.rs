@@ -61,7 +61,7 @@ pub(super) const DEFINITION: Definition = Definition {
             or too large for the memory limit, is refused from its header.",
     example: "SELECT decode_image(bytes, [1, 2], mode => 'gray') AS image
 FROM read_files('data/shapes/box/0.png');
--- image: [[[[95, 68]]]]",
+-- image: [[[[95, 67]]]]",
     build: |site| {
         let side = |side: &Value| side.as_int().filter(|side| (1..=MAX_SIDE).contains(side));
         let wanted = format!("[height, width], each from 1 to {MAX_SIDE}");
