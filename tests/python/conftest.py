@@ -49,3 +49,20 @@ def batches(program, tmp_path):
 @pytest.fixture
 def reader(program, tmp_path):
     return Reader(program, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def pretrained():
+    """Gives the path of a model's tokenizer.json, from the Hugging Face hub or its local cache."""
+    from huggingface_hub import hf_hub_download
+
+    def fetch(model, name="tokenizer.json"):
+        for local in (True, False):
+            try:
+                return hf_hub_download(model, name, local_files_only=local)
+            except OSError as error:
+                failure = error
+        assert os.environ.get("CI") != "true", failure
+        pytest.skip(f"{model} cannot be downloaded: {failure}")
+
+    return fetch

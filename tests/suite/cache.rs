@@ -195,6 +195,7 @@ fn a_snapshot_and_a_state_of_version_1_still_open() {
     for name in std::fs::read_dir(samples)
         .unwrap()
         .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        .filter(|name| name != "fitted")
     {
         scratch.write(&name, sample(&name));
     }

@@ -164,3 +164,18 @@ fn buffers_are_reused_prefetch_is_bounded_and_hoarding_warns_once() {
     );
     assert!(matches!(&warnings[..], [only] if only.contains("the caller holds")), "{warnings:?}");
 }
+
+#[test]
+fn vocabulary_sizes_come_before_any_batch_from_one_pass() {
+    let rows_read = Arc::new(AtomicUsize::new(0));
+    let counter = Arc::clone(&rows_read);
+    let loader = Loader::builder()
+        .spec("SELECT categorify(value % 7) AS a, label_encode(value % 5) AS b, quantile_bucket(value, 4) AS c,
+                      standardize(value) AS d FROM range(100) WHERE seen(value) >= 0")
+        .function(watcher(move |rows| _ = counter.fetch_add(rows, Ordering::Relaxed)))
+        .build()
+        .unwrap();
+    let sizes = loader.vocabulary_sizes().unwrap();
+    assert_eq!(sizes, [("a".into(), 10), ("b".into(), 5), ("c".into(), 4)].into());
+    assert_eq!((rows_read.load(Ordering::Relaxed), loader.stats().batches), (100, 0));
+}

@@ -1,0 +1,187 @@
+"""tokenize and tokenize_chat against the tokenizers package and Jinja."""
+
+import json
+import random
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import reference
+from reading import batches_in
+from reference import BERT, CHATML, GPT2, QUERIES, tokenizer_at
+
+OURS = QUERIES / "data/tokenizer/tokenizer.json"
+PARTS = [
+    *"the card IS late don't 's 12 3456 ... ! ? é e\u0301 \u0301 ΟΔΟΣ 中文 😀 \x00 \x1c".split(" "),
+    *["<|endoftext|>", "[SEP]", "[MASK]", "<x>", "a b", "long" * 40],
+    *["\n", "\r\n", "\t", "\u00a0", "\u2003", "\u200b", "  ", *" " * 12],
+]
+LLAMA = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+
+
+def before_bytes(step, use_regex):
+    return {"type": "Sequence", "pretokenizers": [step, BYTES | {"use_regex": use_regex}]}
+
+
+def split(pattern):
+    step = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    return before_bytes(step, use_regex=False)
+
+
+# The first six go word by word. In the others, a word's ids depend on its neighbours.
+VARIANTS = {
+    "bert": (BERT, {}),
+    "gpt2": (GPT2, {}),
+    "roberta": (
+        GPT2,
+        {
+            "pre_tokenizer": BYTES | {"add_prefix_space": True},
+            "post_processor": {
+                "type": "RobertaProcessing",
+                "sep": ["</s>", 2],
+                "cls": ["<s>", 1],
+                "trim_offsets": True,
+                "add_prefix_space": True,
+            },
+            "added": {"content": "<x>", "lstrip": True, "single_word": True},
+        },
+    ),
+    "llama": (GPT2, {"pre_tokenizer": split(LLAMA), "normalizer": {"type": "NFC"}}),
+    "digits": (
+        GPT2,
+        {"pre_tokenizer": before_bytes({"type": "Digits", "individual_digits": True}, True)},
+    ),
+    "spaces": (None, {"pre_tokenizer": {"type": "WhitespaceSplit"}}),
+    "token with a space": (None, {"added": {"content": "a b"}}),
+    "token that strips": (GPT2, {"added": {"content": "<x>", "rstrip": True}}),
+    "other pattern": (GPT2, {"pre_tokenizer": split(r".{1,5}")}),
+    "other normalizer": (
+        None,
+        {"normalizer": {"type": "Replace", "pattern": {"String": "a b"}, "content": "card"}},
+    ),
+}
+
+
+@pytest.fixture
+def variant_of(pretrained, tmp_path):
+    """Writes a changed tokenizer.json into the working folder, and loads it."""
+
+    def write(model, added=None, **changes):
+        contents = json.loads(Path(pretrained(model) if model else OURS).read_bytes()) | changes
+        if added:
+            flags = dict.fromkeys(
+                ["single_word", "lstrip", "rstrip", "normalized", "special"], False
+            )
+            contents["added_tokens"].append({"id": len(contents["model"]["vocab"])} | flags | added)
+        (tmp_path / "tokenizer.json").write_text(json.dumps(contents))
+        return tokenizer_at(tmp_path / "tokenizer.json")
+
+    return write
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_awkward_text_gets_the_package_s_ids(reader, variant_of, tmp_path, variant):
+    model, changes = VARIANTS[variant]
+    tokenizer = variant_of(model, **changes)
+    rng = random.Random(variant)
+    texts = ["".join(rng.choices(PARTS, k=rng.randrange(30))) for _ in range(2000)]
+    pq.write_table(pa.table({"text": texts}), tmp_path / "texts.parquet")
+
+    sql = """SELECT ragged(tokenize(text, '.')) AS framed,
+        ragged(tokenize(text, '.', special => false)) AS bare FROM 'texts.parquet'"""
+    # The small size makes the table of known words start afresh many times.
+    flags = ["--batch=2000", "--threads=3", "--tuning=part_bytes=16384", "--out=-"]
+    [found] = batches_in(reader.run("-c", sql, *flags))
+    for name, special in [("framed", True), ("bare", False)]:
+        offsets = found[f"{name}__offsets"]
+        for at, text in enumerate(texts):
+            ids = found[f"{name}__values"][offsets[at] : offsets[at + 1]].tolist()
+            assert ids == tokenizer.encode(text, add_special_tokens=special).ids, text
+
+
+def test_the_file_s_own_truncation_and_padding_are_left_off(batches, variant_of):
+    expected = [tokenizer_at(OURS).encode(text).ids for text in ("my card is late", "hi")]
+    padding = {"strategy": {"Fixed": 9}, "direction": "Right", "pad_token": "[PAD]"}
+    variant_of(
+        None,
+        truncation={"max_length": 4, "strategy": "LongestFirst", "stride": 0},
+        padding=padding | {"pad_id": 0, "pad_type_id": 0},
+    )
+    [found] = batches("-c", "SELECT tokenize(['my card is late', NULL, 'hi'], '.') AS ids")
+    assert found["ids__lengths2"].tolist() == [[6, 0, 3]]
+    assert found["ids"][found["ids__mask"]].tolist() == sum(expected, [])
+
+
+def test_another_tokenizer_at_the_same_path_misses_the_cache(batches, variant_of):
+    for added in [None, {"content": "zebra"}]:
+        tokenizer = variant_of(None, added)
+        [found] = batches("-c", "SELECT tokenize('zebra', '.') AS ids", "--cache=cache")
+        assert found["ids"].tolist() == [tokenizer.encode("zebra").ids]
+
+
+def test_a_file_that_is_no_tokenizer_is_named(reader):
+    reader.write("config.json", "{}")
+    assert "'config.json' cannot be read" in reader.error(
+        "SELECT tokenize('a', 'config.json') AS x"
+    )
+
+
+CONVERSATION = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Say héllo"},
+    {"role": "assistant", "content": " Héllo, you 😀\n"},
+    {"role": "user", "content": "Héllo, you"},
+    {"role": "assistant", "content": "Say héllo"},
+]
+TRIMMING = """{% for m in messages %}
+  {% if m['role'] == 'assistant' %}
+A: {{ m.content.strip() }}<|endoftext|>
+  {% else %}
+{{ m.role | upper }}: {{ m.content | trim }}
+  {% endif %}
+{% endfor %}{{ 'A:' if add_generation_prompt else '' }}"""
+
+
+@pytest.mark.parametrize("template", [CHATML, TRIMMING], ids=["chatml", "trimming"])
+@pytest.mark.parametrize("by_word", [True, False])
+def test_labels_cover_the_assistant_s_turns(batches, reader, variant_of, template, by_word):
+    tokenizer = variant_of(GPT2, None if by_word else {"content": "two words"})
+    reader.write("chat_template.jinja", template)
+    reader.write("chat.jsonl", json.dumps({"messages": CONVERSATION}))
+    sql = """SELECT tokenize_chat(messages, '.') AS chat,
+        tokenize_chat(messages, '.', train_on => 'all') AS every FROM 'chat.jsonl'"""
+    [found] = batches("-c", sql)
+    ids, labels = reference.chat(CONVERSATION, tokenizer, template)
+    assert (found["chat__ids"].tolist(), found["chat__labels"].tolist()) == ([ids], [labels])
+    assert found["every__labels"].tolist() == [ids]
+    trained = tokenizer.decode([label for label in labels if label >= 0])
+    assert trained.count("Héllo, you") == trained.count("Say héllo") == 1
+
+
+def test_labels_pad_with_minus_100_after_a_slice(batches):
+    sql = f"""SELECT pad(chat.labels[2:], 9) AS labels FROM (SELECT tokenize_chat(
+        [{{role: 'assistant', content: 'hi'}}], '{OURS}') AS chat)"""
+    hi, end = (tokenizer_at(OURS).token_to_id(token) for token in ("hi", "[SEP]"))
+    assert batches("-c", sql)[0]["labels"].tolist() == [[hi, end] + [-100] * 7]
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        ("{{ messages[-1].content }}", "rewrites message 1"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{% for m in messages %}", "the chat template is wrong"),
+        ("{{ eos_token }}", "uses eos_token"),
+    ],
+)
+def test_a_template_that_cannot_be_used_is_an_error(reader, template, words):
+    messages = "[{role: 'assistant', content: 'yes'}, {role: 'user', content: 'no'}]"
+    sql = f"SELECT tokenize_chat({messages}, '{OURS}', template => $template) AS chat"
+    assert words in reader.error(sql, f"--param=template={template}")
