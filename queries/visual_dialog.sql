@@ -4,19 +4,18 @@ SET param.data = 'data/dialogs.json';
 SET param.tokenizer = 'data/tokenizer';
 SET loader.batch = 32;
 
-CREATE VIEW document AS SELECT data FROM $data;
 CREATE VIEW questions AS
-SELECT q.index, tokenize(q.value, $tokenizer, special => false)
-FROM (SELECT unnest(enumerate(data.questions)) AS q FROM document);
+SELECT row_number() OVER () - 1, tokenize(value, $tokenizer, special => false)
+FROM read_json($data, records => 'data.questions');
 CREATE VIEW answers AS
-SELECT a.index, tokenize(a.value, $tokenizer, special => false)
-FROM (SELECT unnest(enumerate(data.answers)) AS a FROM document);
+SELECT row_number() OVER () - 1, tokenize(value, $tokenizer, special => false)
+FROM read_json($data, records => 'data.answers');
 
 CREATE VIEW dialogs AS
-SELECT d.image_id AS image_id, d.dialog AS rounds,
-       tokenize(d.caption, $tokenizer, special => false) AS caption,
-       array_transform(d.dialog, r -> array_concat(lookup(r.question, 'questions'), lookup(r.answer, 'answers'))) AS turns
-FROM (SELECT unnest(data.dialogs) AS d FROM document);
+SELECT image_id, dialog AS rounds,
+       tokenize(caption, $tokenizer, special => false) AS caption,
+       array_transform(dialog, r -> array_concat(lookup(r.question, 'questions'), lookup(r.answer, 'answers'))) AS turns
+FROM read_json($data, records => 'data.dialogs');
 
 SELECT image_id,
        pad(lookup(array_transform(rounds, r -> r.question), 'questions'), [10, 20]) AS questions,

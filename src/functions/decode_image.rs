@@ -57,7 +57,7 @@ pub(super) const DEFINITION: Definition = Definition {
     ],
     about: "The pixels of an image as uint8 `[B, C, H, W]`, resized with an antialiased bilinear \
             filter.\n\nAs in Pillow, gray is 0.299 R + 0.587 G + 0.114 B, and neither EXIF rotation \
-            nor a colour profile is applied. A damaged image is an error. One of over 2^28 pixels, \
+            nor a colour profile is applied. A file that is cut short or cannot be decoded is an error. One of over 2^28 pixels, \
             or too large for the memory limit, is refused from its header.",
     example: "SELECT decode_image(bytes, [1, 2], mode => 'gray') AS image
 FROM read_files('data/shapes/box/0.png');

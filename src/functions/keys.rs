@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, Float64Array, Int64Array, UInt64Array};
 use arrow::buffer::{Buffer, OffsetBuffer};
-use arrow::compute::cast;
+use arrow::compute::{CastOptions, cast, cast_with_options};
 use arrow::datatypes::{DataType, Float64Type, Int64Type, UInt64Type};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -32,6 +32,8 @@ impl KeyType {
         Ok(match data_type {
             UInt64 => Self::Unsigned,
             Boolean | Date32 | Timestamp(..) => Self::Signed,
+            // Warehouses export ids as these, and `row_number() - 1` is one.
+            Decimal32(_, 0) | Decimal64(_, 0) | Decimal128(_, 0) => Self::Signed,
             other if other.is_integer() => Self::Signed,
             other if other.is_floating() => Self::Float,
             Utf8 => Self::Text,
@@ -66,12 +68,13 @@ impl KeyType {
             || matches!((self, other), (Signed, Unsigned) | (Unsigned, Signed))
     }
 
-    /// Null where the value is, or where this type cannot hold it.
+    /// Null where the value is, or where this type cannot hold an integer. For a decimal, that is an error.
     pub fn encode(self, values: &dyn Array) -> Result<BinaryArray> {
         if self == Self::Nothing {
             return Ok(BinaryArray::new_null(values.len()));
         }
-        let values = cast(values, &self.data_type())?;
+        let options = CastOptions { safe: !values.data_type().is_decimal(), ..Default::default() };
+        let values = cast_with_options(values, &self.data_type(), &options)?;
         let bits: Vec<u64> = match self {
             Self::Signed => {
                 let numbers = values.as_primitive::<Int64Type>().values();

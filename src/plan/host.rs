@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use datafusion::logical_expr::planner::ContextProvider;
 use datafusion::logical_expr::{LogicalPlan, ScalarUDF};
-use sqlparser::ast::Query;
+use sqlparser::ast::{Expr, Query};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::catalog::Catalog;
 use crate::error::Result;
@@ -26,9 +27,18 @@ impl Host for Catalog {
         self.bind(&mut query, params)
     }
 
-    fn register(&mut self, call: Call) -> String {
-        let name = format!("__call{}", self.scalars.len());
-        self.scalars.insert(name.clone(), Arc::new(ScalarUDF::new_from_impl(call)));
+    /// The planner copies the name into the plan. So equal calls get one name, for `GROUP BY` to
+    /// match them, and no name depends on the calls before it, which would move the cache key.
+    fn register(&mut self, call: Call, arguments: &[Expr]) -> String {
+        let spelled =
+            arguments.iter().fold(format!("{call:?}"), |text, next| format!("{text},{next}"));
+        let mut name =
+            format!("__{}_{:08x}", call.definition.name, xxh3_64(spelled.as_bytes()) as u32);
+        let function = Arc::new(ScalarUDF::new_from_impl(call));
+        while self.scalars.get(&name).is_some_and(|other| *other != function) {
+            name.push('_');
+        }
+        self.scalars.entry(name.clone()).or_insert(function);
         name
     }
 }

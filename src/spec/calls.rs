@@ -36,7 +36,7 @@ pub(crate) trait Host {
     fn plan(&mut self, query: Query, params: &Params) -> Result<LogicalPlan>;
 
     /// Gives the name by which the query can call it.
-    fn register(&mut self, call: Call) -> String;
+    fn register(&mut self, call: Call, arguments: &[Expr]) -> String;
 }
 
 #[derive(Default)]
@@ -53,8 +53,11 @@ impl Calls {
         params: &Params,
         host: &mut dyn Host,
     ) -> Result<()> {
-        let (ctes, open) = Default::default();
-        walk(query, &mut Resolver { draws: &mut self.draws, items, params, host, ctes, open })
+        let (ctes, open, unnamed) = Default::default();
+        walk(
+            query,
+            &mut Resolver { draws: &mut self.draws, items, params, host, ctes, open, unnamed },
+        )
     }
 }
 
@@ -67,6 +70,8 @@ struct Resolver<'a> {
     ctes: Vec<Cte>,
     /// For each query around this place, its `WITH`, which is put back afterwards.
     open: Vec<Option<With>>,
+    /// The argument of each fitted call in this `SELECT` whose state has its name by default.
+    unnamed: BTreeMap<String, Expr>,
 }
 
 /// Where a call stands.
@@ -123,6 +128,7 @@ fn has_one_state(expr: &mut Expr) -> bool {
 
 impl Resolver<'_> {
     fn select(&mut self, select: &mut Select) -> Result<()> {
+        self.unnamed.clear();
         self.calls_in(&mut select.from, Place::default())?;
         if columns::is_used(&mut select.projection) {
             let schema = self.schema(&select.from)?;
@@ -212,6 +218,15 @@ impl Resolver<'_> {
             && let Some(name) =
                 place.output.map(String::from).or_else(|| only_column(&mut expressions[0]))
         {
+            if *self.unnamed.entry(name.clone()).or_insert(expressions[0].clone()) != expressions[0]
+            {
+                return Err(Error::spec(format!(
+                    "two calls over different values would both learn the state \"{name}\""
+                ))
+                .with_help(
+                    "give each its own name =>, or both the same if they are to learn together",
+                ));
+            }
             constants.insert("name", name.into());
         }
         if let ("decode_image", [bytes]) = (definition.name, &expressions[..]) {
@@ -230,7 +245,7 @@ impl Resolver<'_> {
                 .push(call(RANDOM, [literal(&(FIRST_SITES[range] + self.draws[range]).into())]));
             self.draws[range] += 1;
         }
-        Ok(call(&self.host.register(built), expressions))
+        Ok(call(&self.host.register(built, &expressions), expressions))
     }
 
     /// The columns of `from`.

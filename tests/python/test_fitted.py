@@ -126,12 +126,14 @@ def test_an_empty_vocabulary_is_saved_under_any_name(batches, tmp_path):
 def test_the_cache_key_has_what_is_stored_and_no_late_column(stats, reader, rows, tmp_path):
     def is_hit(item="categorify(word) AS word", factor=1, late="lookup(n, 'v')", flags=()):
         view = f"CREATE VIEW v AS SELECT DISTINCT n, abs(n) / {factor} AS m FROM 'rows.parquet';"
-        sql = f"{view} SELECT {item}, {late} AS late FROM 'rows.parquet' ORDER BY random()"
+        rest = "FROM 'rows.parquet' WHERE hash_fraction(n) < 0.9 ORDER BY random()"
+        sql = f"{view} SELECT {item}, {late} AS late {rest}"
         return stats(sql, "--cache=cache", *flags)["cache_hit"]
 
     assert not is_hit()
     assert is_hit(flags=["--save-fitted=f", "--seed=1"]) and (tmp_path / "f/word.parquet").exists()
     assert is_hit(factor=2) and is_hit(late="negatives('v', 3, exclude => n)")
+    assert is_hit(late="lookup(n, 'v') + lookup(n, 'v', missing => 'zero')")
     assert not is_hit("categorify(word, min_count => 2) AS word")
     early = "(SELECT max(lookup(n, 'v')) FROM v) AS largest"
     assert [is_hit(early), is_hit(early), is_hit(early, factor=2)] == [False, True, False]

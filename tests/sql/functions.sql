@@ -39,6 +39,15 @@ SELECT categorify(id) AS category, lookup(id, 't') AS n, stack(id, n) AS both FR
 -- n I64 [1, 2]
 -- both I64 [[9007199254740993, 1], [9007199254740992, 2]]
 
+-- case: a whole decimal is an integer
+SELECT label_encode(-value::DECIMAL(38, 0)) AS x, hash_bucket(value::DECIMAL(38, 0), 999) = hash_bucket(value, 999) AS same FROM range(2);
+-- x I64 [1, 0]
+-- same BOOL [1, 1]
+
+-- case: a decimal too large for an integer
+SELECT categorify(value::DECIMAL(38, 0) + '99999999999999999999'::DECIMAL(30, 0)) AS x FROM range(2);
+-- error 1: 99999999999999999999
+
 -- case: stack does not round an id
 SELECT stack(value + 9007199254740993, 0.5) AS x FROM range(1);
 -- error 1: too large for float64
@@ -60,6 +69,22 @@ SELECT standardize(1e15 + value * 2) AS x FROM range(2);
 -- case: one name, two methods
 SELECT categorify(value, name => 'v') AS a, standardize(value, name => 'v') AS b FROM range(2);
 -- error 2: the state "v" already belongs to a call of categorify
+
+-- case: calls do not share a state by accident
+SELECT stack(standardize(value), standardize(value * value)) AS x FROM range(2);
+-- error 2: would both learn the state "value" | name =>
+
+-- case: a call that GROUP BY repeats
+SELECT quantile_bucket(value, 2, name => 'q') AS q, hash_bucket(value, 1) AS h, count(*) AS n FROM range(5)
+GROUP BY quantile_bucket(value, 2, name => 'q'), hash_bucket(value, 1) ORDER BY q;
+-- q I64 [0, 1]
+-- h I64 [0, 0]
+-- n I64 [3, 2]
+
+-- case: views of one name in two scopes
+SELECT (WITH v AS (SELECT 1, 10) SELECT lookup(1, 'v')) AS a, (WITH v AS (SELECT 1, 20) SELECT lookup(1, 'v')) AS b;
+-- a I64 [10]
+-- b I64 [20]
 
 -- case: one vocabulary, two types
 SELECT categorify(value, name => 'v') AS a, categorify(value::TEXT, name => 'v') AS b FROM range(2);
