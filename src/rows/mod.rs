@@ -28,7 +28,7 @@ fn read_u32(bytes: &[u8]) -> Option<usize> {
 
 /// Starts loading the first bytes of a row that is about to be read.
 #[inline(always)]
-fn prefetch(row: &[u8]) {
+pub(crate) fn prefetch(row: &[u8]) {
     #[cfg(target_arch = "x86_64")]
     for line in (0..row.len().min(512)).step_by(64).chain([row.len().saturating_sub(1)]) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};

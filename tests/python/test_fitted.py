@@ -200,7 +200,7 @@ def test_a_vocabulary_of_long_values_larger_than_memory(within_128_mib):
 
 def test_a_vocabulary_whose_index_is_larger_than_memory(within_128_mib):
     # At 36 bytes for each value, the index would take 144 MB.
-    sql = """SELECT * FROM (SELECT value, label_encode(-value) AS id FROM range(4000000))
+    sql = """SELECT * FROM (SELECT value, label_encode(-9 * value) AS id FROM range(4000000))
         WHERE value % 40 = 0"""
     found = within_128_mib(sql)
     assert len(found["id"]) == 100000 and (found["id"] == 3999999 - found["value"]).all()

@@ -169,6 +169,13 @@ CREATE VIEW second AS SELECT value, lookup(lookup(value, 'next'), 'next') FROM r
 SELECT lookup(value, 'second') AS x FROM range(5) WHERE lookup(value, 'next') % 2 = 0;
 -- x I64 [3, 5]
 
+-- case: lookup below, between and above keys that lie close together, and keys that do not
+CREATE VIEW close AS SELECT * FROM (VALUES (-1, 10), (2, 20), (0, 30)) t(id, n);
+CREATE VIEW far AS SELECT * FROM (VALUES (-1, 10), (2, 20), (9223372036854775807, 30)) t(id, n);
+SELECT lookup(value, 'close', missing => 'zero') AS a, lookup(value, 'far', missing => 'zero') AS b FROM range(-2, 4);
+-- a I64 [0, 10, 30, 0, 20, 0]
+-- b I64 [0, 10, 0, 0, 20, 0]
+
 -- case: lookup by a fitted id
 CREATE VIEW sizes AS SELECT * FROM (VALUES (0, 70), (1, 80)) t(id, size);
 SELECT lookup(label_encode(s), 'sizes') AS size FROM (VALUES ('b'), ('a')) t(s);
