@@ -17,6 +17,7 @@ PARTS = [
     *["<|endoftext|>", "[SEP]", "[MASK]", "<x>", "a b", "long" * 40],
     *["\n", "\r\n", "\t", "\u00a0", "\u2003", "\u200b", "  ", *" " * 12],
 ]
+ASCII = [*"aZ09'''.-_<[    \t\n\r", *"s S t re RE ve m ll lL d ing <X> [sep]".split()]
 LLAMA = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -35,7 +36,7 @@ def split(pattern):
     return before_bytes(step, use_regex=False)
 
 
-# The first six go word by word. In the others, a word's ids depend on its neighbours.
+# The first nine go word by word. In the others, a word's ids depend on its neighbours.
 VARIANTS = {
     "bert": (BERT, {}),
     "gpt2": (GPT2, {}),
@@ -54,6 +55,9 @@ VARIANTS = {
         },
     ),
     "llama": (GPT2, {"pre_tokenizer": split(LLAMA), "normalizer": {"type": "NFC"}}),
+    "qwen": (GPT2, {"pre_tokenizer": split(LLAMA.replace("{1,3}", ""))}),
+    "cased": (BERT, {"normalizer": None}),
+    "lowercased token": (None, {"added": {"content": "<x>", "normalized": True}}),
     "digits": (
         GPT2,
         {"pre_tokenizer": before_bytes({"type": "Digits", "individual_digits": True}, True)},
@@ -91,7 +95,7 @@ def test_awkward_text_gets_the_package_s_ids(reader, variant_of, tmp_path, varia
     model, changes = VARIANTS[variant]
     tokenizer = variant_of(model, **changes)
     rng = random.Random(variant)
-    texts = ["".join(rng.choices(PARTS, k=rng.randrange(30))) for _ in range(2000)]
+    texts = ["".join(rng.choices(parts, k=rng.randrange(30))) for parts in [PARTS, ASCII] * 1000]
     pq.write_table(pa.table({"text": texts}), tmp_path / "texts.parquet")
 
     sql = """SELECT ragged(tokenize(text, '.')) AS framed,
@@ -104,6 +108,27 @@ def test_awkward_text_gets_the_package_s_ids(reader, variant_of, tmp_path, varia
         for at, text in enumerate(texts):
             ids = found[f"{name}__values"][offsets[at] : offsets[at + 1]].tolist()
             assert ids == tokenizer.encode(text, add_special_tokens=special).ids, text
+
+
+@pytest.mark.parametrize("variant", ["gpt2", "llama", "qwen", "digits"])
+def test_ascii_is_split_where_the_tokenizer_s_own_pattern_splits_it(batches, reader, variant):
+    # This model marks the first character of each piece, so it shows every split.
+    characters = [chr(code) for code in [*range(33, 127), *range(256, 289)]]
+    vocabulary = {token: n for n, token in enumerate(characters + [f"##{c}" for c in characters])}
+    contents = json.loads(OURS.read_bytes()) | {"normalizer": None, "post_processor": None}
+    contents["model"] |= {"vocab": vocabulary, "unk_token": "?"}
+    contents["pre_tokenizer"] = VARIANTS[variant][1].get("pre_tokenizer", BYTES)
+    # An added token with a space leaves the whole text to the tokenizer.
+    spaced = contents["added_tokens"][0] | {"id": len(vocabulary), "content": "@ @"}
+    reader.write("ours.json", json.dumps(contents | {"added_tokens": []}))
+    reader.write("theirs.json", json.dumps(contents | {"added_tokens": [spaced]}))
+    rng = random.Random(variant)
+    reader.write("texts.json", json.dumps(["".join(rng.choices(ASCII, k=20)) for _ in range(1000)]))
+    sql = """SELECT tokenize(value, 'ours.json') AS ours, tokenize(value, 'theirs.json') AS theirs
+        FROM 'texts.json'"""
+    [found] = batches("-c", sql)
+    assert 0.2 < (found["ours"][found["ours__mask"]] >= len(characters)).mean() < 0.8
+    assert found["ours"].tolist() == found["theirs"].tolist()
 
 
 def test_the_file_s_own_truncation_and_padding_are_left_off(batches, variant_of):

@@ -5,10 +5,10 @@ use std::ops::Range;
 use tokenizers::Encoding;
 
 use super::Loaded;
-use super::words::{WordCache, words};
+use super::words::{ByWord, WordCache, words};
 use crate::batch::IGNORED_LABEL;
 use crate::error::{Error, Result};
-use crate::memory::{KIB, Kind};
+use crate::memory::{KIB, Kind, Reservation};
 
 /// While it works on a text, the crate keeps the origin of each byte and a string for each token.
 const BYTES_PER_TEXT_BYTE: usize = 128;
@@ -32,7 +32,7 @@ pub(crate) struct Encoder<'a> {
 
 impl<'a> Encoder<'a> {
     pub(super) fn new(loaded: &'a Loaded) -> Self {
-        let cache = loaded.frame.as_ref().and_then(|_| {
+        let cache = loaded.by_word.as_ref().and_then(|_| {
             let idle = loaded.idle_caches.lock().pop();
             idle.or_else(|| WordCache::new(&loaded.work))
         });
@@ -40,8 +40,8 @@ impl<'a> Encoder<'a> {
     }
 
     pub fn append(&mut self, text: &str, special: bool, ids: &mut Vec<i64>) -> Result<()> {
-        let (loaded, Some([before, after]), Some(cache)) =
-            (self.loaded, &self.loaded.frame, &mut self.cache)
+        let (loaded, Some(ByWord { frame: [before, after], ascii }), Some(cache)) =
+            (self.loaded, &self.loaded.by_word, &mut self.cache)
         else {
             let encoded = self.loaded.encode(text, special, false)?;
             ids.extend(encoded.get_ids().iter().copied().map(i64::from));
@@ -49,7 +49,19 @@ impl<'a> Encoder<'a> {
         };
         ids.extend_from_slice(if special { before } else { &[] });
         for word in words(text).map(|word| &text[word]) {
-            cache.append(word, ids, || loaded.encode(word, false, false))?;
+            let mut rest = word.as_bytes();
+            let Some(ascii) = ascii.as_ref().filter(|ascii| ascii.takes(word)) else {
+                cache.append(rest, ids, || {
+                    Ok(loaded.encode(word, false, false)?.get_ids().into())
+                })?;
+                continue;
+            };
+            while let Some(piece) = ascii.next_piece(&mut rest) {
+                cache.append(piece, ids, || {
+                    let _memory = loaded.room_for(piece.len())?;
+                    ascii.ids(piece, &loaded.tokenizer).map_err(|cause| failed(word, cause))
+                })?;
+            }
         }
         ids.extend_from_slice(if special { after } else { &[] });
         Ok(())
@@ -65,7 +77,7 @@ impl<'a> Encoder<'a> {
         let touches = |part: &Range<usize>| {
             spans.iter().any(|span| part.start < span.end && part.end > span.start)
         };
-        let parts = match self.loaded.frame {
+        let parts = match self.loaded.by_word {
             Some(_) => words(text).collect(),
             None => vec![Range { start: 0, end: text.len() }],
         };
@@ -100,19 +112,23 @@ impl Drop for Encoder<'_> {
 impl Loaded {
     /// With `offsets`, each token knows the bytes of `text` that it came from.
     fn encode(&self, text: &str, special: bool, offsets: bool) -> Result<Encoding> {
-        let _memory = (text.len() > LONG_TEXT_BYTES)
-            .then(|| {
-                let what = format_args!("tokenizing a text of {} bytes", text.len());
-                self.work.pool.reserve(Kind::Query, text.len() * BYTES_PER_TEXT_BYTE, what)
-            })
-            .transpose()?;
+        let _memory = self.room_for(text.len())?;
         let encoded = match offsets {
             true => self.tokenizer.encode(text, special),
             false => self.tokenizer.encode_fast(text, special),
         };
-        encoded.map_err(|cause| {
-            let start: String = text.chars().take(60).collect();
-            Error::data(format!("the tokenizer failed on the text that starts {start:?}: {cause}"))
-        })
+        encoded.map_err(|cause| failed(text, cause))
     }
+
+    fn room_for(&self, text_bytes: usize) -> Result<Option<Reservation>> {
+        let what = format_args!("tokenizing a text of {text_bytes} bytes");
+        (text_bytes > LONG_TEXT_BYTES)
+            .then(|| self.work.pool.reserve(Kind::Query, text_bytes * BYTES_PER_TEXT_BYTE, what))
+            .transpose()
+    }
+}
+
+fn failed(text: &str, cause: tokenizers::Error) -> Error {
+    let start: String = text.chars().take(60).collect();
+    Error::data(format!("the tokenizer failed on the text that starts {start:?}: {cause}"))
 }

@@ -1,5 +1,6 @@
 //! A `tokenizer.json`, shared by the calls that name it and counted in the pool.
 
+mod ascii;
 mod encoder;
 mod words;
 
@@ -17,7 +18,7 @@ use crate::memory::{KIB, Kind, MIB, Reservation, system};
 use crate::query::Relation;
 use crate::work::{Work, thread};
 pub(super) use encoder::{Encoder, Tokens};
-use words::WordCache;
+use words::{ByWord, WordCache};
 
 /// What the crate holds, as a multiple of its file without the spacing: while parsing, and after.
 const PARSING_FACTOR: usize = 32;
@@ -39,8 +40,7 @@ pub(super) struct Tokenizer {
 
 struct Loaded {
     tokenizer: tokenizers::Tokenizer,
-    /// The special ids before a text and after it, if it can go word by word.
-    frame: Option<[Vec<i64>; 2]>,
+    by_word: Option<ByWord>,
     idle_caches: Mutex<Vec<WordCache>>,
     /// The threads that are tokenizing.
     busy: AtomicUsize,
@@ -154,7 +154,7 @@ impl Loadable for Tokenizer {
         system::trim_heap();
         memory.resize(FIXED_BYTES + bytes * LOADED_FACTOR, &label)?;
         let _ = self.loaded.set(Loaded {
-            frame: words::frame(&tokenizer),
+            by_word: ByWord::of(&tokenizer),
             tokenizer,
             idle_caches: Mutex::default(),
             busy: AtomicUsize::new(0),

@@ -12,17 +12,18 @@ use tokenizers::{
 };
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::ascii::{Ascii, Rule};
 use crate::error::Result;
 use crate::memory::{Kind, MIB, Reservation};
 use crate::work::Work;
 
 /// The patterns of Llama 3 and of Qwen. Like GPT-2's, no match runs into the start of a word.
-const KNOWN_PATTERNS: [&str; 2] = [
+const PATTERNS: [&str; 2] = [
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 ];
 /// A longer word is unlikely to come again.
-const MAX_WORD_BYTES: usize = 128;
+const MAX_WORD_BYTES: usize = 256;
 
 /// The bytes of each word of `text`.
 pub(super) fn words(text: &str) -> impl Iterator<Item = Range<usize>> {
@@ -32,20 +33,29 @@ pub(super) fn words(text: &str) -> impl Iterator<Item = Range<usize>> {
     starts.chain([text.len()]).map(move |end| std::mem::replace(&mut start, end)..end)
 }
 
-/// The special ids before a text and after it, if `tokenizer` is known to treat each word alone.
-pub(super) fn frame(tokenizer: &Tokenizer) -> Option<[Vec<i64>; 2]> {
-    const TEXT: u32 = u32::MAX;
-    if !keeps_words_apart(tokenizer) {
-        return None;
-    }
-    let text = Encoding::from_tokens(vec![Token::new(TEXT, "x".into(), (0, 1))], 0);
-    let framed = tokenizer.post_process(text, None, true).ok()?;
-    let around = framed.get_ids().split(|&id| id == TEXT);
-    let around: Vec<_> = around.map(|ids| ids.iter().copied().map(i64::from).collect()).collect();
-    around.try_into().ok()
+/// What it takes to go word by word.
+pub(super) struct ByWord {
+    /// The special ids before a text, and after it.
+    pub frame: [Vec<i64>; 2],
+    pub ascii: Option<Ascii>,
 }
 
-fn keeps_words_apart(tokenizer: &Tokenizer) -> bool {
+impl ByWord {
+    /// `None` unless `tokenizer` is known to treat each word alone.
+    pub fn of(tokenizer: &Tokenizer) -> Option<Self> {
+        const TEXT: u32 = u32::MAX;
+        let ascii = word_rule(tokenizer)?.and_then(|rule| Ascii::new(rule, tokenizer));
+        let text = Encoding::from_tokens(vec![Token::new(TEXT, "x".into(), (0, 1))], 0);
+        let framed = tokenizer.post_process(text, None, true).ok()?;
+        let around = framed.get_ids().split(|&id| id == TEXT);
+        let around: Vec<_> =
+            around.map(|ids| ids.iter().copied().map(i64::from).collect()).collect();
+        Some(Self { frame: around.try_into().ok()?, ascii })
+    }
+}
+
+/// Something if `tokenizer` keeps words apart: how it splits a word, if that is known too.
+fn word_rule(tokenizer: &Tokenizer) -> Option<Option<Rule>> {
     use NormalizerWrapper as N;
     use PreTokenizerWrapper as P;
     let normalizers = match tokenizer.get_normalizer() {
@@ -57,6 +67,19 @@ fn keeps_words_apart(tokenizer: &Tokenizer) -> bool {
         only => only.map_or(&[][..], std::slice::from_ref),
     };
     let keeps_whitespace = normalizers.iter().all(|step| matches!(step, N::NFC(_)));
+    let lowercase = normalizers.iter().any(|step| {
+        matches!(step, N::Lowercase(_)) || matches!(step, N::BertNormalizer(bert) if bert.lowercase)
+    });
+    let rule = match splitters {
+        [P::BertPreTokenizer(_)] => Some(Rule::Bert { lowercase }),
+        [.., P::ByteLevel(bytes)] if bytes.add_prefix_space => None,
+        [P::ByteLevel(_)] => Some(Rule::Gpt2),
+        [P::Digits(digits), _] if digits.individual_digits => Some(Rule::Gpt2SingleDigits),
+        [P::Split(split), P::ByteLevel(bytes)] if !bytes.use_regex => {
+            most_digits(&split.pattern).map(|most_digits| Rule::Llama { most_digits })
+        }
+        _ => None,
+    };
     let splits = match splitters {
         [P::BertPreTokenizer(_) | P::Whitespace(_) | P::WhitespaceSplit(_)] => {
             normalizers.iter().all(|step| {
@@ -76,9 +99,7 @@ fn keeps_words_apart(tokenizer: &Tokenizer) -> bool {
         [P::Split(split), P::ByteLevel(_)] => {
             keeps_whitespace
                 && (split.behavior, split.invert) == (SplitDelimiterBehavior::Isolated, false)
-                && KNOWN_PATTERNS
-                    .map(|known| SplitPattern::Regex(known.into()))
-                    .contains(&split.pattern)
+                && most_digits(&split.pattern).is_some()
         }
         _ => false,
     };
@@ -88,10 +109,18 @@ fn keeps_words_apart(tokenizer: &Tokenizer) -> bool {
         !(token.rstrip || may_change || token.content.contains(char::is_whitespace))
     });
     let draws = matches!(tokenizer.get_model(), ModelWrapper::BPE(model) if model.dropout.is_some_and(|chance| chance > 0.0));
-    splits && added && !draws
+    (splits && added && !draws).then_some(rule)
 }
 
-/// One thread's words and their ids. It starts afresh when it is full.
+/// The digits in a piece, if `pattern` is one of [`PATTERNS`].
+fn most_digits(pattern: &SplitPattern) -> Option<usize> {
+    let known = PATTERNS
+        .iter()
+        .position(|known| matches!(pattern, SplitPattern::Regex(own) if own == known));
+    known.map(|at| [3, 1][at])
+}
+
+/// One thread's words, and pieces of words, with their ids. It starts afresh when it is full.
 pub(super) struct WordCache {
     /// Open addressing: where a record starts, or 0.
     slots: Vec<u32>,
@@ -117,11 +146,11 @@ impl WordCache {
     #[inline]
     pub fn append(
         &mut self,
-        word: &str,
+        word: &[u8],
         ids: &mut Vec<i64>,
-        encode: impl FnOnce() -> Result<Encoding>,
+        encode: impl FnOnce() -> Result<Vec<u32>>,
     ) -> Result<()> {
-        let (word, padded) = (word.as_bytes(), word.len().div_ceil(size_of::<u32>()));
+        let padded = word.len().div_ceil(size_of::<u32>());
         let mut slot = ((u128::from(xxh3_64(word)) * self.slots.len() as u128) >> 64) as usize;
         while self.slots[slot] != 0 {
             let (head, rest) = self.records[self.slots[slot] as usize..].split_at(2);
@@ -132,9 +161,9 @@ impl WordCache {
             slot = if slot + 1 == self.slots.len() { 0 } else { slot + 1 };
         }
         let encoded = encode()?;
-        ids.extend(encoded.get_ids().iter().copied().map(i64::from));
+        ids.extend(encoded.iter().copied().map(i64::from));
         if (1..=MAX_WORD_BYTES).contains(&word.len()) {
-            self.remember(slot, word, encoded.get_ids());
+            self.remember(slot, word, &encoded);
         }
         Ok(())
     }
