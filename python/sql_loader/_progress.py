@@ -18,8 +18,11 @@ def warn(messages: list[str]) -> None:
 def is_watched() -> bool:
     """Whether standard error is a terminal or a notebook's cell, which both can redraw a line."""
     in_notebook = type(sys.stderr).__module__.partition(".")[0] in ("ipykernel", "marimo")
-    isatty = getattr(sys.stderr, "isatty", bool)
-    return in_notebook or isatty()
+    try:
+        return in_notebook or sys.stderr.isatty()
+    except (AttributeError, ValueError):
+        # A service may have closed it, or have none.
+        return False
 
 
 class Progress:

@@ -1,6 +1,7 @@
 """What a loader does to its process: memory, descriptors, signals, forks and exits."""
 
 import gc
+import io
 import json
 import os
 import pty
@@ -124,21 +125,28 @@ def test_a_terminal_shows_progress_until_ctrl_c():
     assert child.returncode == -signal.SIGINT
 
 
-def test_a_log_shows_no_progress_and_a_notebook_does(monkeypatch, capsys):
+def test_a_log_shows_no_progress_and_a_notebook_does(monkeypatch):
     monkeypatch.setattr("sql_loader._progress._QUIET_SECONDS", 0)
 
-    def wait():
+    def shown_on(stream):
+        monkeypatch.setattr("sys.stderr", stream)
+        loader = Loader(ENDLESS)
         interrupt_soon()
         with pytest.raises(KeyboardInterrupt):
-            len(Loader(ENDLESS))
+            len(loader)
+        return stream.getvalue()
 
-    wait()
-    assert capsys.readouterr().err == ""
-    members = {"__module__": "ipykernel.iostream", "write": sys.stderr.write, "flush": lambda _: 0}
-    monkeypatch.setattr("sys.stderr", type("OutStream", (), members)())
-    wait()
-    shown = capsys.readouterr().err
+    assert shown_on(io.StringIO()) == ""
+    shown = shown_on(type("OutStream", (io.StringIO,), {"__module__": "ipykernel.iostream"})())
     assert shown.startswith("\rsql_loader: ") and shown.endswith(" \r")
+
+
+def test_standard_error_may_be_closed_or_missing(monkeypatch):
+    closed = io.StringIO()
+    closed.close()
+    for stream in (closed, None):
+        monkeypatch.setattr("sys.stderr", stream)
+        assert len(Loader("SELECT 1 AS x")) == 1
 
 
 def test_the_interpreter_exits_with_loaders_at_work(python):

@@ -54,7 +54,10 @@ class Relay(BaseHTTPRequestHandler):
         connection.close()
         self.close_connection = fault is not None
         if fault != "drop":
-            headers = [it for it in response.getheaders() if it[0].lower() != "connection"]
+            own = ("connection", "transfer-encoding")
+            headers = [it for it in response.getheaders() if it[0].lower() not in own]
+            if response.chunked and self.command != "HEAD":
+                headers.append(("Content-Length", str(len(body))))
             self.reply(response.status, headers, body[: len(body) // 2] if fault else body)
 
     def reply(self, status, headers, body):

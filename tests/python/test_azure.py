@@ -82,7 +82,10 @@ def container(azurite, tmp_path):
 @pytest.fixture
 def proxy(azurite):
     proxy = Proxy(azurite)
-    proxy.choose_fault = lambda request, attempt: {1: "503", 2: "cut"}.get(attempt)
+    # Each attempt at a block has a new id, so it would always be the first.
+    proxy.choose_fault = lambda request, attempt: (
+        None if "blockid" in request[1] else {1: "503", 2: "cut"}.get(attempt)
+    )
     yield proxy
     proxy.close()
 
@@ -121,6 +124,8 @@ def test_a_blob_that_is_overwritten_is_an_error(reader, container, proxy):
     assert f"{container.url}/t.parquet was changed" in reader.error(f"'{container.url}/t.parquet'")
 
 
+# Azurite answers 500 to a delete that comes with a signature.
+@pytest.mark.parametrize("reader", ["key"], indirect=True)
 def test_a_cache(reader, container, proxy):
     sql, cache = "SELECT * FROM range(1000) ORDER BY random()", f"{container.url}/cache"
     assert reader.output(sql, "--cache", cache) == reader.output(sql)

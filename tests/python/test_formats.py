@@ -68,6 +68,7 @@ def test_json_values(reader, text, options, expected):
         ('{"rows":[1]}', "records => 'row'", ['did you mean "rows"']),
         ('{"a":1,"a":2}', "", ["line 1", "twice"]),
         ("{'a':1}", "", ["double quotes"]),
+        ('```json\n{"a":1}\n```\n', "", ["line 1", "code fence"]),
         ('{"a":1.5}', "types => {a: 'INT'}", ["line 1", "1.5", "Int32"]),
         pytest.param("[" * 100_000, "", ["over 64 deep"], id="deep"),
     ],

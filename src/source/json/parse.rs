@@ -81,6 +81,7 @@ impl<'a> Parser<'a> {
             Some(b'n') => Token::Null,
             Some(b'\'') => return Err(self.fault("JSON needs double quotes, not single ones")),
             Some(b'/' | b'#') => return Err(self.fault("JSON has no comments")),
+            Some(b'`') => return Err(self.fault("a Markdown code fence is not JSON; remove it")),
             Some(b']' | b'}' | b',') => {
                 return Err(self.fault("a value is missing, or a comma is one too many"));
             }
