@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,16 +32,26 @@ QUERIES = {
 }
 
 
-def table(name: str, scale: float = 1) -> Path:
-    """The folder of a workload's Parquet files, which are generated if they are not there."""
+def generated(name: str, write: Callable[[Path], object], scale: float = 1) -> Path:
+    """A folder of data, which `write` fills if it is not there."""
     folder = Path(os.environ.get("WORKLOADS", ROOT / "target/workloads")) / f"x{scale:g}"
     if not (folder / name).is_dir():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as partial:
-            command = [sys.executable, TOOLS / "generate.py", partial, name, f"--scale={scale}"]
-            subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
+            (Path(partial) / name).mkdir()
+            write(Path(partial) / name)
             (Path(partial) / name).rename(folder / name)
     return folder / name
+
+
+def table(name: str, scale: float = 1) -> Path:
+    """The folder of a workload's Parquet files."""
+
+    def write(folder: Path) -> None:
+        command = [sys.executable, TOOLS / "generate.py", folder.parent, name, f"--scale={scale}"]
+        subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
+
+    return generated(name, write, scale)
 
 
 def with_tables(query: str, scale: float = 1) -> str:

@@ -83,6 +83,10 @@ impl Error {
         self.0.span.map(|span| (span.line, span.column))
     }
 
+    pub(crate) fn span(&self) -> Option<Span> {
+        self.0.span
+    }
+
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         Self(Box::new(Details {
             kind,

@@ -1,5 +1,7 @@
 #![doc = include_str!("../docs/rust.md")]
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
+// The stages can hand their work to a cluster in every build. Only that feature has one to give.
+#![cfg_attr(not(feature = "cluster"), allow(dead_code))]
 
 #[cfg(not(all(unix, target_endian = "little", target_pointer_width = "64")))]
 compile_error!("sql-loader needs a 64-bit, little-endian Unix");
@@ -7,6 +9,8 @@ compile_error!("sql-loader needs a 64-bit, little-endian Unix");
 mod batch;
 #[cfg(feature = "candle")]
 mod candle;
+#[cfg(feature = "cluster")]
+mod cluster;
 mod epoch;
 mod error;
 mod feed;
@@ -20,6 +24,8 @@ mod plan;
 mod query;
 mod random;
 mod rows;
+#[cfg(feature = "cluster")]
+mod servers;
 mod snapshot;
 mod source;
 mod spec;
@@ -37,6 +43,8 @@ pub use functions::function_reference;
 pub use loader::{BatchStream, Builder, Closed, Description, Epoch, Loader, Stats};
 pub use memory::{Budget, MemoryReport, Usage};
 pub use monitor::{Monitor, Progress};
+#[cfg(feature = "cluster")]
+pub use servers::{Executor, Scheduler};
 pub use snapshot::cache::{CacheEntry, clear_cache, list_cache};
 pub use spec::Setting;
 pub use value::Value;

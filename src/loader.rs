@@ -3,6 +3,8 @@
 mod builder;
 mod core;
 mod iterate;
+#[cfg(feature = "cluster")]
+mod on_cluster;
 mod report;
 
 use std::collections::BTreeMap;
@@ -17,6 +19,8 @@ use crate::memory::MemoryReport;
 use crate::monitor::Monitor;
 pub use builder::Builder;
 pub use iterate::{BatchStream, Epoch};
+#[cfg(feature = "cluster")]
+pub(crate) use on_cluster::build_as_replica;
 pub use report::{Closed, Description, Stats};
 
 /// A planned spec, which gives the batches of any epoch.

@@ -23,6 +23,8 @@ pub(crate) struct Tuning {
     pub resident_bytes: usize,
     pub fail_reservation: u64,
     pub fail_spill_write: u64,
+    /// Pretends to be a later release, to a cluster.
+    pub later_protocol: u64,
 }
 
 impl Default for Tuning {
@@ -35,6 +37,7 @@ impl Default for Tuning {
             resident_bytes: usize::MAX,
             fail_reservation: 0,
             fail_spill_write: 0,
+            later_protocol: 0,
         }
     }
 }
@@ -56,6 +59,7 @@ impl Tuning {
                 "resident_bytes" => tuning.resident_bytes = value as usize,
                 "fail_reservation" => tuning.fail_reservation = value.into(),
                 "fail_spill_write" => tuning.fail_spill_write = value.into(),
+                "later_protocol" => tuning.later_protocol = value.into(),
                 _ => return Err(wrong()),
             }
         }

@@ -14,6 +14,7 @@ pub enum Command {
     /// With the file for `--stats`.
     Prepare(Builder, Option<PathBuf>),
     Functions,
+    Serve(ArgMatches),
     ListCache(PathBuf),
     ClearCache(PathBuf),
 }
@@ -33,6 +34,7 @@ pub fn parse() -> Command {
     let path = |matches: &ArgMatches, name| matches.get_one::<PathBuf>(name).cloned();
     match matches.subcommand() {
         Some(("describe", matches)) => Command::Describe(builder(matches)),
+        Some(("cluster", matches)) => Command::Serve(matches.clone()),
         Some(("functions", _)) => Command::Functions,
         Some(("show", matches)) => Command::Show(builder(matches)),
         Some(("prepare", matches)) => Command::Prepare(builder(matches), path(matches, "stats")),
@@ -116,10 +118,11 @@ fn program() -> clap::Command {
             clap::Command::new("functions").about("Print the reference of the SQL functions"),
         )
         .subcommand(cache)
+        .subcommand(crate::cluster::command())
 }
 
-fn spec_arguments(command: clap::Command) -> clap::Command {
-    let settings = Setting::ALL.iter().map(|setting| {
+pub fn setting_flags(is_wanted: fn(&str) -> bool) -> impl Iterator<Item = Arg> {
+    let flags = Setting::ALL.iter().filter(move |setting| is_wanted(setting.name)).map(|setting| {
         Arg::new(setting.name)
             .long(setting.name.replace('_', "-"))
             .value_name(setting.placeholder)
@@ -127,6 +130,10 @@ fn spec_arguments(command: clap::Command) -> clap::Command {
             .help(format!("{} [default: {}]", setting.help.trim_end_matches('.'), setting.default))
             .help_heading("Settings (each wins over the spec's SET loader.…)")
     });
+    flags.chain([Arg::new("tuning").long("tuning").hide(true)])
+}
+
+fn spec_arguments(command: clap::Command) -> clap::Command {
     let pair = |text: &str| match text.split_once('=') {
         Some((name, value)) if !name.is_empty() => Ok((name.to_owned(), value.to_owned())),
         _ => Err("write it as NAME=VALUE"),
@@ -155,8 +162,7 @@ fn spec_arguments(command: clap::Command) -> clap::Command {
                 .value_parser(pair)
                 .help("Give $NAME a value"),
         )
-        .arg(Arg::new("tuning").long("tuning").hide(true))
-        .args(settings)
+        .args(setting_flags(|_| true))
 }
 
 fn builder(matches: &ArgMatches) -> Builder {

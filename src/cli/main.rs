@@ -2,6 +2,7 @@
 
 mod args;
 mod cache;
+mod cluster;
 mod guard;
 mod histogram;
 mod output;
@@ -72,6 +73,7 @@ fn main() -> ExitCode {
         Command::Show(spec) => show::show(spec, &display),
         Command::Prepare(spec, stats) => run::prepare(spec, stats.as_deref(), &display),
         Command::Functions => print(sql_loader::function_reference()),
+        Command::Serve(matches) => cluster::serve(&matches, &display),
         Command::ListCache(dir) => cache::list(&dir),
         Command::ClearCache(dir) => cache::clear(&dir),
     };

@@ -108,8 +108,7 @@ pub fn run(spec: Builder, options: &RunOptions, display: &Display) -> Result<(),
     outcome?;
     display.finish();
     display.say(summary(&loader, &seen, seconds, options).trim_end());
-    // The system frees the memory and the unnamed spill files faster than closing would.
-    std::mem::forget(loader);
+
     Ok(())
 }
 

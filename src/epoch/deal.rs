@@ -2,11 +2,17 @@
 
 use crate::random::Rng;
 
+/// A run is dealt as at least so many stretches, so that two of its rows seldom meet in two epochs.
+const LEAST_STRETCHES: usize = 32;
+
 /// Gives each window its blocks, in rising order. Blocks are numbered through the runs in turn.
 ///
 /// Each window gets the same number of a run's blocks, give or take one. The odd blocks go round
 /// the windows in an order that is drawn afresh for each round, so that over any stretch of the
 /// source the windows stay level too. Dealing at random instead triples the variance of batch means.
+///
+/// A run's rows are already in random order, so neighbouring windows can take neighbouring blocks,
+/// from a start that is drawn. A rank's share of a run is then a few long reads.
 pub(crate) fn deal(
     run_blocks: impl Iterator<Item = usize>,
     windows: usize,
@@ -15,27 +21,32 @@ pub(crate) fn deal(
     let mut hands = vec![Vec::new(); windows];
     let mut round: Vec<usize> = (0..windows).collect();
     rng.shuffle(&mut round);
-    let (mut first, mut turn) = (0, 0);
+    let (mut next_block, mut turn) = (0, 0);
     for count in run_blocks {
-        let mut blocks: Vec<u32> = (first..first + count as u32).collect();
-        first += count as u32;
-        rng.shuffle(&mut blocks);
-        let (even, odd) = blocks.split_at(count - count % windows);
-        even.iter().enumerate().for_each(|(index, &block)| hands[index % windows].push(block));
-        for (dealt, &block) in odd.iter().enumerate() {
+        let (each, odd) = (count / windows, count % windows);
+        let mut takers = Vec::with_capacity(count);
+        for dealt in 0..odd {
             if turn == windows {
                 // The run's other odd blocks must miss the windows that have just had one.
                 rng.shuffle(&mut round[..windows - dealt]);
-                rng.shuffle(&mut round[odd.len() - dealt..]);
+                rng.shuffle(&mut round[odd - dealt..]);
                 turn = 0;
             }
-            hands[round[turn]].push(block);
+            takers.push(round[turn]);
             turn += 1;
         }
+        let laps = LEAST_STRETCHES.div_ceil(windows).min(each).max(1);
+        for lap in 0..laps {
+            (each * lap / laps..each * (lap + 1) / laps).for_each(|_| takers.extend(0..windows));
+            takers.sort_unstable();
+            let start = rng.below(takers.len().max(1));
+            takers.rotate_left(start);
+            for window in takers.drain(..) {
+                hands[window].push(next_block);
+                next_block += 1;
+            }
+        }
     }
-    for hand in &mut hands {
-        hand.sort_unstable();
-        hand.shrink_to_fit();
-    }
+    hands.iter_mut().for_each(Vec::shrink_to_fit);
     hands
 }

@@ -5,12 +5,13 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use super::downloads::Downloads;
 use super::{Effort, Feed, Gathered, Job};
 use crate::epoch::{Cursor, Schedule, Step};
 use crate::error::Result;
 use crate::memory::Kind;
 use crate::rows::Loaded;
-use crate::snapshot::{Arrangement, Windows};
+use crate::snapshot::{Arrangement, Download, Windows};
 use crate::work::Work;
 
 /// One rank's part of one epoch.
@@ -26,13 +27,17 @@ pub(crate) struct Share {
 /// A window that the first thread to need it loads.
 struct Slot {
     window: usize,
+    download: Option<Arc<Download>>,
     loaded: OnceLock<Result<Loaded>>,
 }
 
 impl Slot {
     fn load(&self, share: &Share, work: &Work) -> Result<&Loaded> {
         let loaded = self.loaded.get_or_init(|| {
-            let loaded = share.windows.load(self.window, work)?;
+            let loaded = match &self.download {
+                Some(download) => download.load(self.window, &share.windows, work)?,
+                None => share.windows.load(self.window, work)?,
+            };
             share.bytes_read.fetch_add(loaded.bytes() as u64, Ordering::Relaxed);
             Ok(loaded)
         });
@@ -48,6 +53,7 @@ pub(crate) struct SnapshotFeed {
     /// The positions that this rank takes without a gap, within which windows are read ahead.
     stretch: Vec<Range<u64>>,
     windows_ahead: usize,
+    downloads: Option<Downloads>,
 }
 
 impl SnapshotFeed {
@@ -64,15 +70,16 @@ impl SnapshotFeed {
             slots: BTreeMap::new(),
             stretch: share.schedule.stretch(share.rank, start.step.min(share.schedule.steps)),
             windows_ahead: if reads_ahead { effort.threads.div_ceil(2).min(room) } else { 0 },
+            downloads: (share.windows.snapshot().is_in_a_store())
+                .then(|| Downloads::new(share, start.step, effort.reads_ahead, work)),
         }
     }
 
     fn slot(&mut self, window: usize) -> Arc<Slot> {
-        Arc::clone(
-            self.slots
-                .entry(window)
-                .or_insert_with(|| Arc::new(Slot { window, loaded: OnceLock::new() })),
-        )
+        Arc::clone(self.slots.entry(window).or_insert_with(|| {
+            let download = self.downloads.as_ref().and_then(|downloads| downloads.holding(window));
+            Arc::new(Slot { window, download, loaded: OnceLock::new() })
+        }))
     }
 
     fn next_to_read_ahead(&mut self) -> Option<Arc<Slot>> {
@@ -91,6 +98,7 @@ impl Feed for SnapshotFeed {
             return Ok(None);
         }
         let step = share.schedule.step(share.rank, self.step);
+        self.downloads.iter_mut().for_each(|downloads| downloads.reach(self.step));
         self.step += 1;
         let mut parts = Vec::new();
         for range in &step.positions {

@@ -3,6 +3,7 @@
 //! A [`Feed`] hands out one job for each batch: from the snapshot, or straight from the query's
 //! pieces. A worker gathers the job's rows, computes the late columns, and fills the tensors.
 
+mod downloads;
 mod from_pieces;
 mod from_snapshot;
 mod queue;

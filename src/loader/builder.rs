@@ -26,10 +26,10 @@ use crate::work::{Work, on_own_thread};
 #[must_use]
 pub struct Builder {
     spec: Option<Spec>,
-    settings: Vec<(String, Value)>,
-    defaults: Vec<(String, Value)>,
-    params: BTreeMap<String, Value>,
-    extensions: Extensions,
+    pub(super) settings: Vec<(String, Value)>,
+    pub(super) defaults: Vec<(String, Value)>,
+    pub(super) params: BTreeMap<String, Value>,
+    pub(super) extensions: Extensions,
     monitor: Option<Monitor>,
     on_limit: Option<fn(usize)>,
     failure: Option<Error>,
@@ -136,7 +136,8 @@ impl Builder {
     }
 
     /// Parses the spec, finds its files and plans it. The query does not run yet.
-    pub fn build(self) -> Result<Loader> {
+    pub fn build(mut self) -> Result<Loader> {
+        self.extensions.started = Some(chrono::Utc::now());
         if let Some(failure) = self.failure {
             return Err(failure);
         }
@@ -149,22 +150,39 @@ impl Builder {
                 );
             }
         };
-        let core = on_own_thread(|| self.plan(&text))
+        let core = on_own_thread(|| self.plan(&text, None))
             .map_err(|error| error.quoting(&text.name, &text.sql))?;
         Ok(Loader(Arc::new(Owner(Arc::new(core)))))
     }
 
-    fn plan(&self, text: &Text) -> Result<Core> {
+    /// `lent` is an executor's means, which stand in for those that the settings ask for.
+    pub(super) fn plan(&self, text: &Text, lent: Option<Work>) -> Result<Core> {
         let script = Script::parse(&text.sql)?;
         let params = Params::new(&self.params, &script.defaults)?;
         let defaults = (self.defaults.iter())
             .filter(|(name, _)| script.settings.iter().all(|set| set.name != *name));
         let by_caller: Vec<_> = defaults.chain(&self.settings).cloned().collect();
         let settings = Settings::resolve(&script.settings, &params, &by_caller, &text.base)?;
-        self.on_limit.inspect(|notify| notify(settings.memory));
         let in_settings = params.take_used();
+        let work = match (lent, &settings.cluster) {
+            (Some(lent), _) => Work { tuning: settings.tuning, ..lent },
+            #[cfg(feature = "cluster")]
+            (None, Some(address)) => {
+                Work { role: Some(self.client(address, text, &settings)?), ..self.work(&settings) }
+            }
+            _ => self.work(&settings),
+        };
+        let stage = work.monitor.enter("planning");
+        let plan = Plan::new(script, text, &params, &settings, &self.extensions, &work)?;
+        params.refuse_unused(plan.params.keys().chain(in_settings.keys()))?;
+        drop(stage);
+        Core::new(text.clone(), settings, plan, work)
+    }
+
+    pub(super) fn work(&self, settings: &Settings) -> Work {
+        self.on_limit.inspect(|notify| notify(settings.memory));
         let (tuning, monitor) = (settings.tuning, self.monitor.clone().unwrap_or_default());
-        let work = Work {
+        Work {
             pool: Pool::new(
                 settings.memory,
                 self.on_limit.and_then(|_| Resident::open()),
@@ -179,11 +197,7 @@ impl Builder {
             threads: settings.threads,
             tuning,
             stops: vec![Arc::default()],
-        };
-        let stage = work.monitor.enter("planning");
-        let plan = Plan::new(script, text, &params, &settings, &self.extensions, &work)?;
-        params.refuse_unused(plan.params.keys().chain(in_settings.keys()))?;
-        drop(stage);
-        Core::new(text.clone(), settings, plan, work)
+            role: None,
+        }
     }
 }

@@ -142,7 +142,9 @@ impl Core {
     fn build_snapshot(&self, work: &Work) -> Result<Snapshot> {
         let plan = self.plan()?;
         // Here too, so that `prepare` saves the fitted state on a cache hit.
-        plan.needs.provide(Purpose::Saving, work)?;
+        // A cluster builds one snapshot at a time, so what is learned comes first.
+        plan.needs
+            .provide(if work.role.is_some() { Purpose::Sizes } else { Purpose::Saving }, work)?;
         let arrangement = match (plan.bucket, plan.ending.shuffled, plan.ending.sorted) {
             (Some((_, stored)), ..) => Arrangement::Bucketed(stored),
             (None, false, _) => Arrangement::Ordered,

@@ -52,6 +52,10 @@ impl Spill {
         self.chosen_dir.clone().or_else(system::temporary_dir_on_disk)
     }
 
+    pub fn max_bytes(&self) -> Option<u64> {
+        self.max_bytes
+    }
+
     /// Bytes on disk, and bytes written in all.
     pub fn usage(&self) -> (Usage, u64) {
         let state = self.state.lock();

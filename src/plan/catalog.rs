@@ -34,6 +34,14 @@ pub(crate) struct Extensions {
     pub aggregates: Vec<Arc<AggregateUDF>>,
     pub windows: Vec<Arc<WindowUDF>>,
     pub counts_lengths: bool,
+    /// What `now()` gives, if it is settled.
+    pub started: Option<chrono::DateTime<chrono::Utc>>,
+}
+
+impl Extensions {
+    pub fn has_callers_own(&self) -> bool {
+        self.tables.len() + self.scalars.len() + self.aggregates.len() + self.windows.len() > 0
+    }
 }
 
 pub(super) struct Catalog {
@@ -108,7 +116,7 @@ impl Catalog {
             ),
             planners: SessionStateDefaults::default_expr_planners(),
             options: Arc::new(options),
-            started: chrono::Utc::now(),
+            started: extensions.started.unwrap_or_else(chrono::Utc::now),
             aliases: Arc::default(),
             registry,
         }

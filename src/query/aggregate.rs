@@ -71,7 +71,7 @@ impl Aggregate {
                 .map(|each| each.function.create_accumulator())
                 .collect::<Result<Vec<_>, _>>()
         };
-        let states = work.each(input.pieces, |piece, work| {
+        let states = work.each_anywhere(input.pieces, |piece, work| {
             let mut accumulators = fresh()?;
             input.run(piece, work, &mut |batch| {
                 self.measures.iter().zip(&mut accumulators).try_for_each(

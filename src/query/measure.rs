@@ -247,7 +247,7 @@ impl Measure {
         });
         let by = vec![(data_type, Default::default())];
         let sorted = values.sorted_by(by, |batch, _| Ok(batch.columns().to_vec()), None, work)?;
-        let counts = work.each(sorted.pieces, |piece, work| {
+        let counts = work.each_anywhere(sorted.pieces, |piece, work| {
             let mut count = 0;
             sorted.run(piece, work, &mut |batch| {
                 count += batch.num_rows();

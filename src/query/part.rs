@@ -10,8 +10,10 @@ use super::Relation;
 use super::relation::Sink;
 use crate::error::{Error, Result};
 use crate::memory::{Kind, Reservation};
-use crate::rows::{Arena, Codec, Loaded, ROW_OVERHEAD_BYTES, Run, Target, batch_bytes};
-use crate::work::{CHUNK_BYTES, Work};
+use crate::rows::{
+    Arena, Codec, Loaded, Portable, ROW_OVERHEAD_BYTES, Run, Target, Unpacker, batch_bytes,
+};
+use crate::work::{CHUNK_BYTES, Parcel, Work};
 
 pub(super) const SPILL: Target = Target::Temporary(Kind::Query);
 
@@ -21,6 +23,16 @@ pub(super) struct BucketedRun {
     pub run: Arc<Run>,
     /// The first block of each bucket, and then the number of blocks.
     pub starts: Arc<[u32]>,
+}
+
+impl Portable for BucketedRun {
+    fn pack(&self, parcel: &mut Parcel) -> Result<()> {
+        (Arc::clone(&self.run), self.starts.to_vec()).pack(parcel)
+    }
+
+    fn unpack(from: &mut Unpacker) -> Result<Self> {
+        Ok(Self { run: from.take()?, starts: from.take::<Vec<u32>>()?.into() })
+    }
 }
 
 #[derive(Clone)]
@@ -49,7 +61,11 @@ impl Part {
         // By piece, so that a piece that runs twice counts once.
         let weights: Vec<_> = (0..input.pieces).map(|_| AtomicUsize::new(0)).collect();
         let total = AtomicUsize::new(0);
-        let runs = work.each(input.pieces, |piece, work| {
+        let is_over = || total.load(Ordering::Relaxed) > max_weight;
+        let pieces = work.each_anywhere(input.pieces, |piece, work| {
+            if is_over() {
+                return Ok(None);
+            }
             let mut arena = Arena::new(&codec, Kind::Query, work);
             let (mut runs, mut weight) = (Vec::new(), 0);
             let mut write = |arena: &Arena| {
@@ -57,7 +73,7 @@ impl Part {
                 runs.push(BucketedRun { starts: [0, run.all().end as u32].into(), run });
                 Ok(())
             };
-            input.run(piece, work, &mut |batch| {
+            let outcome = input.run(piece, work, &mut |batch| {
                 weight += batch_bytes(&batch) + batch.num_rows() * ROW_OVERHEAD_BYTES;
                 let more =
                     weight.saturating_sub(weights[piece].fetch_max(weight, Ordering::Relaxed));
@@ -65,16 +81,23 @@ impl Part {
                     return Err(Error::closed());
                 }
                 arena.extend(&batch, None, &mut write)
-            })?;
+            });
+            if is_over() {
+                return Ok(None);
+            }
+            outcome?;
             if arena.rows() > 0 {
                 write(&arena)?;
             }
-            Ok(runs)
-        });
-        if total.into_inner() > max_weight {
-            return Ok(None);
-        }
-        Ok(Some(Self { codec, runs: runs?.into_iter().flatten().collect(), buckets: 0..1 }))
+            Ok(Some((runs, weight)))
+        })?;
+        // On a cluster, `total` has seen only this executor's pieces.
+        let pieces = (pieces.into_iter().collect::<Option<Vec<_>>>())
+            .filter(|pieces| pieces.iter().map(|piece| piece.1).sum::<usize>() <= max_weight);
+        Ok(pieces.map(|pieces| {
+            let runs = pieces.into_iter().flat_map(|piece| piece.0).collect();
+            Self { codec, runs, buckets: 0..1 }
+        }))
     }
 
     fn spans(&self) -> impl Iterator<Item = Span<'_>> {

@@ -57,7 +57,7 @@ pub(super) fn partition(inputs: Vec<(Relation, KeyFn)>, work: &Work) -> Result<V
                 })
             })
             .collect();
-        let written = work.each(jobs.len(), |job, work| {
+        let written = work.each_anywhere(jobs.len(), |job, work| {
             let (index, side, piece) = jobs[job];
             let Pending { inputs, hot_key } = &pending[index];
             let buckets =

@@ -19,8 +19,8 @@ use super::part::SPILL;
 use super::relation::{Sink, first_row};
 use crate::error::Result;
 use crate::memory::{Kind, Reservation};
-use crate::rows::{Arena, Codec, Loaded, Run};
-use crate::work::{CHUNK_BYTES, CHUNK_ROWS, Work};
+use crate::rows::{Arena, Codec, Loaded, Portable, Run, Unpacker};
+use crate::work::{CHUNK_BYTES, CHUNK_ROWS, Parcel, Work};
 
 /// The first bytes of a key. They are kept for each block, and cut the result into pieces.
 type Prefix = u128;
@@ -42,6 +42,26 @@ struct SortedRun {
     firsts: Vec<Prefix>,
     last: Prefix,
     _firsts: Reservation,
+}
+
+impl SortedRun {
+    fn new(run: Arc<Run>, firsts: Vec<Prefix>, last: Prefix, work: &Work) -> Result<Self> {
+        let memory =
+            work.pool.reserve(Kind::Query, size_of_val(&firsts[..]), "the index of a sort")?;
+        Ok(Self { run, firsts, last, _firsts: memory })
+    }
+}
+
+impl Portable for SortedRun {
+    fn pack(&self, parcel: &mut Parcel) -> Result<()> {
+        self.run.pack(parcel)?;
+        self.firsts.pack(parcel)?;
+        self.last.pack(parcel)
+    }
+
+    fn unpack(from: &mut Unpacker) -> Result<Self> {
+        Self::new(from.take()?, from.take()?, from.take()?, from.work)
+    }
 }
 
 /// Runs that, one after another, are in order.
@@ -78,7 +98,7 @@ impl Relation {
             .into_iter()
             .map(|(data_type, options)| SortField::new_with_options(data_type, options));
         let converter = RowConverter::new(fields.collect())?;
-        let runs = work.each(self.pieces, |piece, work| {
+        let runs = work.each_anywhere(self.pieces, |piece, work| {
             let mut arena = Arena::new(&codec, Kind::Query, work);
             let (mut chains, mut row) = (Vec::new(), first_row(piece));
             let mut write = |arena: &Arena| {
@@ -125,8 +145,7 @@ fn write_run(arena: &Arena, order: &[u32], work: &Work) -> Result<SortedRun> {
     let run = Run::write_evenly(arena, order, &SPILL, work)?;
     let prefix_at = |index: usize| prefix(Codec::key(arena.row(order[index] as usize)));
     let firsts: Vec<_> = run.all().map(|block| prefix_at(run.rows_in(0..block))).collect();
-    let memory = work.pool.reserve(Kind::Query, size_of_val(&firsts[..]), "the index of a sort")?;
-    Ok(SortedRun { firsts, last: prefix_at(order.len() - 1), run, _firsts: memory })
+    SortedRun::new(run, firsts, prefix_at(order.len() - 1), work)
 }
 
 /// Merges neighbouring chains until a block of each fits in memory.
@@ -153,7 +172,7 @@ fn reduce(mut chains: Vec<Chain>, codec: &Arc<Codec>, work: &Work) -> Result<Vec
         if groups.len() <= 1 {
             return Ok(groups.pop().unwrap_or_default());
         }
-        chains = work.each(groups.len(), |group, work| {
+        chains = work.each_anywhere(groups.len(), |group, work| {
             let mut arena = Arena::new(codec, Kind::Query, work);
             let mut chain = Vec::new();
             merge(&groups[group], (Bound::Unbounded, Bound::Unbounded), codec, work, |row| {

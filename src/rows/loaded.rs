@@ -8,7 +8,7 @@ use arrow::array::RecordBatch;
 use super::{Codec, Run, chunk_ranges, malformed};
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, Kind, Reservation};
-use crate::work::Work;
+use crate::work::{Contents, Work, fetch};
 
 pub(crate) struct Loaded {
     codec: Arc<Codec>,
@@ -58,9 +58,21 @@ impl Loaded {
                 waiting.push((run, blocks, place));
             }
         }
+        let remote: Vec<_> = (waiting.iter())
+            .filter_map(|&(run, blocks, ref place)| {
+                Some((run.remote_range(blocks.clone())?, place.0.start))
+            })
+            .collect();
+        let requests = remote.iter().map(|((part, range), _)| (&**part, range.clone()));
+        fetch(requests, work, |index, offset, bytes| {
+            buffer[remote[index].1 + offset..][..bytes.len()].copy_from_slice(bytes);
+            Ok(())
+        })?;
         for (run, blocks, (range, row)) in waiting {
             work.check()?;
-            run.read(blocks.clone(), &mut buffer[range.clone()])?;
+            if run.remote_range(blocks.clone()).is_none() {
+                run.read_at(run.bytes_in(blocks.clone()).start, &mut buffer[range.clone()], work)?;
+            }
             index_rows(codec, run, blocks.clone(), &buffer, range.start, &mut starts[row..])?;
         }
         Ok(Self { codec: Arc::clone(codec), buffer, starts, _index: index })

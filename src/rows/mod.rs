@@ -5,15 +5,19 @@
 
 mod arena;
 mod codec;
+mod file;
 mod loaded;
 mod nested;
+mod portable;
 mod run;
 mod size;
 
 pub(crate) use arena::{Arena, ROW_OVERHEAD_BYTES};
 pub(crate) use codec::{Codec, plain_type};
+pub(crate) use file::{StoredFile, damaged};
 pub(crate) use loaded::Loaded;
-pub(crate) use run::{BlockEnd, Run, StoredFile, Target};
+pub(crate) use portable::{Portable, Unpacker};
+pub(crate) use run::{BlockEnd, Run, Target};
 pub(crate) use size::{batch_bytes, chunk_ranges, row_bytes};
 
 use crate::error::Error;

@@ -2,18 +2,17 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 
 use parking_lot::RwLock;
 
-use super::{Arena, ROW_OVERHEAD_BYTES, prefetch};
+use super::{Arena, ROW_OVERHEAD_BYTES, StoredFile, prefetch};
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, Evictable, Extent, Kind, MIB, Reservation, Spill, system};
 use crate::random::mix;
-use crate::work::Work;
+use crate::work::{Contents, Remote, Work, fetch};
 
 pub(super) const CHECKSUM_BYTES: usize = 4;
 /// Blocks are gathered and written this much at a time, while they are still in cache.
@@ -22,51 +21,6 @@ const STAGING_BYTES: usize = MIB;
 /// The bytes and rows of a run up to the end of one block.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct BlockEnd(pub u32, pub u32);
-
-/// A file of the cache. Runs are appended in whatever order they finish.
-#[derive(Debug)]
-pub(crate) struct StoredFile {
-    pub file: File,
-    pub path: PathBuf,
-    pub end: AtomicU64,
-}
-
-impl StoredFile {
-    pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        // It is synced before it is published, so the disk may as well start now.
-        let written = offset..offset + bytes.len() as u64;
-        let earlier =
-            offset.saturating_sub(64 * MIB as u64)..offset.saturating_sub(32 * MIB as u64);
-        (self.file.write_all_at(bytes, offset))
-            .and_then(|()| system::write_behind(&self.file, written, false))
-            .and_then(|()| match earlier.is_empty() {
-                true => Ok(()),
-                false => system::write_behind(&self.file, earlier, true),
-            })
-            .map_err(|cause| {
-                Error::io(format_args!("write {}", self.path.display()), cause)
-                    .with_help("free some space there, or name another folder with --cache")
-            })
-    }
-
-    /// Whether `path` still names this file.
-    pub fn is_at(&self, path: &Path) -> bool {
-        let identity = |metadata: std::fs::Metadata| (metadata.dev(), metadata.ino());
-        std::fs::metadata(path)
-            .map(identity)
-            .is_ok_and(|named| self.file.metadata().map(identity).is_ok_and(|own| own == named))
-    }
-
-    /// Also removes the file, so that the next run builds a sound one.
-    pub fn damaged(&self, detail: impl std::fmt::Display) -> Error {
-        let removed = !self.is_at(&self.path) || std::fs::remove_file(&self.path).is_ok();
-        Error::state(format!("the snapshot {} is damaged: {detail}", self.path.display()))
-            .with_help(match removed {
-                true => "it has been removed, and the next run builds it again",
-                false => "delete that file, and the next run builds it again",
-            })
-    }
-}
 
 /// Where new runs go.
 #[derive(Clone)]
@@ -80,11 +34,18 @@ enum Place {
     Memory(Buffer, Arc<Spill>),
     Spill(Extent),
     File(Arc<StoredFile>, u64),
+    Remote(Arc<dyn Remote>, u64),
+    /// Some blocks of a remote run. The run would start at `start` of the extent, if it were whole.
+    Downloaded {
+        extent: Arc<Extent>,
+        start: i64,
+        origin: Arc<dyn Remote>,
+    },
 }
 
 pub(crate) struct Run {
     place: RwLock<Place>,
-    ends: Vec<BlockEnd>,
+    ends: Arc<[BlockEnd]>,
     /// A hash of the blocks' checksums.
     pub digest: u64,
     _index: Reservation,
@@ -148,7 +109,8 @@ impl Run {
         if let Some(staging) = &staging {
             place.write(flushed, &staging[..total - flushed])?;
         }
-        let run = Arc::new(Self { place: RwLock::new(place), ends, digest, _index: index });
+        let run =
+            Arc::new(Self { place: RwLock::new(place), ends: ends.into(), digest, _index: index });
         if staging.is_none() {
             work.pool.register_evictable(Arc::downgrade(&run) as _);
         }
@@ -186,14 +148,66 @@ impl Run {
         digest: u64,
         work: &Work,
     ) -> Result<Arc<Self>> {
-        let index = reserve_index(&ends, Kind::Shuffle, work)?;
-        let place = RwLock::new(Place::File(Arc::clone(file), start));
-        Ok(Arc::new(Self { place, ends, digest, _index: index }))
+        Self::at(Place::File(Arc::clone(file), start), ends, digest, work)
     }
 
-    /// Where the run starts in its file of the cache.
-    pub fn stored_start(&self) -> Option<u64> {
-        if let Place::File(_, start) = &*self.place.read() { Some(*start) } else { None }
+    /// A run that `part` holds at `start`.
+    pub fn remote(
+        part: &Arc<dyn Remote>,
+        start: u64,
+        ends: Vec<BlockEnd>,
+        digest: u64,
+        work: &Work,
+    ) -> Result<Arc<Self>> {
+        Self::at(Place::Remote(Arc::clone(part), start), ends, digest, work)
+    }
+
+    fn at(place: Place, ends: Vec<BlockEnd>, digest: u64, work: &Work) -> Result<Arc<Self>> {
+        let index = reserve_index(&ends, Kind::Shuffle, work)?;
+        Ok(Arc::new(Self { place: RwLock::new(place), ends: ends.into(), digest, _index: index }))
+    }
+
+    /// The part of the cache that holds the run, unless the snapshot's own file does, and its start.
+    pub fn stored_at(&self) -> Option<(Option<u64>, u64)> {
+        match &*self.place.read() {
+            Place::File(_, start) => Some((None, *start)),
+            Place::Remote(part, start) => Some((Some(part.number()), *start)),
+            _ => None,
+        }
+    }
+
+    /// Where `blocks` lie, if the run is remote.
+    pub fn remote_range(&self, blocks: Range<usize>) -> Option<(Arc<dyn Remote>, Range<u64>)> {
+        let Place::Remote(part, start) = &*self.place.read() else { return None };
+        let range = self.bytes_in(blocks);
+        Some((Arc::clone(part), start + range.start as u64..start + range.end as u64))
+    }
+
+    /// Copies `spans` of remote runs to the spill disk. Each result can give only its span's blocks.
+    pub fn download(spans: &[(&Self, Range<usize>)], work: &Work) -> Result<Vec<Self>> {
+        let ranges = spans.iter().map(|(run, blocks)| run.remote_range(blocks.clone()));
+        let ranges: Vec<_> = (ranges.collect::<Option<_>>())
+            .ok_or_else(|| Error::internal("a run to download is not remote"))?;
+        let lens = ranges.iter().map(|(_, range)| range.end - range.start);
+        let extent = Arc::new(work.spill.allocate(lens.clone().sum())?);
+        let starts: Vec<_> =
+            lens.scan(0, |end, len| Some(std::mem::replace(end, *end + len))).collect();
+        let requests = ranges.iter().map(|(part, range)| (&**part, range.clone()));
+        fetch(requests, work, |span, offset, bytes| {
+            extent.write(starts[span] + offset as u64, bytes)
+        })?;
+        let copies = spans.iter().zip(ranges).zip(starts).map(|(((run, blocks), range), at)| {
+            let start = at as i64 - run.bytes_in(blocks.clone()).start as i64;
+            let place = Place::Downloaded { extent: Arc::clone(&extent), start, origin: range.0 };
+            let (place, ends) = (RwLock::new(place), Arc::clone(&run.ends));
+            Ok(Self {
+                place,
+                ends,
+                digest: run.digest,
+                _index: reserve_index(&[], Kind::Shuffle, work)?,
+            })
+        });
+        copies.collect()
     }
 
     /// Frees the disk under a run that has been copied elsewhere.
@@ -238,36 +252,68 @@ impl Run {
             }
             Place::Spill(extent) => extent.location(),
             Place::File(stored, start) => (&stored.file, *start),
+            Place::Downloaded { extent, start, .. } => {
+                let (file, at) = extent.location();
+                let offset = (start + range.start as i64) as u64;
+                return system::read_if_cached(file, at + offset, out);
+            }
+            // It is opened for each read, since there may be far more parts than descriptors.
+            Place::Remote(part, start) => {
+                return part.path().and_then(|path| File::open(path).ok()).is_some_and(|file| {
+                    system::read_if_cached(&file, start + range.start as u64, out)
+                });
+            }
         };
         system::read_if_cached(file, start + range.start as u64, out)
     }
 
-    pub(super) fn read(&self, blocks: Range<usize>, out: &mut [u8]) -> Result<()> {
-        let range = self.bytes_in(blocks);
-        match &*self.place.read() {
-            Place::Memory(buffer, _) => out.copy_from_slice(&buffer[range]),
-            Place::Spill(extent) => extent.read(range.start as u64, out)?,
-            Place::File(stored, start) => {
-                stored.file.read_exact_at(out, start + range.start as u64).map_err(|cause| {
-                    match cause.kind() {
-                        std::io::ErrorKind::UnexpectedEof => stored.damaged("it is cut short"),
-                        _ => Error::io(format_args!("read {}", stored.path.display()), cause),
-                    }
-                })?;
-            }
-        }
-        Ok(())
-    }
-
     /// The rows of a block, if they match its checksum.
     pub(super) fn verify<'a>(&self, block: usize, bytes: &'a [u8]) -> Result<&'a [u8]> {
+        const MISMATCH: &str = "a block does not match its checksum";
         match bytes.split_last_chunk::<CHECKSUM_BYTES>() {
             Some((rows, stored)) if checksum(block, rows).to_le_bytes() == *stored => Ok(rows),
             _ => Err(match &*self.place.read() {
-                Place::File(stored, _) => stored.damaged("a block does not match its checksum"),
-                _ => Error::io("read spilled rows", "a block does not match its checksum")
+                Place::File(stored, _) => stored.damaged(MISMATCH),
+                Place::Remote(part, _) | Place::Downloaded { origin: part, .. } => {
+                    part.damaged(MISMATCH)
+                }
+                _ => Error::io("read spilled rows", MISMATCH)
                     .with_help("the spill disk may be faulty: name another with --spill-dir"),
             }),
+        }
+    }
+}
+
+impl Contents for Run {
+    fn bytes(&self) -> usize {
+        self.bytes_in(self.all()).len()
+    }
+
+    fn read_at(&self, offset: usize, out: &mut [u8], work: &Work) -> Result<()> {
+        match &*self.place.read() {
+            Place::Memory(buffer, _) => {
+                out.copy_from_slice(&buffer[offset..][..out.len()]);
+                Ok(())
+            }
+            Place::Spill(extent) => extent.read(offset as u64, out),
+            Place::Downloaded { extent, start, .. } => {
+                extent.read((start + offset as i64) as u64, out)
+            }
+            Place::File(stored, start) => stored
+                .file
+                .read_exact_at(out, start + offset as u64)
+                .map_err(|cause| match cause.kind() {
+                    std::io::ErrorKind::UnexpectedEof => stored.damaged("it is cut short"),
+                    _ => Error::io(format_args!("read {}", stored.path.display()), cause),
+                }),
+            Place::Remote(part, start) => {
+                let start = start + offset as u64;
+                let range = [(&**part, start..start + out.len() as u64)];
+                fetch(range.into_iter(), work, |_, at, bytes| {
+                    out[at..][..bytes.len()].copy_from_slice(bytes);
+                    Ok(())
+                })
+            }
         }
     }
 }
@@ -275,7 +321,7 @@ impl Run {
 impl Place {
     fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         match self {
-            Self::Memory(..) => Ok(()),
+            Self::Memory(..) | Self::Remote(..) | Self::Downloaded { .. } => Ok(()),
             Self::Spill(extent) => extent.write(offset as u64, bytes),
             Self::File(stored, start) => stored.write(start + offset as u64, bytes),
         }

@@ -33,15 +33,18 @@ impl Snapshot {
         });
         let writer = Writer { codec: arrangement.codec(stored)?, arrangement, target };
         let sections = match arrangement {
-            Arrangement::Grouped => work.each(1, |_, work| writer.groups(&rows, work))?.remove(0),
+            Arrangement::Grouped => {
+                work.each_anywhere(1, |_, work| writer.groups(&rows, work))?.remove(0)
+            }
             _ => vec![
-                work.each(rows.pieces, |piece, work| writer.piece(&rows, piece, work))?.concat(),
+                work.each_anywhere(rows.pieces, |piece, work| writer.piece(&rows, piece, work))?
+                    .concat(),
             ],
         };
         drop(rows);
         let sections = sections.into_iter().filter(|section| !section.is_empty());
         let sections = sections.map(|section| writer.mix(section, work)).collect::<Result<_>>()?;
-        Ok(Self { codec: writer.codec, arrangement, sections })
+        Ok(Self { codec: writer.codec, arrangement, sections, lease: None })
     }
 }
 
@@ -209,7 +212,7 @@ impl Writer<'_> {
         let index = BlockIndex::new(runs.iter());
         let blocks = runs.iter().map(|run| run.rows.all().len());
         let hands = deal(blocks, window_count(runs, work), Rng::new("mix", &name));
-        work.each(hands.len(), |window, work| {
+        work.each_anywhere(hands.len(), |window, work| {
             let spans = index.spans(&hands[window], |run| Some(&run.rows));
             let mut loaded =
                 Loaded::read(&self.codec, &spans, Kind::Shuffle, "a window of the shuffle", work)?;

@@ -1,20 +1,21 @@
 //! A snapshot as one file: a header, the runs, an index of their blocks, a manifest, a footer.
+//! Without the runs, which then lie in parts of their own, it is called a head.
 //! `docs/formats.md` describes each.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
-use arrow::datatypes::SchemaRef;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Arrangement, Snapshot, StoredRun};
+use super::cache::Wanted;
+use super::{Arrangement, Depot, Snapshot, StoredRun};
 use crate::error::{Error, Result};
 use crate::memory::{Kind, MIB};
 use crate::rows::{BlockEnd, Codec, Run, StoredFile};
-use crate::work::Work;
+use crate::work::{Remote, Work};
 
 pub(super) const VERSION: u32 = 1;
 pub(super) const MAGIC: &[u8; 8] = b"SQLLSNAP";
@@ -33,8 +34,16 @@ pub(super) struct Manifest {
     index_hash: u64,
 }
 
+impl Manifest {
+    pub fn parts(&self) -> BTreeSet<u64> {
+        self.sections.iter().flatten().filter_map(|run| run.part).collect()
+    }
+}
+
 #[derive(Deserialize, Serialize)]
 struct RunEntry {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    part: Option<u64>,
     start: u64,
     blocks: u32,
     digest: u64,
@@ -50,21 +59,33 @@ fn types(codec: &Codec) -> Vec<String> {
     codec.schema().fields().iter().map(|field| field.data_type().to_string()).collect()
 }
 
-/// Appends all that follows the runs, which `stored` already holds.
-pub(super) fn finish(snapshot: &Snapshot, stored: &StoredFile, spec: &str) -> Result<()> {
+/// `own_part` is what the file that `snapshot` was built in has become, if there was one.
+pub(super) fn head(snapshot: &Snapshot, spec: &str, own_part: Option<u64>) -> Result<Vec<u8>> {
+    Ok([header(), tail(snapshot, spec, own_part, HEADER_BYTES as u64)?].concat())
+}
+
+/// All that follows the runs, from `index_start`.
+pub(super) fn tail(
+    snapshot: &Snapshot,
+    spec: &str,
+    own_part: Option<u64>,
+    index_start: u64,
+) -> Result<Vec<u8>> {
     let mut index = Vec::new();
     let mut entry = |run: &StoredRun| {
         for BlockEnd(bytes, rows) in run.tags.iter().chain([&run.rows]).flat_map(|run| run.ends()) {
             index.extend(bytes.to_le_bytes().into_iter().chain(rows.to_le_bytes()));
         }
+        let (part, start) = run
+            .rows
+            .stored_at()
+            .ok_or_else(|| Error::internal("a run of the cache is elsewhere"))?;
         Ok(RunEntry {
-            start: run
-                .rows
-                .stored_start()
-                .ok_or_else(|| Error::internal("a run of the cache is elsewhere"))?,
+            part: part.or(own_part),
+            start,
             blocks: run.rows.all().len() as u32,
             digest: run.rows.digest,
-            tags_start: run.tags.as_ref().and_then(|tags| tags.stored_start()),
+            tags_start: run.tags.as_ref().and_then(|tags| Some(tags.stored_at()?.1)),
         })
     };
     let sections = snapshot
@@ -72,7 +93,6 @@ pub(super) fn finish(snapshot: &Snapshot, stored: &StoredFile, spec: &str) -> Re
         .iter()
         .map(|runs| runs.iter().map(&mut entry).collect())
         .collect::<Result<_>>()?;
-    let index_start = stored.end.load(Ordering::Relaxed);
     let manifest = Manifest {
         spec: spec.into(),
         rows: snapshot.rows(),
@@ -85,17 +105,43 @@ pub(super) fn finish(snapshot: &Snapshot, stored: &StoredFile, spec: &str) -> Re
     tail.extend(
         [(tail.len() as u64).to_le_bytes(), xxh3_64(&tail).to_le_bytes(), *MAGIC].as_flattened(),
     );
-    stored.write(index_start, &index)?;
-    stored.write(index_start + index.len() as u64, &tail)
+    index.append(&mut tail);
+    Ok(index)
+}
+
+/// A snapshot's own file, or a head from an object store.
+#[derive(Clone, Copy)]
+pub(super) enum Stored<'a> {
+    File(&'a File),
+    Head(&'a [u8]),
+}
+
+impl Stored<'_> {
+    fn len(self) -> Result<u64, String> {
+        match self {
+            Self::File(file) => Ok(file.metadata().map_err(|cause| cause.to_string())?.len()),
+            Self::Head(bytes) => Ok(bytes.len() as u64),
+        }
+    }
+
+    fn read(self, offset: u64, len: u64) -> Result<Vec<u8>, String> {
+        match self {
+            Self::File(file) => {
+                let mut bytes = vec![0; len as usize];
+                file.read_exact_at(&mut bytes, offset).map_err(|cause| cause.to_string())?;
+                Ok(bytes)
+            }
+            Self::Head(bytes) => {
+                let bytes = bytes.get(offset as usize..(offset + len) as usize);
+                Ok(bytes.ok_or("it is cut short")?.to_vec())
+            }
+        }
+    }
 }
 
 /// The manifest and where it starts, or what is wrong with the file.
-pub(super) fn read_manifest(file: &File) -> Result<(Manifest, u64), String> {
-    let read = |offset: u64, len: u64| {
-        let mut bytes = vec![0; len as usize];
-        file.read_exact_at(&mut bytes, offset).map(|()| bytes).map_err(|cause| cause.to_string())
-    };
-    let len = file.metadata().map_err(|cause| cause.to_string())?.len();
+pub(super) fn read_manifest(stored: Stored) -> Result<(Manifest, u64), String> {
+    let (len, read) = (stored.len()?, |offset, len| stored.read(offset, len));
     let footer_start = len.checked_sub(FOOTER_BYTES as u64).ok_or("it is cut short")?;
     if read(0, HEADER_BYTES as u64)? != header() {
         return Err("its header is not that of this format".into());
@@ -116,37 +162,53 @@ pub(super) fn read_manifest(file: &File) -> Result<(Manifest, u64), String> {
     Ok((serde_json::from_slice(&bytes).map_err(|cause| cause.to_string())?, start))
 }
 
-pub(super) fn open(
-    stored: &Arc<StoredFile>,
-    schema: &SchemaRef,
-    arrangement: Arrangement,
-    work: &Work,
-) -> Result<Snapshot> {
-    let (manifest, manifest_start) =
-        read_manifest(&stored.file).map_err(|detail| stored.damaged(detail))?;
-    let codec = arrangement.codec(schema)?;
-    let wrong_index = || stored.damaged("its index is wrong");
+/// Where a snapshot is opened from.
+pub(super) struct Home<'a> {
+    pub stored: Stored<'a>,
+    /// The file that holds the runs which are in no part.
+    pub file: Option<&'a Arc<StoredFile>>,
+    pub depot: &'a Depot,
+    pub damaged: &'a dyn Fn(&str) -> Error,
+}
+
+pub(super) fn open(home: &Home, wanted: &Wanted, work: &Work) -> Result<Snapshot> {
+    let Home { stored, damaged, .. } = *home;
+    let (manifest, manifest_start) = read_manifest(stored).map_err(|detail| damaged(&detail))?;
+    let arrangement = wanted.arrangement;
+    let codec = arrangement.codec(wanted.schema)?;
+    let wrong_index = || damaged("its index is wrong");
     if manifest.types != types(&codec) {
-        return Err(stored.damaged("its columns are not the query's"));
+        return Err(damaged("its columns are not the query's"));
     }
-    let index_len =
-        manifest_start.checked_sub(manifest.index_start).ok_or_else(wrong_index)? as usize;
-    let _memory = work.pool.reserve(Kind::Shuffle, index_len, "the index of the snapshot")?;
-    let mut index = vec![0; index_len];
-    let read = stored.file.read_exact_at(&mut index, manifest.index_start);
-    read.map_err(|cause| Error::io(format_args!("read {}", stored.path.display()), cause))?;
+    let index_len = manifest_start.checked_sub(manifest.index_start).ok_or_else(wrong_index)?;
+    let _memory =
+        work.pool.reserve(Kind::Shuffle, index_len as usize, "the index of the snapshot")?;
+    let index = (stored.read(manifest.index_start, index_len))
+        .map_err(|cause| Error::io("read the snapshot's index", cause))?;
     if xxh3_64(&index) != manifest.index_hash {
         return Err(wrong_index());
     }
+
+    let parts: BTreeMap<u64, (Arc<dyn Remote>, u64)> =
+        if manifest.parts().is_empty() { BTreeMap::new() } else { home.depot.parts(work)? };
 
     let mut numbers = index.as_chunks::<4>().0.iter().map(|bytes| u32::from_le_bytes(*bytes));
     let mut run = |start: u64, entry: &RunEntry| {
         let ends: Option<Vec<_>> =
             (0..entry.blocks).map(|_| Some(BlockEnd(numbers.next()?, numbers.next()?))).collect();
-        let ends = ends
-            .filter(|ends| is_sound(ends, manifest.index_start.saturating_sub(start)))
-            .ok_or_else(wrong_index)?;
-        Run::stored(stored, start, ends, entry.digest, work)
+        let within = |end: u64| ends.filter(|ends| is_sound(ends, end.saturating_sub(start)));
+        match (entry.part, home.file) {
+            (Some(part), _) => {
+                let (part, len) = parts.get(&part).ok_or_else(|| damaged("a part is missing"))?;
+                let ends = within(*len).ok_or_else(|| damaged("a part is cut short"))?;
+                Run::remote(part, start, ends, entry.digest, work)
+            }
+            (None, Some(file)) => {
+                let ends = within(manifest.index_start).ok_or_else(wrong_index)?;
+                Run::stored(file, start, ends, entry.digest, work)
+            }
+            (None, None) => Err(wrong_index()),
+        }
     };
     let mut stored_run = |entry: &RunEntry| {
         let tags = entry.tags_start.map(|start| run(start, entry)).transpose()?;
@@ -163,7 +225,7 @@ pub(super) fn open(
         .iter()
         .map(|runs| runs.iter().map(&mut stored_run).collect())
         .collect::<Result<_>>()?;
-    Ok(Snapshot { codec, arrangement, sections })
+    Ok(Snapshot { codec, arrangement, sections, lease: None })
 }
 
 /// Whether each block has rows, and more bytes than rows, and all lie within `room`.

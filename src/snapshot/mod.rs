@@ -4,20 +4,27 @@
 //! epoch deals the runs' blocks over windows and permutes each window. That costs one write, and
 //! one read for each epoch, with no sort.
 
+mod bucket;
 mod build;
 pub(crate) mod cache;
+mod depot;
+mod download;
+mod folder;
 mod format;
 mod read;
-mod remote;
 mod windows;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 
 use crate::error::Result;
 use crate::random::mix;
-use crate::rows::{Codec, Run};
+use crate::rows::{Codec, Portable, Run, Unpacker};
+use crate::work::Parcel;
+pub(crate) use depot::Depot;
+pub(crate) use download::Download;
 pub(crate) use windows::{Buckets, Windows};
 
 /// How an epoch orders the stored rows.
@@ -59,16 +66,34 @@ struct StoredRun {
     tags: Option<Arc<Run>>,
 }
 
+impl Portable for StoredRun {
+    fn pack(&self, parcel: &mut Parcel) -> Result<()> {
+        self.rows.pack(parcel)?;
+        self.tags.pack(parcel)
+    }
+
+    fn unpack(from: &mut Unpacker) -> Result<Self> {
+        Ok(Self { rows: from.take()?, tags: from.take()? })
+    }
+}
+
 pub(crate) struct Snapshot {
     pub codec: Arc<Codec>,
     pub arrangement: Arrangement,
     /// Sections follow each other in every epoch, and only the runs within one are mixed.
     sections: Vec<Vec<StoredRun>>,
+    /// Whatever tells `cache clear` that it is in use.
+    lease: Option<Box<dyn Send + Sync>>,
 }
 
 impl Snapshot {
     fn runs(&self) -> impl Iterator<Item = &Arc<Run>> {
         self.sections.iter().flatten().map(|run| &run.rows)
+    }
+
+    /// The parts of the cache that hold its runs.
+    fn parts(&self) -> BTreeSet<u64> {
+        self.runs().filter_map(|run| run.stored_at()?.0).collect()
     }
 
     pub fn rows(&self) -> u64 {

@@ -48,16 +48,26 @@ impl BlockIndex {
         (&self.runs[run], within..within + 1)
     }
 
+    /// Neighbouring `blocks` of one run become one span.
     pub fn spans(
         &self,
         blocks: &[u32],
         which: impl Fn(&StoredRun) -> Option<&Arc<Run>>,
     ) -> Vec<(&Run, Range<usize>)> {
-        blocks
-            .iter()
-            .map(|&block| self.find(block))
-            .filter_map(|(run, blocks)| Some((&**which(run)?, blocks)))
-            .collect()
+        let stretches = self.stretches(blocks);
+        stretches.filter_map(|(_, run, blocks)| Some((&**which(run)?, blocks))).collect()
+    }
+
+    /// Each stretch of neighbours in `blocks`: its first block's number, its run, and its place there.
+    pub fn stretches<'a>(
+        &'a self,
+        blocks: &[u32],
+    ) -> impl Iterator<Item = (u32, &'a StoredRun, Range<usize>)> {
+        let follows = |a: &u32, b: &u32| a + 1 == *b && self.firsts.binary_search(b).is_err();
+        blocks.chunk_by(follows).map(|stretch| {
+            let (run, first) = self.find(stretch[0]);
+            (stretch[0], run, first.start..first.start + stretch.len())
+        })
     }
 }
 
@@ -144,14 +154,42 @@ impl Windows {
         Rng::new(purpose, &[self.key[0], self.key[1], window as u64])
     }
 
+    /// The stretches of blocks that make up `windows`.
+    pub(super) fn stretches(&self, windows: &[usize]) -> Vec<(u32, &Run, Range<usize>)> {
+        let mut blocks = Vec::new();
+        for &window in windows {
+            match self.hands.get(window) {
+                Some(hand) => blocks.extend(hand),
+                None => blocks.push(window as u32),
+            }
+        }
+        blocks.sort_unstable();
+        self.index
+            .stretches(&blocks)
+            .map(|(first, run, blocks)| (first, &*run.rows, blocks))
+            .collect()
+    }
+
     /// Reads a window, with its rows in the order of their positions.
     pub fn load(&self, window: usize, work: &Work) -> Result<Loaded> {
+        let stretches = self.stretches(&[window]).into_iter();
+        self.load_from(
+            window,
+            &stretches.map(|(_, run, blocks)| (run, blocks)).collect::<Vec<_>>(),
+            work,
+        )
+    }
+
+    /// `spans` are the window's blocks, or copies of them.
+    pub(super) fn load_from(
+        &self,
+        window: usize,
+        spans: &[(&Run, Range<usize>)],
+        work: &Work,
+    ) -> Result<Loaded> {
         let Snapshot { codec, arrangement, .. } = &*self.snapshot;
-        let own = [window as u32];
-        let blocks = self.hands.get(window).map_or(&own[..], Vec::as_slice);
-        let spans = self.index.spans(blocks, |run| Some(&run.rows));
         let mut loaded =
-            Loaded::read(codec, &spans, Kind::Shuffle, "a window of the snapshot", work)?;
+            Loaded::read(codec, spans, Kind::Shuffle, "a window of the snapshot", work)?;
         if *arrangement == Arrangement::Ordered {
             return Ok(loaded);
         }

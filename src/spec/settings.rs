@@ -61,6 +61,8 @@ macro_rules! with_settings {
             steps_per_epoch(u64) "N" "until the rows end" anyone: Option<u64> = None, |value| count(value, 1..=1 << 48).map(Some);
             /// A folder or URL that keeps the snapshot between runs and shares it between ranks.
             cache(impl Into<Value>) "DIR" "none" caller: Option<PathBuf> = None, path_or_url;
+            /// The scheduler of a cluster, which builds the snapshot into `cache`.
+            cluster(&str) "HOST:PORT" "none" caller: Option<String> = None, |value| text(value).map(Some);
             /// Where rows go that do not fit in memory.
             spill_dir(impl Into<Value>) "DIR" "a temporary folder on a real disk" caller: Option<PathBuf> = None, path;
             /// The most disk that spilling may use.
@@ -196,6 +198,16 @@ impl Settings {
                 self.steps_per_epoch.is_some() && !streaming,
                 "steps_per_epoch is for the streaming shuffle",
                 "to shorten each epoch, add LIMIT after ORDER BY random()",
+            ),
+            (
+                self.cluster.is_some() && !cfg!(feature = "cluster"),
+                "this loader was built without a cluster",
+                "build it with the Cargo feature cluster, as in cargo install --features cluster",
+            ),
+            (
+                self.cluster.is_some() && self.cache.is_none(),
+                "a cluster needs a cache to build the snapshot in",
+                "name a shared folder or a bucket with --cache",
             ),
             (
                 streaming && self.cache.is_some(),

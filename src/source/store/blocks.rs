@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use futures::TryStreamExt;
-use object_store::GetOptions;
+use object_store::{GetOptions, GetResult};
 use parking_lot::Mutex;
 
-use super::session::{Pending, in_time, passing};
+use super::session::{Outcome, Pending, in_time, passing};
 use super::{Store, version};
 use crate::error::Result;
 use crate::memory::{KIB, Kind, MIB, Reservation};
@@ -50,14 +50,7 @@ impl Block {
                         source: "changed".into(),
                     });
                 }
-                let (mut bytes, mut body) = (Vec::with_capacity(len), response.into_stream());
-                while let Some(chunk) = body.try_next().await?.filter(|_| bytes.len() <= len) {
-                    bytes.extend_from_slice(&chunk);
-                }
-                let is_whole = bytes.len() == len;
-                is_whole.then_some(bytes).ok_or_else(|| {
-                    passing(std::io::Error::other("the response has a wrong length"))
-                })
+                whole_body(response, len).await
             })
         })?;
         Ok(Self { range, pending: Some(pending), bytes: Vec::new(), _reservation: reservation })
@@ -88,6 +81,15 @@ impl Block {
         into[..len].copy_from_slice(&bytes[..len]);
         Ok(len)
     }
+}
+
+pub(super) async fn whole_body(response: GetResult, len: usize) -> Outcome<Vec<u8>> {
+    let (mut bytes, mut body) = (Vec::with_capacity(len), response.into_stream());
+    while let Some(chunk) = body.try_next().await?.filter(|_| bytes.len() <= len) {
+        bytes.extend_from_slice(&chunk);
+    }
+    let wrong = || passing(std::io::Error::other("the response has a wrong length"));
+    (bytes.len() == len).then_some(bytes).ok_or_else(wrong)
 }
 
 pub(super) struct SmallFile(Mutex<Block>);

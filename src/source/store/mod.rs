@@ -23,7 +23,7 @@ pub(crate) use self::address::{hide_secrets, is_url};
 pub(super) use self::blocks::{Blocks, ReadAhead, Remote};
 use self::config::Config;
 use self::session::{Client, LazySession, Outcome, Pending};
-pub(crate) use self::shelf::Shelf;
+pub(crate) use self::shelf::{Item, Shelf};
 use super::options::Options;
 use crate::error::{Error, Result};
 use crate::memory::Extent;

@@ -1,28 +1,28 @@
 //! A folder in a store that is written as well as read, for the cache.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use object_store::path::Path;
-use object_store::{MultipartId, ObjectStoreExt, PutMode};
+use object_store::{GetOptions, MultipartId, ObjectStoreExt, PutMode};
 
-use super::session::{Client, Outcome};
+use super::blocks::whole_body;
+use super::session::{Client, Outcome, in_time, status};
 use super::{Store, hide_secrets};
 use crate::error::{Error, Result};
 use crate::memory::{Kind, MIB};
-use crate::source::file::{Root, SourceFile, Stretch};
 use crate::source::options::Options;
 use crate::work::Work;
 
 const PART_BYTES: u64 = 8 * MIB as u64;
 /// S3 takes 10,000 parts.
 const MOST_PARTS: u64 = 9000;
-const MOST_NOTE_BYTES: u64 = MIB as u64;
+const UPLOAD: &str = "a part of the snapshot's upload";
 
+#[derive(Clone)]
 pub(crate) struct Shelf {
     store: Arc<Store>,
     folder: String,
@@ -70,9 +70,10 @@ impl Shelf {
             .map_err(|cause| self.store.failure(format_args!("{verb} {}", self.url(name)), &cause))
     }
 
-    pub fn items(&self, work: &Work) -> Result<Vec<Item>> {
+    /// The objects whose names start with `prefix`.
+    pub fn items(&self, prefix: &str, work: &Work) -> Result<Vec<Item>> {
         let mut items = Vec::new();
-        self.store.list(&self.folder, None, work, |object| {
+        self.store.list(&format!("{}{prefix}", self.folder), None, work, |object| {
             let name = object.key.strip_prefix(&self.folder).filter(|name| !name.contains('/'));
             items.extend(name.map(|name| Item {
                 name: name.into(),
@@ -84,14 +85,23 @@ impl Shelf {
         Ok(items)
     }
 
-    /// The contents of a small object, if it is there. One that is not small counts as empty.
+    /// The contents of an object that is small enough to hold, if it is there.
     pub fn note(&self, name: &str, work: &Work) -> Result<Option<Bytes>> {
-        self.call("read", name, work, |client, path| async move {
+        let room = work.pool.budget().pool_bytes as u64 / 4;
+        let found = self.call("read", name, work, move |client, path| async move {
             match client.objects.get(&path).await {
-                Err(object_store::Error::NotFound { .. }) => Ok(None),
-                Ok(response) if response.meta.size > MOST_NOTE_BYTES => Ok(Some(Bytes::new())),
-                response => response?.bytes().await.map(Some),
+                Err(object_store::Error::NotFound { .. }) => Ok(Ok(None)),
+                Ok(response) if response.meta.size > room => Ok(Err(response.meta.size as usize)),
+                response => Ok(Ok(Some(response?.bytes().await?))),
             }
+        })?;
+        found.map_err(|bytes| work.pool.refusal(4 * bytes, 0, &self.url(name)))
+    }
+
+    pub fn write(&self, name: &str, contents: Bytes, work: &Work) -> Result<()> {
+        self.call("write", name, work, move |client, path| {
+            let contents = contents.clone();
+            async move { client.objects.put(&path, contents.into()).await.map(drop) }
         })
     }
 
@@ -124,7 +134,7 @@ impl Shelf {
         name: &str,
         token: &str,
         period: Duration,
-    ) -> Result<impl Sized + use<>> {
+    ) -> Result<impl Send + use<>> {
         let (path, token) = (self.path(name)?, token.to_owned());
         self.store.start(move |client| {
             let (path, token) = (path.clone(), token.clone());
@@ -139,59 +149,77 @@ impl Shelf {
         })
     }
 
-    pub fn remove(&self, name: &str, work: &Work) -> Result<()> {
-        self.call("remove", name, work, |client, path| async move {
-            match client.objects.delete(&path).await {
-                Err(object_store::Error::NotFound { .. }) => Ok(()),
-                other => other,
-            }
+    pub fn remove(&self, names: &[impl AsRef<str>], work: &Work) -> Result<()> {
+        const AT_ONCE: usize = 256;
+        let start = |name: &str| {
+            let path = self.path(name)?;
+            self.store.start(move |client| {
+                let path = path.clone();
+                async move {
+                    match client.objects.delete(&path).await {
+                        Err(object_store::Error::NotFound { .. }) => Ok(()),
+                        other => other,
+                    }
+                }
+            })
+        };
+        names.chunks(AT_ONCE).try_for_each(|names| {
+            let started: Vec<_> = names.iter().map(|name| start(name.as_ref())).collect();
+            names.iter().zip(started).try_for_each(|(name, pending)| {
+                let url = self.url(name.as_ref());
+                pending?
+                    .wait(work)?
+                    .map_err(|cause| self.store.failure(format_args!("remove {url}"), &cause))
+            })
         })
     }
 
-    /// Gives `each` the contents of `name` in order, and says whether it is there.
-    pub fn download(
+    /// Starts reading `range` of `name`. The answer is `None` if the object is gone, or too short.
+    pub fn request(
         &self,
         name: &str,
-        work: &Work,
-        mut each: impl FnMut(u64, &[u8]) -> Result<()>,
-    ) -> Result<bool> {
-        let Some(object) = self.store.find(&format!("{}{name}", self.folder), work)? else {
-            return Ok(false);
-        };
-        let (store, key) = (Some(Arc::clone(&self.store)), self.folder.clone());
-        let root = Root {
-            location: self.url(""),
-            spelled: self.url(""),
-            branch: String::new(),
-            store,
-            key,
-        };
-        let file = SourceFile {
-            root: root.into(),
-            name: name.into(),
-            bytes: object.bytes,
-            version: object.version.into(),
-        };
-        let mut stretch = Stretch::new(&Arc::new(file).open(work)?, 0..object.bytes, 1);
-        for start in (0..object.bytes).step_by(MIB) {
-            each(start, &stretch.read(start..object.bytes.min(start + MIB as u64), "a part")?)?;
-        }
-        Ok(true)
+        range: Range<u64>,
+    ) -> Result<impl FnOnce(&Work) -> Result<Option<Vec<u8>>> + Send + use<>> {
+        let (path, store, url) = (self.path(name)?, Arc::clone(&self.store), self.url(name));
+        let pending = self.store.start(move |client| {
+            let (path, range) = (path.clone(), range.clone());
+            in_time(async move {
+                let options =
+                    GetOptions { range: Some(range.clone().into()), ..Default::default() };
+                let response = client.objects.get_opts(&path, options).await?;
+                match response.range == range {
+                    true => {
+                        whole_body(response, (range.end - range.start) as usize).await.map(Some)
+                    }
+                    false => Ok(None),
+                }
+            })
+        })?;
+        Ok(move |work: &Work| match pending.wait(work)? {
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            Err(cause) if status(&cause) == Some(416) => Ok(None),
+            outcome => outcome.map_err(|cause| store.failure(format_args!("read {url}"), &cause)),
+        })
     }
 
-    /// Stores the first `len` bytes of `file`, which `each` also sees in order.
+    /// Stores `len` bytes, which `read` gives in order.
     pub fn upload(
         &self,
         name: &str,
-        file: &File,
         len: u64,
         work: &Work,
-        each: impl FnMut(&[u8]),
+        mut read: impl FnMut(&mut [u8]) -> Result<()>,
     ) -> Result<()> {
+        if len <= PART_BYTES {
+            let _memory = work.pool.reserve(Kind::Shuffle, len as usize, UPLOAD)?;
+            let mut bytes = vec![0; len as usize];
+            read(&mut bytes)?;
+            return self.write(name, bytes.into(), work);
+        }
         let id = self.call("write", name, work, |client, path| async move {
             client.cloud()?.create_multipart(&path).await
         })?;
-        self.upload_parts(name, &id, file, len, work, each).inspect_err(|_| {
+        self.upload_parts(name, &id, len, work, read).inspect_err(|_| {
             let id = id.clone();
             let _ = self.call("write", name, work, move |client, path| {
                 let id = id.clone();
@@ -204,10 +232,9 @@ impl Shelf {
         &self,
         name: &str,
         id: &MultipartId,
-        file: &File,
         len: u64,
         work: &Work,
-        mut each: impl FnMut(&[u8]),
+        mut read: impl FnMut(&mut [u8]) -> Result<()>,
     ) -> Result<()> {
         const IN_FLIGHT: usize = 3;
         let part_bytes = PART_BYTES.max(len.div_ceil(MOST_PARTS));
@@ -219,12 +246,9 @@ impl Shelf {
                 && let Some((index, start)) = starts.next()
             {
                 let size = part_bytes.min(len - start) as usize;
-                let reservation =
-                    work.pool.reserve(Kind::Shuffle, size, "a part of the snapshot's upload")?;
+                let reservation = work.pool.reserve(Kind::Shuffle, size, UPLOAD)?;
                 let mut bytes = vec![0; size];
-                file.read_exact_at(&mut bytes, start)
-                    .map_err(|cause| Error::io("read the snapshot", cause))?;
-                each(&bytes);
+                read(&mut bytes)?;
                 let (bytes, path, id) = (Bytes::from(bytes), self.path(name)?, id.clone());
                 let pending = self.store.start(move |client| {
                     let (bytes, path, id) = (bytes.clone(), path.clone(), id.clone());

@@ -1,12 +1,9 @@
-"""One epoch of one workload by one loader, in this process: `entrants.py ENTRANT WORKLOAD`.
+"""The loaders that are compared on the tables of `generate.py`.
 
 Each entrant yields shuffled, padded batches of 1,024 rows as dicts of arrays, in the fastest way
 that its own documentation gives. Imports are inside the functions, so that start-up is counted.
 """
 
-import json
-import sys
-import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -15,6 +12,8 @@ from common import COUNTS, IDS, QUERIES, table, with_tables
 
 BATCH = 1024
 Batches = Iterator[dict[str, Any]]
+# Takes a workload, and gives a way to start an epoch.
+Entrant = Callable[[str], Callable[[], Batches]]
 
 
 def files(name: str) -> list[str]:
@@ -59,11 +58,10 @@ def featured(rows: Any) -> Any:
     return rows
 
 
-def sql_loader(workload: str, threads: int | None = None) -> Callable[[], Batches]:
+def sql_loader(workload: str, **options: Any) -> Callable[[], Batches]:
     import sql_loader
 
     sql = f"{with_tables(QUERIES[workload])} ORDER BY random()"
-    options = {"threads": threads} if threads else {}
     loader = sql_loader.Loader(sql, batch=BATCH, memory="256MiB", **options)
     return lambda: iter(loader)
 
@@ -72,7 +70,9 @@ def duckdb(workload: str) -> Callable[[], Batches]:
     import duckdb
 
     sql = f"{with_tables(QUERIES[workload])} ORDER BY random()"
-    return lambda: from_arrow(duckdb.connect().execute(sql).to_arrow_reader(128 * BATCH))
+    connection = duckdb.connect()
+    connection.execute("SET enable_progress_bar = false")
+    return lambda: from_arrow(connection.execute(sql).to_arrow_reader(128 * BATCH))
 
 
 def datafusion(workload: str) -> Callable[[], Batches]:
@@ -99,9 +99,9 @@ def polars_frame(workload: str) -> Any:
         "sessions": lambda: scan("sessions"),
         "history": lambda: (
             scan("events")
-            .group_by(pl.col("user_id").alias("user"))
+            .group_by("user_id")
             .agg(items=pl.col("item_id").sort_by("id"))
-            .rename({"user": "id"})
+            .rename({"user_id": "id"})
         ),
         "join": lambda: (
             scan("events")
@@ -174,7 +174,7 @@ def datasets(workload: str) -> Callable[[], Batches]:
     return epoch
 
 
-ENTRANTS: dict[str, Callable[[str], Callable[[], Batches]]] = {
+ENTRANTS: dict[str, Entrant] = {
     "sql-loader": sql_loader,
     "sql-loader, one thread": lambda workload: sql_loader(workload, threads=1),
     "DuckDB": duckdb,
@@ -185,24 +185,3 @@ ENTRANTS: dict[str, Callable[[str], Callable[[], Batches]]] = {
     "pyarrow, not shuffled": pyarrow,
     "arrays in memory": in_memory,
 }
-
-
-def main(entrant: str, workload: str, started: str, epochs: str) -> None:
-    """Prints when the first batch came and each epoch ended, in seconds since `started`."""
-    epoch = ENTRANTS[entrant](workload)
-    first_batch, ends, rows = None, [], 0
-    for _ in range(int(epochs)):
-        sample = []
-        for number, batch in enumerate(epoch()):
-            first_batch = first_batch or time.time() - float(started)
-            rows += len(batch["id"])
-            if number % 16 == 0:
-                sample.append(np.array(batch["id"], np.float64))
-        ends.append(time.time() - float(started))
-    spread = np.mean([ids.std() for ids in sample]) / (rows / len(ends) / 12**0.5)
-    result = {"first_batch": first_batch, "ends": ends, "rows": rows // len(ends), "spread": spread}
-    print(json.dumps(result))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

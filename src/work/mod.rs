@@ -1,16 +1,23 @@
 //! What every stage works with, and the threads that run its pieces.
 
+mod team;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc;
+use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use parking_lot::Mutex;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Kind, MIB, Pool, Spill, system};
+use crate::memory::{Kind, MIB, MIN_LIMIT_BYTES, Pool, Spill, system};
 use crate::monitor::Monitor;
-use crate::tuning::Tuning;
+use crate::tuning::{Fault, Tuning};
+pub(crate) use team::{
+    Client, Contents, Delivery, Parcel, Remote, Replica, Response, Role, fetch, other_files,
+};
 
 /// Rows on their way through the query.
 pub(crate) type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
@@ -36,9 +43,38 @@ pub(crate) struct Work {
     pub tuning: Tuning,
     /// The work stops when any of these is set. The last is this scope's own.
     pub stops: Vec<Arc<AtomicBool>>,
+    /// `None` on one machine, and inside any job.
+    pub role: Option<Role>,
 }
 
 impl Work {
+    /// The means for small errands that belong to no loader.
+    pub fn minimal() -> Self {
+        let monitor = Monitor::default();
+        Self {
+            pool: Pool::new(MIN_LIMIT_BYTES, None, Fault::on_call(0, &monitor)),
+            spill: Spill::new(None, None, Fault::on_call(0, &monitor)),
+            monitor,
+            threads: 1,
+            tuning: Tuning::default(),
+            stops: vec![Arc::default()],
+            role: None,
+        }
+    }
+
+    /// Tidies up after work that may have been stopped. It gives up after a few seconds.
+    pub fn briefly<T>(errand: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        let (work, (done, is_done)) = (&Self::minimal(), mpsc::channel::<()>());
+        std::thread::scope(|scope| {
+            let timer = thread().spawn_scoped(scope, move || {
+                let _ = is_done.recv_timeout(Duration::from_secs(5));
+                work.stop();
+            });
+            timer.map_err(|cause| Error::io("start a thread", cause))?;
+            let _done = done;
+            errand(work)
+        })
+    }
     /// The same means, for work that [`stop`](Self::stop) can end without ending the rest.
     pub fn scope(&self) -> Self {
         let mut scope = self.clone();
@@ -75,7 +111,7 @@ impl Work {
         job: impl Fn(usize, &Work) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
         let threads = self.affordable_threads().min(count);
-        let scope = self.scope();
+        let scope = Self { role: None, ..self.scope() };
         let waiting = Mutex::new((0..count).rev().collect::<Vec<_>>());
         let done = Mutex::new(Vec::with_capacity(count));
         let failure = Mutex::new(None);

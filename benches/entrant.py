@@ -1,0 +1,33 @@
+"""Runs one loader on one workload in this process, for `peers.py`.
+
+usage: entrant.py MODULE ENTRANT WORKLOAD EPOCHS STARTED [FILE FOR THE FIRST EPOCH'S IDS]
+"""
+
+import importlib
+import json
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+
+def main(module: str, name: str, workload: str, epochs: str, started: str, ids: str = "") -> None:
+    """Prints when the first batch came and each epoch ended, in seconds since `started`."""
+    epoch = importlib.import_module(module).ENTRANTS[name](workload)
+    first_batch, ends, rows = None, [], 0
+    with open(ids or "/dev/null", "wb", buffering=1 << 20) as kept:
+        for number in range(int(epochs)):
+            for batch in epoch():
+                first_batch = first_batch or time.time() - float(started)
+                rows += len(next(iter(batch.values())))
+                if ids and number == 0 and "id" in batch:
+                    kept.write(np.asarray(batch["id"]).astype(np.int32).tobytes())
+            ends.append(time.time() - float(started))
+    peak_kib = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    result = {"first_batch": first_batch, "ends": ends, "rows": rows // len(ends)}
+    print(json.dumps(result | {"peak_mib": peak_kib / 1024}), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,185 @@
+"""sql-loader at 256MiB beside other loaders with no limit, each delivering batches to Python."""
+
+import argparse
+import contextlib
+import importlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import distributed_entrants
+import media_entrants
+import numpy as np
+import psutil
+import table_entrants
+from common import MIB, QUERIES, ROOT, TOOLS, medians, print_heading, print_row, with_tables
+
+HERE = Path(__file__).parent
+# These read files one at a time, and have no joins or aggregates.
+ROW_WISE = {"torch DataLoader", "datasets", "pyarrow, not shuffled", *distributed_entrants.ENTRANTS}
+# For the others, a later epoch is the first again.
+LATER_EPOCHS = {"sql-loader", "sql-loader, one thread", "DuckDB", "arrays in memory"}
+NO_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"']
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "DAFT_ANALYTICS_ENABLED": "0",
+    "DAFT_PROGRESS_BAR": "0",
+    "SCARF_NO_ANALYTICS": "true",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
+
+@dataclass
+class Entry:
+    module: str
+    name: str
+    workload: str
+    python: list[str]
+
+
+def isolated_python(requirement: str) -> list[str] | None:
+    """An interpreter with no network but loopback. Their versions clash, so each has its own."""
+    venv = Path(f"{sys.prefix}-{requirement.split('[')[0]}")
+    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    install = [venv / "bin/pip", "install", "--quiet", "numpy", "pyarrow", requirement]
+    is_there = subprocess.run(list(map(str, install)), stdout=sys.stderr).returncode == 0
+    return [*NO_NETWORK, "sh", str(venv / "bin/python")] if is_there else None
+
+
+def entries(workload: str, distributed: bool) -> list[Entry]:
+    if workload not in QUERIES:
+        media_entrants.folder_of(workload)
+        names = media_entrants.ENTRANTS
+        return [Entry("media_entrants", name, workload, [sys.executable]) for name in names]
+    with_tables(QUERIES[workload])
+    is_row_wise = workload in ("clicks", "sessions")
+    names_here = [name for name in table_entrants.ENTRANTS if is_row_wise or name not in ROW_WISE]
+    found = [Entry("table_entrants", name, workload, [sys.executable]) for name in names_here]
+    packages = {"Ray Data": "ray[data]", "Daft": "daft", "MosaicML Streaming": "mosaicml-streaming"}
+    for name, package in packages.items() if distributed and is_row_wise else ():
+        if not (python := isolated_python(package)):
+            print(f"{name} does not install here", file=sys.stderr)
+            continue
+        if name == "MosaicML Streaming":
+            convert = f"import distributed_entrants as it; it.shards({workload!r})"
+            subprocess.run([*python, "-c", convert], cwd=HERE, env=os.environ | QUIET, check=True)
+        found.append(Entry("distributed_entrants", name, workload, python))
+    return found
+
+
+def shared_fairly_mib(process: psutil.Process) -> float:
+    """With workers, the sum of all their proportional sizes, so that a shared page counts once."""
+    with contextlib.suppress(psutil.Error):
+        if workers := process.children(recursive=True):
+            return float(sum(it.memory_full_info().pss for it in [process, *workers]) / MIB)
+    return 0
+
+
+def run_once(entry: Entry, ids: str, timeout: float) -> dict[str, float]:
+    epochs = 1 if entry.name not in LATER_EPOCHS else 2 if entry.name == "DuckDB" else 3
+    words = [entry.module, entry.name, entry.workload, str(epochs), str(time.time()), ids]
+    with tempfile.TemporaryFile("w+") as output:
+        command = [*entry.python, str(HERE / "entrant.py"), *words]
+        child = psutil.Popen(command, stdout=output, env=os.environ | QUIET, start_new_session=True)
+        deadline, peak = time.monotonic() + timeout, 0.0
+        try:
+            while child.poll() is None and time.monotonic() < deadline:
+                time.sleep(0.5)
+                peak = max(peak, shared_fairly_mib(child))
+        finally:
+            status = child.poll()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
+        if status != 0:
+            raise RuntimeError(f"over {timeout:.0f} s" if status is None else f"fails ({status})")
+        output.seek(0)
+        run = json.loads(next(line for line in output if line.startswith('{"first_batch"')))
+    ends = run.pop("ends")
+    later = (ends[-1] - ends[0]) / (epochs - 1) if epochs > 1 else 0
+    return {**run, "first": ends[0], "later": later, "peak_mib": max(peak, run["peak_mib"])}
+
+
+def shuffle_score(ids: str, workload: str) -> str:
+    order = np.fromfile(ids, np.int32)
+    if workload not in QUERIES:
+        return ""
+    checks = importlib.import_module("score").score(
+        np.split(order, range(1024, len(order), 1024)), len(order)
+    )
+    figures = " / ".join(f"{figure:,.2f}" for _, figure, _ in checks[1:])
+    return f"{'passes' if all(holds for *_, holds in checks) else 'fails'}: {figures}"
+
+
+def draw(results: dict[str, dict[str, dict[str, float]]], path: Path) -> None:
+    pyplot = importlib.import_module("matplotlib.pyplot")
+    figure, axes = pyplot.subplots(2, 3, figsize=(12, 7), sharex=True, layout="constrained")
+    names = list(dict.fromkeys(name for runs in results.values() for name in runs))
+    marks = {}
+    for plot, (workload, runs) in zip(axes.flat, results.items(), strict=False):
+        for name, run in runs.items():
+            number = names.index(name)
+            style = {"marker": "*sD^v<>PXohd"[number], "color": f"C{number % 10}"}
+            size = 260 if name == "sql-loader" else 60
+            marks[name] = plot.scatter(run["peak_mib"], run["rows"] / run["first"], size, **style)
+        plot.set(title=workload, xscale="log", ylim=(0, plot.get_ylim()[1] * 1.05))
+    figure.supxlabel("peak memory of the Python process and its workers, MiB")
+    figure.supylabel("rows per second in the first epoch, with start-up")
+    figure.legend(marks.values(), marks.keys(), loc="outside right upper")
+    figure.savefig(path, dpi=80)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=[*QUERIES, "text", "images"])
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", action="append", help="an entrant to run, in place of all")
+    parser.add_argument("--distributed", action="store_true", help="add Ray, Daft and MosaicML")
+    parser.add_argument("--timeout", type=float, default=120, help="seconds for each run")
+    parser.add_argument("--chart", type=Path, help=f"where to draw, such as {ROOT}/docs/peers.png")
+    args = parser.parse_args()
+    sys.path.append(str(TOOLS))
+    results: dict[str, dict[str, dict[str, float]]] = {}
+    print_heading(
+        *("Workload", "Loader", "First batch", "First epoch", "Rows/s", "Against ours"),
+        *("Later epoch", "Peak, MiB", "Shuffle"),
+    )
+    for workload in args.workloads:
+        runs = results[workload] = {}
+        for entry in entries(workload, args.distributed):
+            if args.only and entry.name not in args.only:
+                continue
+            # The cluster loaders take minutes, and are far from close.
+            repeats = 1 if entry.module == "distributed_entrants" else args.repeats
+            with tempfile.NamedTemporaryFile() as ids:
+                try:
+                    files = [ids.name] + [""] * (repeats - 1)
+                    run = medians(run_once(entry, file, args.timeout) for file in files)
+                except RuntimeError as failure:
+                    print_row(workload, entry.name, "", failure, *[""] * 5)
+                    continue
+                runs[entry.name] = run
+                print_row(
+                    workload,
+                    entry.name,
+                    *(f"{run[key]:.2f} s" for key in ("first_batch", "first")),
+                    f"{run['rows'] / run['first']:,.0f}",
+                    f"{run['first'] / runs.get('sql-loader', run)['first']:.2f}",
+                    f"{run['later']:.2f} s" if run["later"] else "",
+                    f"{run['peak_mib']:,.0f}",
+                    shuffle_score(ids.name, workload),
+                )
+    if args.chart:
+        draw(results, args.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+//! Many windows of a snapshot in an object store, copied to the spill disk together.
+//!
+//! One window is a little of every run. Neighbouring windows have neighbouring blocks, so fetching
+//! them at once turns many small requests into a few large ones.
+
+use std::sync::OnceLock;
+
+use super::{Snapshot, Windows};
+use crate::error::Result;
+use crate::rows::{Loaded, Run};
+use crate::work::Work;
+
+impl Snapshot {
+    pub fn is_in_a_store(&self) -> bool {
+        let first = self.runs().next().and_then(|run| run.remote_range(0..0));
+        first.is_some_and(|(part, _)| part.path().is_none())
+    }
+}
+
+pub(crate) struct Download {
+    /// In rising order.
+    windows: Vec<usize>,
+    /// Each stretch of blocks, after the number of its first.
+    copies: OnceLock<Result<Vec<(u32, Run)>>>,
+}
+
+impl Download {
+    pub fn new(windows: Vec<usize>) -> Self {
+        Self { windows, copies: OnceLock::new() }
+    }
+
+    pub fn has(&self, window: usize) -> bool {
+        self.windows.binary_search(&window).is_ok()
+    }
+
+    /// The first caller downloads, and the others wait for it.
+    pub fn fetch(&self, all: &Windows, work: &Work) -> Result<&[(u32, Run)]> {
+        let copies = self.copies.get_or_init(|| {
+            let stretches = all.stretches(&self.windows).into_iter();
+            let (firsts, spans): (Vec<_>, Vec<_>) =
+                stretches.map(|(first, run, blocks)| (first, (run, blocks))).unzip();
+            Ok(firsts.into_iter().zip(Run::download(&spans, work)?).collect())
+        });
+        copies.as_deref().map_err(Clone::clone)
+    }
+
+    /// As [`Windows::load`], for a window that this [`has`](Self::has).
+    pub fn load(&self, window: usize, all: &Windows, work: &Work) -> Result<Loaded> {
+        let copies = self.fetch(all, work)?;
+        let spans = all.stretches(&[window]).into_iter().map(|(first, _, blocks)| {
+            (&copies[copies.partition_point(|copy| copy.0 <= first) - 1].1, blocks)
+        });
+        all.load_from(window, &spans.collect::<Vec<_>>(), work)
+    }
+}

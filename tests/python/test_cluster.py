@@ -1,0 +1,256 @@
+"""Snapshots built by a real scheduler and executors, in a folder and on moto's S3 server.
+
+Each is a process of its own on loopback, with dummy credentials. The sizes are shrunk, so that
+a few thousand rows make many pieces and take every spilling path.
+"""
+
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from local_cluster import Cluster, Server
+from proxy import Proxy
+from reading import Reader, batches_in
+
+TOKENIZER = Path(__file__).resolve().parents[2] / "queries/data/tokenizer/tokenizer.json"
+SMALL = ["--tuning", "run_bytes=131072,block_bytes=2048,part_bytes=65536,piece_bytes=131072"]
+EVENTS = 12_000
+SPECS = {
+    "row-wise": "SELECT id, ln(1 + item) AS x FROM 'events' WHERE id % 7 > 0 ORDER BY random()",
+    "join": "SELECT e.id, u.age FROM 'events' e JOIN 'users.parquet' u ON u.id = e.user_id"
+    " ORDER BY random()",
+    "history": "SELECT user_id, array_agg(item ORDER BY id) AS items FROM 'events'"
+    " GROUP BY user_id ORDER BY random()",
+    "fitted": "SELECT id, categorify(item) AS item, standardize(id) AS z,"
+    f" tokenize(words, '{TOKENIZER}') AS ids FROM 'events' ORDER BY random()",
+}
+OTHER_SHAPES = {
+    "sorted": "SELECT id, (SELECT median(item) FROM 'events') AS m, (SELECT avg(id) FROM 'events')"
+    " AS a, rank() OVER (PARTITION BY item % 3 ORDER BY id) AS r FROM 'events' ORDER BY item, id",
+    "grouped": "SELECT id FROM 'events' WHERE random() < $share ORDER BY item % 3, random()",
+    "bucketed": "SET loader.bucket_by = 'xs'; SET loader.max_tokens = 999;"
+    " SELECT range(id % 9) AS xs FROM 'events'",
+    "packed": "SET loader.pack = 32; SELECT range(id % 9) AS xs FROM 'events' ORDER BY random()",
+    "empty": "SELECT id FROM 'events' WHERE id < 0 ORDER BY random()",
+}
+SLOW = "SELECT value AS id, md5(repeat(value::TEXT, 99)) AS x FROM range(150000) ORDER BY random()"
+
+
+@pytest.fixture(scope="module")
+def proxy():
+    moto = Server([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", "0"])
+    proxy = Proxy(int(moto.wait_for(r"Running on http://127.0.0.1:(\d+)")[1]))
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    opener.open(urllib.request.Request(f"{proxy.url}/bucket", method="PUT")).close()
+    yield proxy
+    proxy.close()
+    moto.stop()
+
+
+@pytest.fixture(scope="module")
+def client(program, proxy, tmp_path_factory):
+    folder, random = tmp_path_factory.mktemp("cluster"), np.random.default_rng(0)
+    events = {
+        "id": np.arange(EVENTS),
+        "user_id": random.integers(0, 4000, EVENTS),
+        "item": random.integers(0, 300, EVENTS),
+        "words": random.choice(["where is my card", "hello", "top up failed again"], EVENTS),
+    }
+    (folder / "events").mkdir()
+    for part in range(4):
+        rows = pa.table(events).slice(part * EVENTS // 4, EVENTS // 4)
+        pq.write_table(rows, folder / f"events/{part}.parquet", compression="none")
+    users = {"id": np.arange(4000), "age": random.integers(16, 90, 4000)}
+    pq.write_table(pa.table(users), folder / "users.parquet")
+    keys = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}
+    return Reader(program, folder, {"HOME": str(folder), "AWS_ENDPOINT_URL": proxy.url, **keys})
+
+
+@pytest.fixture
+def cluster(client):
+    with Cluster(Path(client.program).resolve(), client.env) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def clusters(client):
+    program, flags = Path(client.program).resolve(), ["--threads", 1, "--memory", "256MiB"]
+    with Cluster(program, client.env) as one, Cluster(program, client.env) as three:
+        yield {1: one.add(1, *flags), 3: three.add(3, *flags)}
+
+
+def prepare(client, sql, cache, cluster, *flags):
+    flags = ["--cache", cache, "--cluster", cluster.address, *flags]
+    return client.start("prepare", "-c", sql, *SMALL, *flags)
+
+
+def succeed(client, child):
+    client.finish(child)
+    assert child.returncode == 0 and "built a snapshot" in client.messages, client.messages
+
+
+def fail(client, child, status):
+    client.finish(child)
+    assert child.returncode == status, client.messages
+    return client.messages
+
+
+def assert_as_local(client, sql, cache, *flags):
+    flags = ["-c", sql, *SMALL, "--out", "-", "--epochs", 2, *flags]
+    cached = client.run(*flags, "--cache", cache, "--stats", "stats.json")
+    assert json.loads((client.folder / "stats.json").read_text())["cache_hit"]
+    assert cached == client.run(*flags)
+    return cached
+
+
+@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize("executors", [1, 3])
+def test_any_number_of_executors_give_the_batches_of_none(client, clusters, name, executors):
+    cache = f"s3://bucket/{name}{executors}"
+    succeed(client, prepare(client, SPECS[name], cache, clusters[executors]))
+    assert assert_as_local(client, SPECS[name], cache)
+
+
+@pytest.mark.parametrize("name", [*SPECS, *OTHER_SHAPES])
+def test_every_shape_in_a_shared_folder(client, clusters, tmp_path, name):
+    sql = (SPECS | OTHER_SHAPES)[name]
+    flags = ["--param", "share=0.5", "--seed", 3] if "$share" in sql else []
+    succeed(client, prepare(client, sql, tmp_path, clusters[3], *flags))
+    assert bool(assert_as_local(client, sql, tmp_path, *flags)) == (name != "empty")
+    assert {path.suffix for path in tmp_path.iterdir()} <= {".snapshot", ".part"}
+    client.run("cache", "clear", tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_work_is_shared_and_now_is_one_moment(client, clusters, tmp_path):
+    sql, executors = SLOW.replace(" AS x", " AS x, now() AS at"), clusters[3].executors
+    before = [executor.pieces() for executor in executors]
+    succeed(client, prepare(client, sql, tmp_path, clusters[3]))
+    assert all(executor.pieces() > count for executor, count in zip(executors, before, strict=True))
+    batches = batches_in(client.run("-c", sql, *SMALL, "--cache", tmp_path, "--out", "-"))
+    assert len({int(moment) for batch in batches for moment in np.unique(batch["at"])}) == 1
+
+
+def test_a_killed_executor_loses_and_repeats_nothing(client, cluster, tmp_path):
+    victim = cluster.add(3, "--threads", 1).executors[0]
+    child = prepare(client, SLOW, tmp_path, cluster)
+    victim.wait_for("wrote")
+    victim.stop()
+    assert child.poll() is None
+    succeed(client, child)
+    assert_as_local(client, SLOW, tmp_path)
+    done = re.findall(r"shuffling, piece (\d+)", "".join(it.said() for it in cluster.executors))
+    assert len(done) > len(set(done)), "no task ran twice"
+
+
+def test_ctrl_c_cancels_the_job(client, cluster, tmp_path):
+    executor = cluster.add(1, "--threads", 1).executors[0]
+    child = prepare(client, SLOW.replace("150000", "50000000"), tmp_path, cluster)
+    executor.wait_for("wrote")
+    child.send_signal(signal.SIGINT)
+    assert "interrupted" in fail(client, child, 130)
+    # With its one slot, the executor could not build this if it were still at the other.
+    succeed(client, prepare(client, SPECS["row-wise"], tmp_path, cluster))
+    pieces = executor.pieces()
+    time.sleep(0.5)
+    assert executor.pieces() == pieces < 1000
+    assert len({path.name.split(".")[0] for path in tmp_path.iterdir()}) == 1
+
+
+def test_an_executor_keeps_to_its_memory(client, cluster, tmp_path):
+    executor = cluster.add(1, "--memory", "160MiB", "--threads", 8).executors[0]
+    sql = """SELECT a.value AS id, repeat('x', 2000) || b.value AS x FROM range(150000) a
+             JOIN (SELECT value, repeat('y', 2000) || value AS y FROM range(150000)) b
+             ON a.value = b.value AND b.y > a.value::TEXT ORDER BY random()"""
+    flags = ["--cache", tmp_path, "--cluster", cluster.address, "--stats", "stats.json"]
+    succeed(client, client.start("prepare", "-c", sql, *flags))
+    stats = json.loads((client.folder / "stats.json").read_text())
+    assert executor.peak_mib() <= 160 < stats["snapshot_bytes"] / 2**20
+    assert stats["memory"]["total"]["peak_bytes"] < 2**20, "rows passed through the client"
+
+
+def test_four_ranks_each_read_their_share_of_the_bucket(client, clusters, proxy):
+    rows, tuning = 800_000, ["--tuning", "run_bytes=2097152,block_bytes=4096,piece_bytes=2097152"]
+    sql = f"SELECT value AS id, array_repeat(value, 6) AS x FROM range({rows}) ORDER BY random()"
+    cache = "s3://bucket/ranks"
+    succeed(client, prepare(client, sql, cache, clusters[3], *tuning, "--stats", "stats.json"))
+    size = json.loads((client.folder / "stats.json").read_text())["snapshot_bytes"]
+    ids, steps = [], set()
+    for rank in range(4):
+        proxy.requests.clear()
+        flags = ["--cache", cache, "--world", 4, "--rank", rank, "--out", "-", "--tensors", "id"]
+        batches = [batch["id"] for batch in batches_in(client.run("-c", sql, *tuning, *flags))]
+        ids += batches
+        steps.add(len(batches))
+        spans = [span[6:].split("-") for _, path, span, _ in proxy.requests if ".part" in path]
+        reads = [int(last) - int(first) + 1 for first, last in spans]
+        assert size / 4 <= sum(reads) * 1.01 <= 1.3 * size / 4
+        assert np.mean(reads) > 30 * 4096
+    assert len(steps) == 1
+    assert np.array_equal(np.sort(np.concatenate(ids)), np.arange(rows))
+
+
+def test_a_damaged_part_is_never_delivered(client, clusters, tmp_path):
+    sql = SPECS["row-wise"]
+    succeed(client, prepare(client, sql, tmp_path, clusters[1]))
+    part = next(tmp_path.glob("*.part"))
+    part.write_bytes(b"?" + part.read_bytes()[:-1])
+    flags = ["-c", sql, *SMALL, "--cache", tmp_path]
+    assert "does not match its checksum" in fail(client, client.start(*flags), 1)
+    succeed(client, prepare(client, sql, tmp_path, clusters[1]))
+    next(tmp_path.glob("*.part")).unlink()
+    assert client.run(*flags, "--out", "-") == client.run("-c", sql, *SMALL, "--out", "-")
+    assert "a part is missing" not in client.messages and not list(tmp_path.glob("*.part"))
+
+
+def test_an_error_in_the_data_comes_back_whole(client, clusters, tmp_path):
+    sql = "SELECT words::INT AS n FROM 'events'"
+    message = fail(client, prepare(client, sql, tmp_path, clusters[3]), 1)
+    assert re.search(r"^error: on the executor 127.0.0.1:\d+: .*Cannot cast string '", message)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_unreachable_scheduler_is_named(client, proxy, tmp_path):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        for address in (f"127.0.0.1:{unused.getsockname()[1]}", proxy.url):
+            flags = ["--cache", tmp_path, "--cluster", address]
+            message = fail(client, client.start("prepare", "-c", "SELECT 1 AS x", *flags), 1)
+            assert f"cannot reach a scheduler at {address}" in message
+    without_cache = client.start("-c", "SELECT 1 AS x", "--cluster", "127.0.0.1:1")
+    assert "--cache" in fail(client, without_cache, 2)
+
+
+def test_another_version_is_named(client, cluster, tmp_path):
+    later = ["--tuning", "later_protocol=1"]
+    cluster.add(1, *later)
+    message = fail(client, prepare(client, "SELECT 1 AS x", tmp_path, cluster), 2)
+    assert re.search(r"the executor \S+ runs loader .*2\), and the client runs .*1\)", message)
+    message = fail(client, prepare(client, "SELECT 1 AS x", tmp_path, cluster, *later), 2)
+    assert re.search(r"the scheduler runs loader .*1\), and the client runs .*2\)", message)
+
+
+def test_what_an_executor_cannot_see_is_named(client, cluster, tmp_path):
+    hidden = tmp_path / "hidden"
+    hidden.mkdir()
+    script = 'mount -t tmpfs none "$0" && exec "$@"'
+    wrapper = ["/usr/bin/unshare", "--map-root-user", "--mount", "/bin/sh", "-c", script, hidden]
+    if subprocess.run([*wrapper, "/bin/true"], capture_output=True).returncode:
+        pytest.skip("this system gives no private mounts")
+    cluster.add(1, wrapper=wrapper)
+    (hidden / "rows.csv").write_text("x\n1\n")
+    sql = f"SELECT x FROM '{hidden}/rows.csv'"
+    message = fail(client, prepare(client, sql, tmp_path / "cache", cluster), 2)
+    assert "on the executor" in message and "rows.csv" in message and "same paths" in message
+    message = fail(client, prepare(client, "SELECT 1 AS x", hidden / "cache", cluster), 2)
+    assert f"cannot see {hidden}/cache/" in message
