@@ -17,6 +17,8 @@ use parking_lot::Mutex;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use sql_loader::Monitor;
 
+use crate::trim::{trim_code, trim_heap};
+
 const MIB: usize = 1 << 20;
 /// Each thread looks at the resident size after asking for this much.
 const CHECK_EVERY_BYTES: usize = MIB;
@@ -84,6 +86,9 @@ fn check(bytes: usize) {
     }
     trim_heap();
     if wanted() > limit {
+        trim_code();
+    }
+    if wanted() > limit {
         give_up(bytes, wanted(), limit);
     }
 }
@@ -148,14 +153,6 @@ pub fn tune_allocator() {
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 4 * MIB as i32);
         libc::mallopt(libc::M_TRIM_THRESHOLD, 8 * MIB as i32);
-    }
-}
-
-fn trim_heap() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: `malloc_trim` takes no pointers, and this thread is not inside the allocator.
-    unsafe {
-        libc::malloc_trim(0);
     }
 }
 

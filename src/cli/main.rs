@@ -9,6 +9,8 @@ mod output;
 mod progress;
 mod run;
 mod show;
+#[path = "../memory/trim.rs"]
+mod trim;
 mod words;
 
 use std::io::{self, Write};

@@ -38,13 +38,27 @@ impl Client for ClusterClient {
         let scheduler = Connection::open(self.wait_for_an_executor(work)?, order.number)?;
         let notes = Notes::open(&order)?;
         notes.announce(work)?;
+        let head = self.run_rounds(&order, &scheduler, &notes, work);
+        notes.withdraw();
+        head
+    }
+}
+
+impl ClusterClient {
+    fn run_rounds(
+        &self,
+        order: &Order,
+        scheduler: &Connection,
+        notes: &Notes,
+        work: &Work,
+    ) -> Result<Vec<u8>> {
         let (mut round, mut jobs, mut stage) = (0, 0, PLANNING);
         loop {
             let _stage = work.monitor.enter(stage);
-            let job = scheduler
-                .submit(tasks::plan(&order, &release(&work.tuning), round, jobs)?, work)?;
+            let job =
+                scheduler.submit(tasks::plan(order, &release(&work.tuning), round, jobs)?, work)?;
             let rows = || notes.rows(round.saturating_sub(1), work);
-            self.wait(&scheduler, &job, rows, work).inspect_err(|_| scheduler.cancel(&job))?;
+            self.wait(scheduler, &job, rows, work).inspect_err(|_| scheduler.cancel(&job))?;
             match notes.next(round, work)? {
                 Next::Done(head) => return Ok(head),
                 Next::Round(next) => {
@@ -54,9 +68,7 @@ impl Client for ClusterClient {
             }
         }
     }
-}
 
-impl ClusterClient {
     fn wait_for_an_executor(&self, work: &Work) -> Result<SocketAddr> {
         let (started, mut stage) = (Instant::now(), None);
         loop {

@@ -51,6 +51,13 @@ impl Notes {
         self.write("order", Vec::new(), work)
     }
 
+    /// Before the build's files are removed, so that an executor removes what it writes later.
+    pub fn withdraw(&self) {
+        let _ = Work::briefly(|work| {
+            self.depot.remove(&[self.depot.companion(self.number, "order")], work)
+        });
+    }
+
     pub fn check_announced(&self, work: &Work) -> Result<()> {
         self.read("order", work).map(drop)
     }
@@ -84,6 +91,10 @@ impl Notes {
             }
             Ok(())
         })?;
+        if let Err(error) = work.check().and_then(|()| self.check_announced(work)) {
+            self.depot.remove_part(part);
+            return Err(error);
+        }
         let mut entry = Vec::new();
         entry.put_u64_le(part);
         entry.put_u64_le(parcel.notes.len() as u64);

@@ -16,7 +16,7 @@ use crate::work::{Delivery, Parcel, Replica, SCRATCH_BYTES, Work, guarded, threa
 
 /// A replica that gets no call for this long frees its memory. A later call starts another.
 const IDLE: Duration = Duration::from_secs(60);
-const PROGRESS_EVERY: Duration = Duration::from_secs(1);
+const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 /// Asks a replica to go on to `round`, and there to run a job or, with none, to say what is next.
 pub(super) struct Call {
@@ -45,10 +45,12 @@ struct Inbox {
 }
 
 impl Inbox {
-    fn next(&mut self, is_busy: impl Fn() -> bool) -> Result<Call> {
+    /// `goes_on` is asked now and then, with how long it has been.
+    fn next(&mut self, goes_on: impl Fn(Duration) -> bool) -> Result<Call> {
+        let since = Instant::now();
         loop {
-            match self.held.take().map_or_else(|| self.calls.recv_timeout(IDLE), Ok) {
-                Err(RecvTimeoutError::Timeout) if is_busy() => {}
+            match self.held.take().map_or_else(|| self.calls.recv_timeout(LOOK_EVERY), Ok) {
+                Err(RecvTimeoutError::Timeout) if goes_on(since.elapsed()) => {}
                 call => return call.map_err(|_| Error::closed()),
             }
         }
@@ -98,8 +100,7 @@ impl Follower {
             }
             outcome => outcome,
         }?;
-        if let Some(mut last) =
-            self.last_progress.try_lock().filter(|it| it.elapsed() > PROGRESS_EVERY)
+        if let Some(mut last) = self.last_progress.try_lock().filter(|it| it.elapsed() > LOOK_EVERY)
         {
             *last = Instant::now();
             self.notes.write_rows(round, self.number, work.monitor.progress().rows, work)?;
@@ -147,7 +148,11 @@ impl Replica for Follower {
         };
         std::thread::scope(|scope| {
             loop {
-                let call = inbox.next(|| running.load(Ordering::Relaxed) > 0)?;
+                // The client withdraws its announcement when the build is over.
+                let call = inbox.next(|idle| {
+                    running.load(Ordering::Relaxed) > 0
+                        || idle < IDLE && self.notes.check_announced(work).is_ok()
+                })?;
                 match call.job {
                     _ if call.round > round => {
                         inbox.held = Some(call);
@@ -175,7 +180,7 @@ impl Replica for Follower {
 
     fn finish(&self, head: Vec<u8>, work: &Work) -> Result<()> {
         let mut inbox = self.inbox.lock();
-        let call = inbox.next(|| false)?;
+        let call = inbox.next(|_| false)?;
         let written = match (call.job, call.round == inbox.round) {
             (None, true) => self.notes.write_next(call.round, &Next::Done(head), work),
             _ => Err(Error::internal("a round was asked for after the last")),

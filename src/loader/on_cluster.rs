@@ -27,7 +27,9 @@ impl Builder {
         let mut given: Vec<_> = given.cloned().collect();
         let paths = [("cache", &settings.cache), ("fitted", &settings.fitted)];
         given.extend(
-            paths.iter().filter_map(|(name, path)| Some((name.to_string(), path.as_deref()?.into()))),
+            paths
+                .iter()
+                .filter_map(|(name, path)| Some((name.to_string(), path.as_deref()?.into()))),
         );
         let sent = |(name, value): &(String, crate::Value)| (name.clone(), value.into());
         let recipe = Recipe {

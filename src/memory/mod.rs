@@ -8,6 +8,7 @@ mod buffer;
 mod pool;
 mod spill;
 pub(crate) mod system;
+mod trim;
 
 pub use budget::Budget;
 pub(crate) use budget::{KIB, MIB, MIN_LIMIT_BYTES, show_bytes};

@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::buffer::Pages;
-use super::system::{Resident, trim_heap};
+use super::system::Resident;
+use super::trim::{trim_code, trim_heap};
 use super::{Budget, MIB, show_bytes};
 use crate::error::{Error, Result};
 use crate::tuning::Fault;
@@ -224,10 +225,11 @@ impl Pool {
             process.bytes().unwrap_or(0).saturating_add(bytes)
                 <= self.budget.limit_bytes - MARGIN_BYTES
         };
-        fits() || {
-            trim_heap();
-            fits()
-        }
+        fits()
+            || [trim_heap, trim_code].iter().any(|trim| {
+                trim();
+                fits()
+            })
     }
 
     pub fn refusal(&self, bytes: usize, others: usize, what: &dyn fmt::Display) -> Error {

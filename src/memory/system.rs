@@ -7,6 +7,8 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+pub(crate) use super::trim::trim_heap;
+
 /// The tightest memory limit of this process's control group and those above it.
 pub(crate) fn container_limit() -> Option<usize> {
     // Version 1 spells "no limit" as a number near the largest.
@@ -63,15 +65,6 @@ impl Resident {
         let pages: usize =
             std::str::from_utf8(&text[..len]).ok()?.split(' ').nth(1)?.parse().ok()?;
         Some(pages * rustix::param::page_size())
-    }
-}
-
-/// Asks the allocator to give its free pages back to the system.
-pub(crate) fn trim_heap() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: `malloc_trim` takes no pointers, and may be called from any thread at any time.
-    unsafe {
-        libc::malloc_trim(0);
     }
 }
 

@@ -123,7 +123,7 @@ impl Bucket<'_> {
         let name = self.depot.companion(Depot::random_number(), READING);
         let lease = (self.shelf.write(&name, "".into(), self.work))
             .and_then(|()| Lease::keep(self.shelf, name, "", READER_BEAT));
-        Ok(Snapshot { lease: lease.ok().map(|lease| Box::new(lease) as _), ..snapshot })
+        Ok(Snapshot { _lease: lease.ok().map(|lease| Box::new(lease) as _), ..snapshot })
     }
 
     /// The published snapshot, if there is a sound one. A damaged one is withdrawn.

@@ -44,7 +44,7 @@ impl Snapshot {
         drop(rows);
         let sections = sections.into_iter().filter(|section| !section.is_empty());
         let sections = sections.map(|section| writer.mix(section, work)).collect::<Result<_>>()?;
-        Ok(Self { codec: writer.codec, arrangement, sections, lease: None })
+        Ok(Self { codec: writer.codec, arrangement, sections, _lease: None })
     }
 }
 

@@ -157,16 +157,31 @@ impl Depot {
         &self,
         len: u64,
         work: &Work,
-        mut read: impl FnMut(&mut [u8]) -> Result<()>,
+        read: impl FnMut(&mut [u8]) -> Result<()>,
     ) -> Result<u64> {
         let number = Self::random_number();
-        let name = self.companion(number, PART);
+        self.fill_part(&self.companion(number, PART), len, work, read)
+            .inspect_err(|_| self.remove_part(number))?;
+        Ok(number)
+    }
+
+    pub fn remove_part(&self, number: u64) {
+        let _ = Work::briefly(|work| self.remove(&[self.companion(number, PART)], work));
+    }
+
+    fn fill_part(
+        &self,
+        name: &str,
+        len: u64,
+        work: &Work,
+        mut read: impl FnMut(&mut [u8]) -> Result<()>,
+    ) -> Result<()> {
         let path = match &self.site {
-            _ if len == 0 => return Ok(number),
-            Site::Folder(dir) => dir.join(&name),
-            Site::Bucket(shelf) => return shelf.upload(&name, len, work, read).map(|()| number),
+            _ if len == 0 => return Ok(()),
+            Site::Folder(dir) => dir.join(name),
+            Site::Bucket(shelf) => return shelf.upload(name, len, work, read),
         };
-        let file = File::create_new(&path).map_err(self.failed("write", &name))?;
+        let file = File::create_new(&path).map_err(self.failed("write", name))?;
         let stored = StoredFile { file, path, end: Default::default() };
         let mut buffer = Buffer::new(&work.pool, Kind::Shuffle, MIB, "a part of the snapshot")?;
         for start in (0..len).step_by(MIB) {
@@ -175,8 +190,7 @@ impl Depot {
             read(bytes)?;
             stored.write(start, bytes)?;
         }
-        stored.file.sync_data().map_err(self.failed("write", &name))?;
-        Ok(number)
+        stored.file.sync_data().map_err(self.failed("write", name))
     }
 
     pub fn part(&self, number: u64) -> Arc<dyn Remote> {

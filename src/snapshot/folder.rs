@@ -39,7 +39,7 @@ pub(super) fn open_or_build(
         };
         let snapshot = format::open(&home, wanted, work)?;
         // Its lock must last even if all the runs are in parts.
-        Ok::<_, Error>(Snapshot { lease: Some(Box::new(Arc::clone(stored))), ..snapshot })
+        Ok::<_, Error>(Snapshot { _lease: Some(Box::new(Arc::clone(stored))), ..snapshot })
     };
     let path = dir.join(depot.name(FINISHED));
     let building = path.with_extension(UNFINISHED);

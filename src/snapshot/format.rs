@@ -225,7 +225,7 @@ pub(super) fn open(home: &Home, wanted: &Wanted, work: &Work) -> Result<Snapshot
         .iter()
         .map(|runs| runs.iter().map(&mut stored_run).collect())
         .collect::<Result<_>>()?;
-    Ok(Snapshot { codec, arrangement, sections, lease: None })
+    Ok(Snapshot { codec, arrangement, sections, _lease: None })
 }
 
 /// Whether each block has rows, and more bytes than rows, and all lie within `room`.

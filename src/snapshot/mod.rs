@@ -83,7 +83,7 @@ pub(crate) struct Snapshot {
     /// Sections follow each other in every epoch, and only the runs within one are mixed.
     sections: Vec<Vec<StoredRun>>,
     /// Whatever tells `cache clear` that it is in use.
-    lease: Option<Box<dyn Send + Sync>>,
+    _lease: Option<Box<dyn Send + Sync>>,
 }
 
 impl Snapshot {

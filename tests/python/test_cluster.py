@@ -128,8 +128,13 @@ def test_every_shape_in_a_shared_folder(client, clusters, tmp_path, name):
     succeed(client, prepare(client, sql, tmp_path, clusters[3], *flags))
     assert bool(assert_as_local(client, sql, tmp_path, *flags)) == (name != "empty")
     assert {path.suffix for path in tmp_path.iterdir()} <= {".snapshot", ".part"}
-    client.run("cache", "clear", tmp_path)
-    assert not list(tmp_path.iterdir())
+    # An executor lets go of the vocabulary when it next looks whether the build is over.
+    for _ in range(100):
+        client.run("cache", "clear", tmp_path)
+        if not list(tmp_path.iterdir()):
+            return
+        time.sleep(0.1)
+    pytest.fail(f"{list(tmp_path.iterdir())} are left")
 
 
 def test_the_work_is_shared_and_now_is_one_moment(client, clusters, tmp_path):
