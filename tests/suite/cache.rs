@@ -192,12 +192,14 @@ fn a_snapshot_and_a_state_of_version_1_still_open() {
     let (scratch, samples) =
         (Scratch::new(), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats/v1"));
     let sample = |name: &str| std::fs::read(format!("{samples}/{name}")).unwrap();
-    for name in std::fs::read_dir(samples)
-        .unwrap()
-        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
-        .filter(|name| name != "fitted")
-    {
-        scratch.write(&name, sample(&name));
+    std::fs::create_dir(scratch.path("parts")).unwrap();
+    for folder in [".", "parts"] {
+        for entry in std::fs::read_dir(format!("{samples}/{folder}")).unwrap().map(Result::unwrap) {
+            let name = format!("{folder}/{}", entry.file_name().to_str().unwrap());
+            if entry.path().is_file() {
+                scratch.write(&name, sample(&name));
+            }
+        }
     }
     let run = |flags: &[&str]| {
         scratch.run(
@@ -206,7 +208,9 @@ fn a_snapshot_and_a_state_of_version_1_still_open() {
         )
     };
     let expected: Vec<Vec<i64>> = serde_json::from_slice(&sample("rest.json")).unwrap();
-    assert_eq!(run(&["--cache", ".", "--stats", "stats"]).ints("id"), expected);
-    assert_eq!(scratch.json("stats")["cache_hit"], true);
+    for cache in [".", "parts"] {
+        assert_eq!(run(&["--cache", cache, "--stats", "stats"]).ints("id"), expected);
+        assert_eq!(scratch.json("stats")["cache_hit"], true);
+    }
     assert!(run(&["--cache", "."]).ok().stdout == run(&[]).ok().stdout);
 }

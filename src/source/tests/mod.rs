@@ -32,6 +32,7 @@ fn work(limit_bytes: usize, piece_bytes: usize) -> Work {
         threads: 2,
         tuning: Tuning { piece_bytes, ..Tuning::default() },
         stops: Vec::new(),
+        role: None,
     }
 }
 
