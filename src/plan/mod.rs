@@ -9,6 +9,7 @@ mod identity;
 mod inspect;
 mod needs;
 mod pack;
+mod widths;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -161,7 +162,8 @@ impl Plan {
         };
         self.needs.provide(Purpose::Query, work)?;
         let _stage = work.monitor.enter("running the query");
-        let rows = Lowering::new(work, &self.props, settings.seed, cut).relation(&self.once)?;
+        let mut rows = Lowering::new(work, &self.props, settings.seed, cut).relation(&self.once)?;
+        rows.widths = widths::widths(&self.once);
         match &self.packing {
             Some(packing) => packing.run(rows, work),
             None => Ok(rows),

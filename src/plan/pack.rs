@@ -152,10 +152,18 @@ impl Packing {
     }
 
     pub fn run(&self, rows: Relation, work: &Work) -> Result<Relation> {
-        let (this, schema) = (self.clone(), Arc::clone(&self.rows));
-        let rows = rows.map(&self.rows, move |batch, _| {
+        let (schema, widths) = (Arc::clone(&self.rows), rows.widths[..self.names.len()].to_vec());
+        let mut rows = rows.map(&self.rows, move |batch, _| {
             batch_of(&schema, batch.columns().to_vec(), batch.num_rows())
         });
+        rows.widths = widths.clone();
+        let mut sequences = self.sequences(rows, work)?;
+        sequences.widths = widths;
+        Ok(sequences)
+    }
+
+    fn sequences(&self, rows: Relation, work: &Work) -> Result<Relation> {
+        let this = self.clone();
         if !self.shuffled {
             return Ok(rows.wrap(self.stored.as_arrow(), move |rows, piece, work, sink| {
                 let mut waiting = RecordBatch::new_empty(Arc::clone(&this.rows));

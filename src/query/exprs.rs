@@ -14,6 +14,7 @@ use datafusion::physical_expr::expressions::{BinaryExpr, Column as ColumnExpr};
 use datafusion::physical_expr::{PhysicalExpr, create_physical_expr};
 
 use super::batch_of;
+use super::tabled::{MOST_TABLES, Tabled};
 use crate::error::Result;
 use crate::random::Rng;
 
@@ -24,6 +25,8 @@ pub(crate) const RANDOM: &str = "__random";
 pub(crate) struct Exprs {
     pub schema: SchemaRef,
     exprs: Vec<Arc<dyn PhysicalExpr>>,
+    /// For each, a quicker way, if it has one.
+    tabled: Arc<[Option<Tabled>]>,
     /// The input, and after it a column for each of `sites`.
     drawn_schema: SchemaRef,
     sites: Vec<u64>,
@@ -48,19 +51,26 @@ impl Exprs {
         let input = input.join(&DFSchema::try_from(Schema::new(draws.collect::<Vec<_>>()))?)?;
 
         let context = PhysicalPlanningContext::default();
-        let (mut fields, mut compiled) = (Vec::new(), Vec::new());
+        let (mut fields, mut compiled, mut tabled) = (Vec::new(), Vec::new(), Vec::new());
+        let mut tables = 0;
         for expr in &rewritten {
             fields.push(expr.to_field(&input)?.1.as_ref().clone().with_nullable(true));
-            compiled.push(
-                create_physical_expr(expr, &input, props, &context)?
+            let compile = |input: &DFSchema| {
+                Ok(create_physical_expr(expr, input, props, &context)?
                     .transform_up(refuse_overflow)
-                    .data()?,
-            );
+                    .data()?)
+            };
+            compiled.push(compile(&input)?);
+            let table =
+                (tables < MOST_TABLES).then(|| Tabled::new(expr, &input, compile)).flatten();
+            tables += usize::from(table.is_some());
+            tabled.push(table);
         }
         let drawn = input.fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
         Ok(Self {
             schema: Arc::new(Schema::new(fields)),
             exprs: compiled,
+            tabled: tabled.into(),
             drawn_schema: Arc::new(Schema::new(drawn.collect::<Vec<_>>())),
             sites,
             seed: [0; 2],
@@ -122,7 +132,11 @@ impl Exprs {
         } else {
             batch
         };
-        evaluate_all(&self.exprs, batch)
+        let evaluate = |(expr, tabled): (&Arc<dyn PhysicalExpr>, &Option<Tabled>)| {
+            let looked_up = tabled.as_ref().and_then(|tabled| tabled.evaluate(batch));
+            looked_up.map_or_else(|| Ok(expr.evaluate(batch)?.into_array(rows)?), Ok)
+        };
+        self.exprs.iter().zip(self.tabled.iter()).map(evaluate).collect()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch};
+use arrow::array::{Array, ArrayRef, RecordBatch};
 use arrow::compute::{LexicographicalComparator, SortColumn};
 use arrow::datatypes::{DataType, Field, Schema};
 use datafusion::common::utils::normalize_float_zero;
@@ -88,7 +88,22 @@ impl Groups {
             let column = key.evaluate_to_sort_column(batch)?;
             Ok(SortColumn { values: normalize_float_zero(&column.values), ..column })
         });
-        let comparator = LexicographicalComparator::try_new(&columns.collect::<Result<Vec<_>>>()?)?;
+        let columns = columns.collect::<Result<Vec<_>>>()?;
+        if let [SortColumn { values, options }] = &columns[..]
+            && matches!(values.data_type(), DataType::Int64 | DataType::Timestamp(..))
+            && values.null_count() == 0
+        {
+            // The usual key, a time or a serial number, needs no comparator.
+            let (data, flip) =
+                (values.to_data(), -i64::from(options.is_some_and(|it| it.descending)));
+            let keys = data.buffer::<i64>(0);
+            for pair in self.bounds.windows(2) {
+                self.order[pair[0] as usize..pair[1] as usize]
+                    .sort_by_key(|&row| keys[row as usize] ^ flip);
+            }
+            return Ok(());
+        }
+        let comparator = LexicographicalComparator::try_new(&columns)?;
         for pair in self.bounds.windows(2) {
             self.order[pair[0] as usize..pair[1] as usize]
                 .sort_by(|&a, &b| comparator.compare(a as usize, b as usize));

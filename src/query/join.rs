@@ -9,13 +9,14 @@ use std::sync::Arc;
 use arrow::array::{
     Array, ArrayRef, BooleanArray, BooleanBufferBuilder, RecordBatch, new_null_array,
 };
-use arrow::compute::{filter_record_batch, is_not_null, take_arrays};
+use arrow::compute::{filter_record_batch, is_not_null};
 use arrow::datatypes::{Field, SchemaRef};
 
 use super::join_table::{Condition, JoinTable};
 use super::part::Part;
 use super::partition::{KeyFn, partition};
 use super::relation::{Sink, untyped};
+use super::take::take_rows;
 use super::{Exprs, Relation};
 use crate::error::{Error, Result};
 use crate::memory::Kind;
@@ -232,10 +233,8 @@ impl Join {
             if !used.is_empty() {
                 build.values().iter().for_each(|&row| used[row as usize] = true);
             }
-            let mut sides = [
-                take_arrays(batch.columns(), &probe, None)?,
-                take_arrays(table.rows.columns(), &build, None)?,
-            ];
+            let mut sides =
+                [take_rows(batch.columns(), &probe)?, take_rows(table.rows.columns(), &build)?];
             if self.build_first {
                 sides.reverse();
             }

@@ -24,6 +24,8 @@ pub(crate) struct Relation {
     pub estimated_bytes: u64,
     /// The weight of the join tables that stay in memory for as long as this relation lives.
     pub pinned_bytes: usize,
+    /// For a snapshot: the bytes that hold each column's whole numbers, where that is known.
+    pub widths: Vec<u8>,
     runner: Arc<Runner>,
 }
 
@@ -40,6 +42,7 @@ impl Relation {
             pieces,
             estimated_bytes,
             pinned_bytes: 0,
+            widths: Vec::new(),
             runner: Arc::new(runner),
         }
     }

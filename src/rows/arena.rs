@@ -20,6 +20,7 @@ pub(crate) struct Arena {
     pool: Arc<Pool>,
     kind: Kind,
     max_weight: usize,
+    fixed_bytes: Option<usize>,
     buffer: Option<Buffer>,
     /// Row `i` lies between bounds `i` and `i + 1`.
     bounds: Vec<u32>,
@@ -33,6 +34,7 @@ impl Arena {
             pool: Arc::clone(&work.pool),
             kind,
             max_weight: work.tuning.run_bytes,
+            fixed_bytes: codec.fixed_bytes(),
             buffer: None,
             bounds: vec![0],
             indexes: work.pool.nothing(kind),
@@ -47,10 +49,14 @@ impl Arena {
         self.bounds[self.rows()] as usize
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn row(&self, index: usize) -> &[u8] {
         let bytes = self.buffer.as_deref().unwrap_or_default();
-        &bytes[self.bounds[index] as usize..self.bounds[index + 1] as usize]
+        match self.fixed_bytes {
+            // Rows are read at random, so not looking at the bounds saves a miss of the cache.
+            Some(len) => &bytes[index * len..][..len],
+            None => &bytes[self.bounds[index] as usize..self.bounds[index + 1] as usize],
+        }
     }
 
     /// The numbers of the rows, in the order they came.
@@ -76,7 +82,7 @@ impl Arena {
         while next < batch.num_rows() {
             let (first, first_bound) = (next, self.rows());
             while next < batch.num_rows() && self.admit(encoder.size(next))? {
-                next += 1;
+                next += 1 + self.admit_alike(batch.num_rows() - next - 1)?;
             }
             let out = self.buffer.as_deref_mut().unwrap_or_default();
             encoder.write(first, &self.bounds[first_bound..], out);
@@ -111,6 +117,16 @@ impl Arena {
         }
         self.bounds.push(end as u32);
         Ok(true)
+    }
+
+    /// Admits as many as fit of `wanted` more rows at once, if all rows have one size.
+    fn admit_alike(&mut self, wanted: usize) -> Result<usize> {
+        let Some(len) = self.fixed_bytes else { return Ok(0) };
+        let rows = self.rows();
+        let more = wanted.min((self.max_weight / (len + ROW_OVERHEAD_BYTES)).saturating_sub(rows));
+        self.indexes.cover((rows + more) * ROW_OVERHEAD_BYTES, "the index of a run of rows")?;
+        self.bounds.extend((rows + 1..=rows + more).map(|row| (row * len) as u32));
+        Ok(more)
     }
 
     fn make_room(&mut self, size: usize) -> Result<()> {

@@ -11,6 +11,7 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, FieldRef, SchemaRef};
 use arrow::row::Rows;
 
+use super::narrow::{narrow_type, resize};
 use super::nested::{Builder, Source, fixed_array, fixed_values, fixed_width};
 use super::{malformed, prefetch, read_u32};
 use crate::error::{Error, Result};
@@ -46,6 +47,8 @@ pub(crate) fn plain_type(data_type: &DataType) -> Result<DataType> {
 pub(crate) struct Codec {
     schema: SchemaRef,
     plain: Vec<DataType>,
+    /// The plain types, or narrower ones.
+    stored: Vec<DataType>,
     slots: Vec<Slot>,
     /// The columns that have no slot.
     varying: Vec<usize>,
@@ -61,6 +64,8 @@ struct Slot {
     column: usize,
     offset: usize,
     width: usize,
+    /// The width of the plain type, which is more if the column is stored narrow.
+    full_width: usize,
 }
 
 /// Calls `$function::<WIDTH>` for the usual widths, where a copy is one instruction, else `::<0>`.
@@ -78,20 +83,28 @@ macro_rules! by_width {
 
 impl Codec {
     pub fn new(schema: &SchemaRef) -> Result<Arc<Self>> {
-        Self::lay_out(schema, false)
+        Self::lay_out(schema, &[], false)
+    }
+
+    /// `widths` has the bytes that hold any whole number of each column unsigned, or 0 if unknown.
+    pub fn narrowed(schema: &SchemaRef, widths: &[u8]) -> Result<Arc<Self>> {
+        Self::lay_out(schema, widths, false)
     }
 
     /// For rows that each end with a sort key.
     pub fn keyed(schema: &SchemaRef) -> Result<Arc<Self>> {
-        Self::lay_out(schema, true)
+        Self::lay_out(schema, &[], true)
     }
 
-    fn lay_out(schema: &SchemaRef, keyed: bool) -> Result<Arc<Self>> {
+    fn lay_out(schema: &SchemaRef, widths: &[u8], keyed: bool) -> Result<Arc<Self>> {
         let plain: Vec<_> = schema
             .fields()
             .iter()
             .map(|field| plain_type(field.data_type()))
             .collect::<Result<_>>()?;
+        let stored: Vec<_> = (plain.iter().zip(widths.iter().chain(std::iter::repeat(&0))))
+            .map(|(plain, &width)| narrow_type(plain, width).unwrap_or_else(|| plain.clone()))
+            .collect();
         let (fixed, varying): (Vec<_>, Vec<_>) =
             (0..plain.len()).partition(|&column| fixed_width(&plain[column]).is_some());
         let nulls_at = if keyed || !varying.is_empty() { LENGTH_BYTES } else { 0 };
@@ -99,17 +112,32 @@ impl Codec {
         let mut head_bytes = nulls_at + null_bytes;
         let slots = (fixed.into_iter())
             .map(|column| {
-                let width = fixed_width(&plain[column]).unwrap_or(0);
+                let [width, full_width] =
+                    [&stored, &plain].map(|types| fixed_width(&types[column]).unwrap_or(0));
                 head_bytes += width;
-                Slot { column, offset: head_bytes - width, width }
+                Slot { column, offset: head_bytes - width, width, full_width }
             })
             .collect();
         let schema = Arc::clone(schema);
-        Ok(Arc::new(Self { schema, plain, slots, varying, nulls_at, null_bytes, head_bytes }))
+        Ok(Arc::new(Self {
+            schema,
+            plain,
+            stored,
+            slots,
+            varying,
+            nulls_at,
+            null_bytes,
+            head_bytes,
+        }))
     }
 
     pub fn schema(&self) -> &SchemaRef {
         &self.schema
+    }
+
+    /// The bytes of every row, if they cannot vary.
+    pub fn fixed_bytes(&self) -> Option<usize> {
+        (self.nulls_at == 0).then_some(self.head_bytes)
     }
 
     /// The row that `bytes` starts with.
@@ -137,7 +165,14 @@ impl Codec {
         batch: &RecordBatch,
         keys: Option<&'a Rows>,
     ) -> Result<Encoder<'a>> {
-        let plain = |column: usize| convert(batch.column(column), &self.plain[column]);
+        let plain = |column: usize| {
+            let array = convert(batch.column(column), &self.plain[column])?;
+            if self.stored[column] == self.plain[column] {
+                Ok(array)
+            } else {
+                resize(&array, &self.stored[column])
+            }
+        };
         let fixed = self.slots.iter().map(|slot| {
             let array = plain(slot.column)?;
             Ok((
@@ -175,27 +210,48 @@ impl Codec {
         let varying_bytes = total - rows.len() * self.head_bytes;
         let leaf_bytes = varying_bytes.min(2 * varying_bytes / self.varying.len().max(1));
         let mut builders: Vec<_> = (self.varying.iter())
-            .map(|&column| Builder::new(&self.plain[column], rows.len(), leaf_bytes))
+            .map(|&column| Builder::new(&self.stored[column], rows.len(), leaf_bytes))
             .collect();
-        let mut values: Vec<_> =
-            self.slots.iter().map(|slot| MutableBuffer::new(slot.width * rows.len())).collect();
-        let mut any_nulls = vec![0u8; self.null_bytes];
+        let mut values: Vec<_> = self
+            .slots
+            .iter()
+            .map(|slot| MutableBuffer::new(slot.full_width * rows.len()))
+            .collect();
+        let mut any_nulls = vec![0u8; self.null_bytes.max(8)];
 
+        // The next tile is asked for a little at a time, since the processor stalls on a long queue.
+        let rows_per_slot =
+            if self.varying.is_empty() { TILE_ROWS.div_ceil(self.slots.len().max(1)) } else { 0 };
         for (number, tile) in rows.chunks(TILE_ROWS).enumerate() {
-            rows.iter()
-                .skip((number + 1) * TILE_ROWS)
-                .take(TILE_ROWS)
-                .for_each(|row| prefetch(row));
+            let next_tile = rows.get((number + 1) * TILE_ROWS..).unwrap_or_default();
+            let mut ahead = next_tile.iter().take(TILE_ROWS);
             for (slot, values) in self.slots.iter().zip(&mut values) {
+                ahead.by_ref().take(rows_per_slot).for_each(|row| prefetch(row));
                 // SAFETY: no row is shorter than `head_bytes`, which covers every slot, and `values`
                 // has room for a slot of each row.
-                unsafe { by_width!(slot.width, gather(tile, slot, values)) };
+                unsafe {
+                    match (slot.width, slot.full_width) {
+                        (1, 4) => widen::<1, 4>(tile, slot, values),
+                        (2, 4) => widen::<2, 4>(tile, slot, values),
+                        (1, 8) => widen::<1, 8>(tile, slot, values),
+                        (2, 8) => widen::<2, 8>(tile, slot, values),
+                        (4, 8) => widen::<4, 8>(tile, slot, values),
+                        _ => by_width!(slot.width, gather(tile, slot, values)),
+                    }
+                };
             }
             for row in tile {
-                any_nulls
-                    .iter_mut()
-                    .zip(&row[self.nulls_at..])
-                    .for_each(|(any, bits)| *any |= bits);
+                ahead.next().inspect(|row| prefetch(row));
+                match (any_nulls.first_chunk_mut::<8>(), row[self.nulls_at..].first_chunk::<8>()) {
+                    // What follows the null bits lands in bytes that are never looked at.
+                    (Some(any), Some(bits)) if self.null_bytes <= 8 => {
+                        *any = (u64::from_ne_bytes(*any) | u64::from_ne_bytes(*bits)).to_ne_bytes()
+                    }
+                    _ => any_nulls
+                        .iter_mut()
+                        .zip(&row[self.nulls_at..])
+                        .for_each(|(any, bits)| *any |= bits),
+                }
                 let mut rest = &row[self.head_bytes..];
                 for builder in &mut builders {
                     builder.read(1, &mut rest).ok_or_else(|| unreadable(total))?;
@@ -213,7 +269,9 @@ impl Codec {
                 Some(fixed_array(&self.plain[slot.column], rows.len(), values.into(), nulls)?);
         }
         for (&column, builder) in self.varying.iter().zip(builders) {
-            columns[column] = Some(builder.finish(&self.plain[column])?);
+            let (array, plain) = (builder.finish(&self.stored[column])?, &self.plain[column]);
+            columns[column] =
+                Some(if array.data_type() == plain { array } else { resize(&array, plain)? });
         }
         let columns = (columns.iter().flatten().zip(self.schema.fields()))
             .map(|(array, field)| convert(array, field.data_type()))
@@ -250,6 +308,29 @@ unsafe fn gather<const WIDTH: usize>(rows: &[&[u8]], slot: &Slot, values: &mut M
             std::ptr::copy_nonoverlapping(row.as_ptr().add(offset), out.add(index * width), width);
         }
         values.set_len(len + rows.len() * width);
+    }
+}
+
+/// As [`gather`], for unsigned numbers that are stored in fewer bytes than they are given in.
+///
+/// # Safety
+/// As for [`gather`].
+#[inline(always)]
+unsafe fn widen<const WIDTH: usize, const FULL: usize>(
+    rows: &[&[u8]],
+    slot: &Slot,
+    values: &mut MutableBuffer,
+) {
+    let (len, offset) = (values.len(), slot.offset);
+    // SAFETY: the caller vouches for both ends, and every byte up to the new length is written.
+    unsafe {
+        let out = values.as_mut_ptr().add(len).cast::<[u8; FULL]>();
+        for (index, row) in rows.iter().enumerate() {
+            let mut number = [0; FULL];
+            number[..WIDTH].copy_from_slice(&*row.as_ptr().add(offset).cast::<[u8; WIDTH]>());
+            out.add(index).write(number);
+        }
+        values.set_len(len + rows.len() * FULL);
     }
 }
 

@@ -7,6 +7,7 @@ mod arena;
 mod codec;
 mod file;
 mod loaded;
+mod narrow;
 mod nested;
 mod portable;
 mod run;
@@ -34,10 +35,15 @@ fn read_u32(bytes: &[u8]) -> Option<usize> {
 #[inline(always)]
 pub(crate) fn prefetch(row: &[u8]) {
     #[cfg(target_arch = "x86_64")]
-    for line in (0..row.len().min(512)).step_by(64).chain([row.len().saturating_sub(1)]) {
+    {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: a prefetch reads nothing and cannot fault, and every x86-64 processor has it.
-        unsafe { _mm_prefetch(row.as_ptr().wrapping_add(line).cast(), _MM_HINT_T0) };
+        let (start, end) = (row.as_ptr().addr(), row.as_ptr().addr() + row.len().min(512));
+        let mut line = start & !63;
+        while line < end {
+            // SAFETY: a prefetch reads nothing and cannot fault, and every x86-64 processor has it.
+            unsafe { _mm_prefetch(row.as_ptr().with_addr(line).cast(), _MM_HINT_T0) };
+            line += 64;
+        }
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = row;

@@ -96,9 +96,9 @@ impl Run {
             };
             let mut filled = 0;
             for index in start.1 as usize..end.1 as usize {
-                prefetch(row((index + 8).min(rows - 1)));
+                prefetch(row((index + 12).min(rows - 1)));
                 let row = row(index);
-                out[filled..filled + row.len()].copy_from_slice(row);
+                copy_row(row, &mut out[filled..filled + row.len()]);
                 filled += row.len();
             }
             let checksum = checksum(block, &out[..filled]);
@@ -337,6 +337,23 @@ impl Evictable for Run {
             *place = Place::Spill(extent);
         }
         Ok(())
+    }
+}
+
+/// For a short row, a call of `memcpy` costs more than the copy.
+#[inline(always)]
+fn copy_row(row: &[u8], out: &mut [u8]) {
+    #[inline(always)]
+    fn both_ends<const BYTES: usize>(row: &[u8], out: &mut [u8]) {
+        let last = row.len() - BYTES;
+        out[..BYTES].copy_from_slice(&row[..BYTES]);
+        out[last..][..BYTES].copy_from_slice(&row[last..][..BYTES]);
+    }
+    match row.len() {
+        8..16 => both_ends::<8>(row, out),
+        16..32 => both_ends::<16>(row, out),
+        32..64 => both_ends::<32>(row, out),
+        _ => out.copy_from_slice(row),
     }
 }
 

@@ -31,7 +31,8 @@ impl Snapshot {
         } else {
             "shuffling"
         });
-        let writer = Writer { codec: arrangement.codec(stored)?, arrangement, target };
+        let widths: Vec<_> = rows.widths.iter().copied().take(stored.fields().len()).collect();
+        let writer = Writer { codec: arrangement.codec(stored, &widths)?, arrangement, target };
         let sections = match arrangement {
             Arrangement::Grouped => {
                 work.each_anywhere(1, |_, work| writer.groups(&rows, work))?.remove(0)
@@ -44,7 +45,7 @@ impl Snapshot {
         drop(rows);
         let sections = sections.into_iter().filter(|section| !section.is_empty());
         let sections = sections.map(|section| writer.mix(section, work)).collect::<Result<_>>()?;
-        Ok(Self { codec: writer.codec, arrangement, sections, _lease: None })
+        Ok(Self { codec: writer.codec, arrangement, widths, sections, _lease: None })
     }
 }
 

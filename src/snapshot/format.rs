@@ -29,6 +29,8 @@ pub(super) struct Manifest {
     pub spec: String,
     pub rows: u64,
     types: Vec<String>,
+    #[serde(default)]
+    widths: Vec<u8>,
     sections: Vec<Vec<RunEntry>>,
     index_start: u64,
     index_hash: u64,
@@ -97,6 +99,7 @@ pub(super) fn tail(
         spec: spec.into(),
         rows: snapshot.rows(),
         types: types(&snapshot.codec),
+        widths: snapshot.widths.clone(),
         sections,
         index_start,
         index_hash: xxh3_64(&index),
@@ -175,7 +178,7 @@ pub(super) fn open(home: &Home, wanted: &Wanted, work: &Work) -> Result<Snapshot
     let Home { stored, damaged, .. } = *home;
     let (manifest, manifest_start) = read_manifest(stored).map_err(|detail| damaged(&detail))?;
     let arrangement = wanted.arrangement;
-    let codec = arrangement.codec(wanted.schema)?;
+    let codec = arrangement.codec(wanted.schema, &manifest.widths)?;
     let wrong_index = || damaged("its index is wrong");
     if manifest.types != types(&codec) {
         return Err(damaged("its columns are not the query's"));
@@ -225,7 +228,7 @@ pub(super) fn open(home: &Home, wanted: &Wanted, work: &Work) -> Result<Snapshot
         .iter()
         .map(|runs| runs.iter().map(&mut stored_run).collect())
         .collect::<Result<_>>()?;
-    Ok(Snapshot { codec, arrangement, sections, _lease: None })
+    Ok(Snapshot { codec, arrangement, widths: manifest.widths, sections, _lease: None })
 }
 
 /// Whether each block has rows, and more bytes than rows, and all lie within `room`.

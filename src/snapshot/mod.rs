@@ -43,11 +43,10 @@ impl Arrangement {
         matches!(self, Self::Grouped | Self::Bucketed(_))
     }
 
-    fn codec(self, stored: &SchemaRef) -> Result<Arc<Codec>> {
+    fn codec(self, stored: &SchemaRef, widths: &[u8]) -> Result<Arc<Codec>> {
         let tag = self.is_tagged().then(tag_field);
-        Codec::new(&Arc::new(Schema::new(
-            stored.fields().iter().cloned().chain(tag).collect::<Vec<_>>(),
-        )))
+        let fields: Vec<_> = stored.fields().iter().cloned().chain(tag).collect();
+        Codec::narrowed(&Arc::new(Schema::new(fields)), widths)
     }
 }
 
@@ -80,6 +79,8 @@ impl Portable for StoredRun {
 pub(crate) struct Snapshot {
     pub codec: Arc<Codec>,
     pub arrangement: Arrangement,
+    /// What the codec was narrowed by.
+    widths: Vec<u8>,
     /// Sections follow each other in every epoch, and only the runs within one are mixed.
     sections: Vec<Vec<StoredRun>>,
     /// Whatever tells `cache clear` that it is in use.

@@ -21,6 +21,11 @@ pub(super) trait Format: Send + Sync {
 
     fn notes(&self) -> Vec<String>;
 
+    /// As [`Table::widths`](super::Table::widths). It may stop short.
+    fn widths(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
     /// Fails for a column that cannot be read without a guess. Only a query that uses it is refused.
     fn check_column(&self, _field: &Field) -> Result<()> {
         Ok(())

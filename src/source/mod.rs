@@ -68,6 +68,9 @@ pub(crate) trait Table: Debug + Send + Sync {
     /// The files as they were when listed, in the order they are read.
     fn files(&self) -> Vec<FileStamp>;
 
+    /// For each column, the bytes that the files say hold any of its whole numbers unsigned, or 0.
+    fn widths(&self) -> Vec<u8>;
+
     /// Lines for `describe`: the format, and whatever was detected.
     fn notes(&self) -> Vec<String>;
 

@@ -88,6 +88,12 @@ impl Table for FileTable {
         self.0.files.iter().map(|file| file.stamp()).collect()
     }
 
+    fn widths(&self) -> Vec<u8> {
+        let mut widths = self.0.format.widths();
+        widths.resize(self.0.schema.fields().len(), 0);
+        widths
+    }
+
     fn notes(&self) -> Vec<String> {
         let Contents { format, schema, stored_columns, .. } = &*self.0;
         let mut notes = format.notes();

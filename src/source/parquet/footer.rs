@@ -12,7 +12,7 @@ use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataOptions, ParquetMe
 use parquet::schema::types::{ColumnDescPtr, ColumnDescriptor, SchemaDescPtr};
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::thrift::{LIST, STRUCT, Thrift};
+use super::thrift::{BINARY, I64, LIST, STRUCT, Thrift};
 use crate::error::{Error, Result};
 use crate::memory::Reservation;
 use crate::source::file::{Handle, SourceFile};
@@ -22,6 +22,7 @@ use crate::source::schema::{self, MAX_DEPTH};
 const DECODED_FACTOR: usize = 8;
 /// What a leaf column's descriptor and Arrow field take.
 const LEAF_BYTES: usize = 640;
+const UNKNOWN_WIDTH: u8 = 8;
 
 /// A schema that files share.
 pub(super) struct Layout {
@@ -31,6 +32,8 @@ pub(super) struct Layout {
     /// The leaf columns of each field.
     pub leaves: Vec<Range<usize>>,
     pub example: Arc<SourceFile>,
+    /// For each leaf, the most that [`stated_width`] has given in any file.
+    widths: Mutex<Vec<u8>>,
     _reservation: Reservation,
 }
 
@@ -59,6 +62,7 @@ struct Outline {
     schema: Range<usize>,
     group_list: Range<usize>,
     groups: Vec<RowGroup>,
+    widths: Vec<u8>,
 }
 
 impl Footer {
@@ -76,7 +80,7 @@ impl Footer {
         let start =
             end.checked_sub(len).ok_or_else(|| file.damaged("its footer is longer than it"))?;
         let bytes = handle.read(start..end, "the footer")?;
-        let Outline { schema, group_list, mut groups } =
+        let Outline { schema, group_list, mut groups, widths } =
             outline(&bytes, start).ok_or_else(|| file.damaged("its footer cannot be read"))?;
         if !is_sound_schema(&bytes[schema.clone()]) {
             return Err(file.damaged(format_args!("its schema is broken or over {MAX_DEPTH} deep")));
@@ -94,6 +98,7 @@ impl Footer {
         let layout = place.map_or_else(|| Arc::new(layout), |place| Arc::clone(&alike[place]));
         alike.extend(place.is_none().then(|| Arc::clone(&layout)));
         drop(layouts);
+        layout.widths.lock().iter_mut().zip(widths).for_each(|(all, own)| *all = own.max(*all));
 
         groups.retain(|group| group.rows > 0);
         groups.shrink_to_fit();
@@ -130,7 +135,7 @@ fn outline(footer: &[u8], offset: u64) -> Option<Outline> {
             (3, _) => thrift.size().map(|count| rows = Some(count)),
             (4, LIST) => {
                 thrift.items(|thrift, _| {
-                    row_group(thrift, offset).map(|it| outline.groups.push(it))
+                    row_group(thrift, offset, &mut outline.widths).map(|it| outline.groups.push(it))
                 })?;
                 outline.group_list = start..thrift.position;
                 Some(())
@@ -144,19 +149,23 @@ fn outline(footer: &[u8], offset: u64) -> Option<Outline> {
     (!outline.group_list.is_empty() && [0, counted].contains(&rows?)).then_some(outline)
 }
 
-fn row_group(thrift: &mut Thrift, offset: u64) -> Option<RowGroup> {
+fn row_group(thrift: &mut Thrift, offset: u64, widths: &mut Vec<u8>) -> Option<RowGroup> {
     let start = offset + thrift.position as u64;
     let mut group = RowGroup::default();
-    let (mut stored, mut decoded) = (0u64, 0u64);
+    let (mut stored, mut decoded, mut leaf) = (0u64, 0u64, 0);
     let mut chunk = |thrift: &mut Thrift| {
-        let (mut physical, mut values, mut uncompressed) = (0, 0, 0);
+        let (mut physical, mut values, mut uncompressed, mut stated) = (0, 0, 0, UNKNOWN_WIDTH);
         thrift.fields(|thrift, id, kind| match id {
             1 => thrift.size().map(|it| physical = it),
             5 => thrift.size().map(|it| values = it),
             6 => thrift.size().map(|it| uncompressed = it),
             7 => thrift.size().map(|it| stored = stored.saturating_add(it)),
+            12 if kind == STRUCT => stated_width(thrift, values).map(|it| stated = it),
             _ => thrift.skip(kind),
         })?;
+        widths.resize(widths.len().max(leaf + 1), 0);
+        widths[leaf] = stated.max(widths[leaf]);
+        leaf += 1;
         let width = [1, 4, 8, 8, 4, 8].get(physical as usize).unwrap_or(&12);
         decoded = decoded.saturating_add(uncompressed.max(values.saturating_mul(*width)));
         Some(())
@@ -171,6 +180,31 @@ fn row_group(thrift: &mut Thrift, offset: u64) -> Option<RowGroup> {
     })?;
     group.metadata = start..offset + thrift.position as u64;
     Some(RowGroup { stored_bytes: stored, decoded_bytes: decoded, ..group })
+}
+
+/// The bytes that hold any value of a column chunk unsigned, by its statistics, if it is of signed
+/// whole numbers.
+fn stated_width(thrift: &mut Thrift, values: u64) -> Option<u8> {
+    let (mut nulls, mut bounds) = (None, [None; 2]);
+    thrift.fields(|thrift, id, kind| match (id, kind) {
+        (3, I64) => thrift.int().map(|count| nulls = u64::try_from(count).ok()),
+        (5 | 6, BINARY) => {
+            let len = thrift.varint()?;
+            bounds[usize::from(id == 5)] = match *thrift.take(len as usize)? {
+                [a, b, c, d] => Some(i32::from_le_bytes([a, b, c, d]).into()),
+                ref bytes => bytes.try_into().ok().map(i64::from_le_bytes),
+            };
+            Some(())
+        }
+        _ => thrift.skip(kind),
+    })?;
+    Some(match bounds {
+        [None, None] if nulls == Some(values) => 1,
+        [Some(0..), Some(0..=0xff)] => 1,
+        [Some(0..), Some(0..=0xffff)] => 2,
+        [Some(0..), Some(0..=0xffff_ffff)] => 4,
+        _ => UNKNOWN_WIDTH,
+    })
 }
 
 /// Whether the flat list of schema elements is a whole tree of bounded depth.
@@ -208,7 +242,18 @@ impl Layout {
             leaves.push(first..descriptor.num_columns() - columns.len());
         }
         let (fields, example) = (fields.into(), Arc::clone(file));
-        Ok(Self { descriptor, fields, leaves, example, _reservation: reservation })
+        let widths = Mutex::new(vec![0; descriptor.num_columns()]);
+        Ok(Self { descriptor, fields, leaves, example, widths, _reservation: reservation })
+    }
+
+    /// The bytes that hold any value of a field unsigned, in all the files of this layout.
+    pub fn width(&self, field: usize) -> u8 {
+        let mut data_type = self.fields[field].data_type();
+        while let DataType::List(item) | DataType::FixedSizeList(item, _) = data_type {
+            data_type = item.data_type();
+        }
+        let stated = self.widths.lock().get(self.leaves[field].start).copied();
+        stated.filter(|_| data_type.is_signed_integer()).unwrap_or(UNKNOWN_WIDTH)
     }
 }
 

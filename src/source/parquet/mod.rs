@@ -48,6 +48,7 @@ const MIN_BAND_BATCH_BYTES: u64 = 128 * KIB as u64;
 pub(super) struct Parquet {
     footers: Vec<Footer>,
     fields: Fields,
+    widths: Vec<u8>,
     int96: TimeUnit,
     has_int96: bool,
     marks: Mutex<Marks>,
@@ -71,9 +72,17 @@ impl Parquet {
             schema::merge(layouts.iter().map(|it| (&it.fields, &*it.example)), Clash::Refuse)?;
         let mut leaves = layouts.iter().flat_map(|layout| layout.descriptor.columns());
         let has_int96 = leaves.any(|leaf| leaf.physical_type() == Physical::INT96);
+        let mut widths = vec![1; fields.len()];
+        for layout in &layouts {
+            for (width, own) in widths.iter_mut().zip(schema::match_names(&fields, &layout.fields))
+            {
+                *width = own.map_or(*width, |own| layout.width(own).max(*width));
+            }
+        }
+        widths.iter_mut().filter(|width| **width > 4).for_each(|width| *width = 0);
         let marks =
             Marks { by_chunk: HashMap::new(), reservation: work.pool.nothing(Kind::Readers) };
-        Ok(Self { footers, fields, int96, has_int96, marks: Mutex::new(marks) })
+        Ok(Self { footers, fields, widths, int96, has_int96, marks: Mutex::new(marks) })
     }
 
     fn seek(&self, leaf: &mut Leaf, chunk: [usize; 3], row: u64, work: &Work) -> Result<()> {
@@ -152,6 +161,10 @@ impl Parquet {
 impl Format for Parquet {
     fn fields(&self) -> Fields {
         self.fields.clone()
+    }
+
+    fn widths(&self) -> Vec<u8> {
+        self.widths.clone()
     }
 
     fn notes(&self) -> Vec<String> {

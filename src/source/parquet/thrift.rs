@@ -3,6 +3,8 @@
 //! The parquet crate keeps page headers private and decodes a footer only whole, so it cannot say
 //! what something will take before allocating it.
 
+pub(super) const I64: u8 = 6;
+pub(super) const BINARY: u8 = 8;
 pub(super) const LIST: u8 = 9;
 pub(super) const STRUCT: u8 = 12;
 const MAX_DEPTH: usize = 32;

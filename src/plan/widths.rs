@@ -1,0 +1,69 @@
+//! Follows the ranges that files state for their whole numbers through a plan, so that the
+//! snapshot can store them in fewer bytes.
+
+use datafusion::common::JoinType;
+use datafusion::logical_expr::{Expr, LogicalPlan};
+
+use crate::functions::Call;
+use crate::query::{Input, InputKind};
+
+/// For each column of `plan`, the bytes that hold any of its numbers unsigned, or 0 if unknown.
+pub(super) fn widths(plan: &LogicalPlan) -> Vec<u8> {
+    let of_exprs = |exprs: &[Expr], input: &LogicalPlan| {
+        let known = widths(input);
+        let place = |column| input.schema().maybe_index_of_column(column);
+        exprs.iter().map(|expr| width(expr, &|column| Some(known[place(column)?]))).collect()
+    };
+    let mut found: Vec<u8> = match plan {
+        LogicalPlan::TableScan(scan) => match Input::of(&scan.source).map(|input| &input.kind) {
+            Some(InputKind::Files(table)) => match (table.widths(), &scan.projection) {
+                (all, Some(columns)) => columns.iter().map(|&column| all[column]).collect(),
+                (all, None) => all,
+            },
+            _ => Vec::new(),
+        },
+        LogicalPlan::Projection(select) => of_exprs(&select.expr, &select.input),
+        LogicalPlan::Aggregate(group)
+            if !matches!(group.group_expr[..], [Expr::GroupingSet(_)]) =>
+        {
+            of_exprs(&[&group.group_expr[..], &group.aggr_expr].concat(), &group.input)
+        }
+        LogicalPlan::Join(join) => match join.join_type {
+            JoinType::Inner | JoinType::Left | JoinType::Right | JoinType::Full => {
+                [widths(&join.left), widths(&join.right)].concat()
+            }
+            JoinType::LeftSemi | JoinType::LeftAnti | JoinType::LeftMark => widths(&join.left),
+            JoinType::RightSemi | JoinType::RightAnti | JoinType::RightMark => widths(&join.right),
+        },
+        LogicalPlan::Filter(_)
+        | LogicalPlan::Limit(_)
+        | LogicalPlan::Sort(_)
+        | LogicalPlan::SubqueryAlias(_)
+        | LogicalPlan::Window(_) => widths(plan.inputs()[0]),
+        _ => Vec::new(),
+    };
+    found.resize(plan.schema().fields().len(), 0);
+    found
+}
+
+fn width<'a>(
+    expr: &'a Expr,
+    of_column: &dyn Fn(&'a datafusion::common::Column) -> Option<u8>,
+) -> u8 {
+    match expr {
+        Expr::Column(column) => of_column(column).unwrap_or(0),
+        Expr::Alias(alias) => width(&alias.expr, of_column),
+        Expr::AggregateFunction(call)
+            if call.func.name() == "array_agg" && is_datafusions(call) =>
+        {
+            width(&call.params.args[0], of_column)
+        }
+        // A tokenizer's ids are 32 bits.
+        _ if Call::of(expr).is_some_and(|(call, _)| call.definition.name == "tokenize") => 4,
+        _ => 0,
+    }
+}
+
+fn is_datafusions(call: &datafusion::logical_expr::expr::AggregateFunction) -> bool {
+    *call.func == *datafusion::functions_aggregate::array_agg::array_agg_udaf()
+}
