@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
+use arrow::datatypes::{FieldRef, Schema};
 use parking_lot::Mutex;
 use parquet::arrow::arrow_reader::{
     ParquetRecordBatchReader, RowGroups, RowSelection, RowSelector,
@@ -14,6 +15,7 @@ use parquet::errors::ParquetError;
 use parquet::file::metadata::{ParquetMetaData, RowGroupMetaData};
 
 use super::footer::Layout;
+use super::full_lists;
 use super::leaf::{Feed, Leaf};
 use crate::error::Result;
 use crate::memory::Reservation;
@@ -35,10 +37,14 @@ pub(super) struct Band {
     group: Arc<Group>,
     /// With its index in the schema, in that order.
     leaves: Vec<(usize, Arc<Mutex<Leaf>>)>,
+    /// For each leaf, while it is decoded as [`full_lists`]: its place among the band's columns.
+    direct: Vec<Option<(usize, FieldRef)>>,
     rows: Range<u64>,
     target_bytes: u64,
+    /// The rows of the last batch.
+    step: Option<u64>,
     /// The crate's decoder has a fixed number of rows to a batch, so a new number takes a new one.
-    decoder: Option<(ParquetRecordBatchReader, u64)>,
+    decoder: Option<ParquetRecordBatchReader>,
     light_batches: usize,
     decoding: Reservation,
 }
@@ -50,7 +56,17 @@ impl Band {
         rows: Range<u64>,
         target_bytes: u64,
     ) -> Result<Self> {
+        let Layout { fields, leaves: ranges, .. } = &*group.layout;
+        let mut columns = 0;
+        let direct = leaves.iter().map(|(index, leaf)| {
+            let field = ranges.partition_point(|range| range.end <= *index);
+            columns += usize::from(ranges[field].start == *index);
+            full_lists::items_of(fields[field].data_type(), &leaf.pages.leaf)?;
+            Some((columns - 1, Arc::clone(&fields[field])))
+        });
         Ok(Self {
+            direct: direct.collect(),
+            step: None,
             group: Arc::clone(group),
             leaves: leaves.into_iter().map(|(at, leaf)| (at, Arc::new(Mutex::new(leaf)))).collect(),
             rows,
@@ -71,18 +87,36 @@ impl Band {
             return Ok(None);
         }
         let step = self.choose_step()?;
-        let file = &self.group.handle.file;
-        let mut decoder = match self.decoder.take().filter(|(_, own)| *own == step) {
-            Some((decoder, _)) => decoder,
-            None => file.decode(|| self.new_decoder(step))?,
-        };
-        let batch = file.decode(|| decoder.next().transpose()).map_err(|error| {
-            self.leaves.iter().find_map(|(_, leaf)| leaf.lock().failure.take()).unwrap_or(error)
-        })?;
+        if self.step.replace(step) != Some(step) {
+            self.decoder = None;
+        }
         let rows = step.min(self.rows.end - self.rows.start);
-        let batch = batch.filter(|batch| batch.num_rows() as u64 == rows);
-        let batch = batch.ok_or_else(|| file.damaged("a row group has fewer rows than it says"))?;
-        self.decoder = Some((decoder, step));
+        let mut lists = Vec::new();
+        for ((_, leaf), direct) in self.leaves.iter().zip(&mut self.direct) {
+            let Some((place, field)) = direct else { continue };
+            match leaf
+                .lock()
+                .full_lists(self.rows.start..self.rows.start + rows, field.data_type())?
+            {
+                Some(column) => lists.push((*place, Arc::clone(field), column)),
+                None => (*direct, self.decoder) = (None, None),
+            }
+        }
+        let decoded = self.direct.contains(&None).then(|| self.decode(step, rows)).transpose()?;
+        let batch = match decoded {
+            Some(batch) if lists.is_empty() => batch,
+            decoded => {
+                let (mut fields, mut columns) = decoded
+                    .map(|it| (it.schema_ref().fields().to_vec(), it.into_parts().1))
+                    .unwrap_or_default();
+                // The columns keep their order, whichever way each is decoded.
+                for (place, field, column) in lists {
+                    fields.insert(place, field);
+                    columns.insert(place, column);
+                }
+                RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?
+            }
+        };
         self.rows.start += rows;
         for (_, leaf) in &self.leaves {
             let mut leaf = leaf.lock();
@@ -94,10 +128,25 @@ impl Band {
         Ok(Some(batch))
     }
 
+    /// The next `rows` of the leaves that are left to the parquet crate.
+    fn decode(&mut self, step: u64, rows: u64) -> Result<RecordBatch> {
+        let file = &self.group.handle.file;
+        let mut decoder = match self.decoder.take() {
+            Some(decoder) => decoder,
+            None => file.decode(|| self.new_decoder(step))?,
+        };
+        let batch = file.decode(|| decoder.next().transpose()).map_err(|error| {
+            self.leaves.iter().find_map(|(_, leaf)| leaf.lock().failure.take()).unwrap_or(error)
+        })?;
+        self.decoder = Some(decoder);
+        let batch = batch.filter(|batch| batch.num_rows() as u64 == rows);
+        batch.ok_or_else(|| file.damaged("a row group has fewer rows than it says"))
+    }
+
     /// Settles how many rows the next batch has, loads their pages, and reserves room to decode them.
     fn choose_step(&mut self) -> Result<u64> {
-        let (mut step, mut limit) = match &self.decoder {
-            Some((_, step)) if self.light_batches < PATIENCE => (*step, 3 * self.target_bytes),
+        let (mut step, mut limit) = match self.step {
+            Some(step) if self.light_batches < PATIENCE => (step, 3 * self.target_bytes),
             _ => (self.group.most_rows, self.target_bytes * 3 / 2),
         };
         loop {
@@ -127,7 +176,9 @@ impl Band {
 
     fn new_decoder(&self, step: u64) -> Result<ParquetRecordBatchReader, ParquetError> {
         let Layout { descriptor, fields, .. } = &*self.group.layout;
-        let mask = ProjectionMask::leaves(descriptor, self.leaves.iter().map(|(index, _)| *index));
+        let left_to_it =
+            self.leaves.iter().zip(&self.direct).filter(|(_, direct)| direct.is_none());
+        let mask = ProjectionMask::leaves(descriptor, left_to_it.map(|((index, _), _)| *index));
         let levels = parquet_to_arrow_field_levels(descriptor, mask, Some(fields))?;
         let (skipped, left) =
             (self.rows.start as usize, (self.rows.end - self.rows.start) as usize);

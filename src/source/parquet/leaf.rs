@@ -4,11 +4,14 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
+use arrow::array::ArrayRef;
+use arrow::datatypes::DataType;
 use parking_lot::Mutex;
 use parquet::basic::{Encoding, Type as Physical};
 use parquet::column::page::{Page, PageIterator, PageMetadata, PageReader};
 use parquet::errors::ParquetError;
 
+use super::full_lists;
 use super::pages::{Header, Pages};
 use super::weigh::{Entries, Segment, uses_dictionary, weigh};
 use crate::error::{Error, Result};
@@ -42,6 +45,8 @@ pub(super) struct Leaf {
 struct Loaded {
     page: Page,
     rows: Range<u64>,
+    /// Found when [`Leaf::full_lists`] first needs them.
+    bounds: Option<(Vec<u32>, Reservation)>,
 }
 
 struct Dictionary {
@@ -116,6 +121,29 @@ impl Leaf {
         }
     }
 
+    /// Decodes `rows`, which have been weighed, if [`full_lists`] can.
+    pub fn full_lists(
+        &mut self,
+        rows: Range<u64>,
+        data_type: &DataType,
+    ) -> Result<Option<ArrayRef>> {
+        let (leaf, mut pages) = (&*self.pages.leaf, Vec::new());
+        for loaded in
+            self.loaded.iter_mut().filter(|it| it.rows.start < rows.end && it.rows.end > rows.start)
+        {
+            if loaded.bounds.is_none() {
+                let memory =
+                    self.pages.reserve(8 * (loaded.rows.end - loaded.rows.start), "a page")?;
+                loaded.bounds =
+                    full_lists::row_bounds(&loaded.page, leaf).map(|bounds| (bounds, memory));
+            }
+            let Some((bounds, _)) = &loaded.bounds else { return Ok(None) };
+            pages.push((&loaded.page, loaded.rows.clone(), &bounds[..]));
+        }
+        let dictionary = self.dictionary.as_ref().and_then(|it| it.page.as_ref());
+        Ok(full_lists::decode(&pages, dictionary, rows, (data_type, leaf)))
+    }
+
     /// Frees the pages that hold only rows before `row`.
     pub fn release(&mut self, row: u64) {
         while self.loaded.pop_front_if(|loaded| loaded.rows.end <= row).is_some() {
@@ -173,7 +201,7 @@ impl Leaf {
             .ok_or_else(|| self.pages.damaged("a page cannot be read"))?;
         self.next = Mark { offset: header.range.end, rows: first + weights.rows };
         let rows = first - u64::from(weights.continues)..self.next.rows;
-        self.loaded.push_back(Loaded { page, rows });
+        self.loaded.push_back(Loaded { page, rows, bounds: None });
         self.segments.extend(weights.segments);
         Ok(true)
     }

@@ -6,6 +6,7 @@
 
 mod band;
 mod footer;
+mod full_lists;
 mod leaf;
 mod pages;
 mod prune;

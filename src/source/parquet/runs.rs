@@ -1,4 +1,6 @@
-//! Parquet's encodings of levels, dictionary indices and lengths, read only to measure rows.
+//! Parquet's encodings of levels, dictionary indices and lengths.
+
+use std::ops::Range;
 
 use super::thrift::Thrift;
 
@@ -56,28 +58,104 @@ impl<'a> Hybrid<'a> {
         }
         Some(zeros)
     }
+
+    pub fn are_all(mut self, wanted: u64, mut count: usize) -> Option<bool> {
+        while count > 0 {
+            self.next_run()?;
+            let len = self.left.min(count);
+            count -= len;
+            let holds = match self.run {
+                Run::Repeated(value) => value == wanted,
+                Run::Packed(bytes, _) => (0..len).all(|at| unpack(bytes, at, self.width) == wanted),
+            };
+            if !holds {
+                return Some(false);
+            }
+        }
+        Some(true)
+    }
+
+    /// Where the zeros are among the first `count` values, which have one bit each.
+    pub fn places_of_zeros(mut self, count: usize) -> Option<Vec<u32>> {
+        let (mut places, mut start) = (Vec::new(), 0);
+        while start < count {
+            self.next_run()?;
+            let end = count.min(start + self.left);
+            match self.run {
+                Run::Repeated(0) => places.extend(start as u32..end as u32),
+                Run::Repeated(_) => {}
+                Run::Packed(bytes, _) => {
+                    let bytes = bytes.get(..(end - start).div_ceil(8))?;
+                    for (first, byte) in (start..).step_by(8).zip(bytes) {
+                        let mut zeros = !byte;
+                        while zeros != 0 {
+                            let place = first + zeros.trailing_zeros() as usize;
+                            places.extend((place < end).then_some(place as u32));
+                            zeros &= zeros - 1;
+                        }
+                    }
+                }
+            }
+            start = end;
+        }
+        Some(places)
+    }
+
+    /// Moves past up to `most` values of one run. Gives them by their places in it.
+    fn advance(&mut self, most: usize) -> Option<Range<usize>> {
+        while self.left == 0 {
+            self.next_run()?;
+        }
+        let len = self.left.min(most);
+        self.left -= len;
+        let Run::Packed(bytes, read) = &mut self.run else { return Some(0..len) };
+        *read += len;
+        (*read * self.width <= bytes.len() * 8).then_some(*read - len..*read)
+    }
+
+    pub fn pass(&mut self, mut count: usize) -> Option<()> {
+        while count > 0 {
+            count -= self.advance(count)?.len();
+        }
+        Some(())
+    }
+
+    /// Fills `out` with what `change` makes of the next values.
+    pub fn map_into<T: Copy>(
+        mut self,
+        mut out: &mut [T],
+        change: impl Fn(u64) -> Option<T>,
+    ) -> Option<()> {
+        while !out.is_empty() {
+            let places = self.advance(out.len())?;
+            let now = out.split_off_mut(..places.len())?;
+            match self.run {
+                Run::Repeated(value) => now.fill(change(value)?),
+                Run::Packed(bytes, _) => {
+                    for (slot, at) in now.iter_mut().zip(places) {
+                        *slot = change(unpack(bytes, at, self.width))?;
+                    }
+                }
+            }
+        }
+        Some(())
+    }
 }
 
 impl Iterator for Hybrid<'_> {
     type Item = u64;
 
     fn next(&mut self) -> Option<u64> {
-        while self.left == 0 {
-            self.next_run()?;
-        }
-        self.left -= 1;
-        match &mut self.run {
-            Run::Repeated(value) => Some(*value),
-            Run::Packed(bytes, read) => {
-                *read += 1;
-                (*read * self.width <= bytes.len() * 8)
-                    .then(|| unpack(bytes, *read - 1, self.width))
-            }
-        }
+        let place = self.advance(1)?.start;
+        Some(match self.run {
+            Run::Repeated(value) => value,
+            Run::Packed(bytes, _) => unpack(bytes, place, self.width),
+        })
     }
 }
 
 /// The value at `index` of those packed in `width` bits each, which is at most 32.
+#[inline]
 fn unpack(bytes: &[u8], index: usize, width: usize) -> u64 {
     let bytes = bytes.get(index * width / 8..).unwrap_or(&[]);
     let word = match bytes.first_chunk() {

@@ -95,7 +95,7 @@ pub(super) fn sections<'a>(page: &'a Page, leaf: &ColumnDescriptor) -> Option<[&
     Some([repetitions, definitions, &page.buffer()[input.position..]])
 }
 
-fn level_width(most: i16) -> usize {
+pub(super) fn level_width(most: i16) -> usize {
     (i16::BITS - most.leading_zeros()) as usize
 }
 

@@ -1,0 +1,104 @@
+"""The short ways that make common data quick give what pyarrow and NumPy give."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from reading import assert_same, leaves
+
+ROWS = 20_000
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_lists_with_and_without_a_late_gap(reader, seed):
+    random = np.random.default_rng(seed)
+
+    def lists(values, gap=()):
+        rows = [list(values(n)) for n in random.integers(1, 5, ROWS)]
+        for odd in gap:
+            rows[random.integers(ROWS // 2, ROWS)] = odd
+        return rows
+
+    def few(n):
+        return random.integers(0, 9, n).tolist()
+
+    def many(n):
+        return random.integers(-(2**62), 2**62, n).tolist()
+
+    floats = pa.array(random.random(ROWS * 3, np.float32))
+    table = pa.table(
+        {
+            "empty": lists(many, [[]]),
+            "id": np.arange(ROWS),
+            "few": pa.array(lists(few), pa.list_(pa.int32())),
+            "pair": [{"a": 1, "b": [n]} for n in range(ROWS)],
+            "holed": lists(few, [[1, None]]),
+            "many": lists(many),
+            "embedding": pa.FixedSizeListArray.from_arrays(floats, 3),
+        }
+    )
+    options = {
+        "data_page_version": ["1.0", "2.0"][seed % 2],
+        "data_page_size": [300, 5000, 1 << 20][seed % 3],
+        "use_dictionary": seed != 4,
+        "dictionary_pagesize_limit": 20_000,
+    }
+    pq.write_table(table, reader.folder / "t.parquet", **options)
+    assert_same(reader.columns("'t.parquet'"), leaves(table))
+
+
+def test_whole_numbers_at_the_edge_of_each_width(reader):
+    edges = [0, 255, 256, 65_535, 65_536, 2**32 - 1, 2**32, -1]
+    columns = {f"n{at}": [1, edge, None] for at, edge in enumerate(edges)}
+    columns |= {f"l{at}": [[1], [edge, 2], []] for at, edge in enumerate(edges)}
+    first = pa.table(columns | {"short": pa.array([7, 255, None], pa.int32()), "late": [1, 2, 3]})
+    second = first.slice(0, 1).set_column(17, "late", [[2**40]])
+    for name, table in {"a": first, "b": second}.items():
+        pq.write_table(table, reader.write(f"t/{name}.parquet", b""))
+    # From a cache, so that the rows are stored, and opened again.
+    for _ in range(2):
+        found = reader.columns("'t'", "--cache", "cache")
+        assert_same(found, leaves(pa.concat_tables([first, second])))
+
+
+def test_narrow_numbers_make_a_smaller_snapshot(reader):
+    table, sizes = pa.table({"x": np.arange(ROWS) % 200}), []
+    for statistics in (True, False):
+        pq.write_table(table, reader.folder / "t.parquet", write_statistics=statistics)
+        assert reader.columns("'t.parquet'", "--cache", statistics) == table.to_pydict()
+        sizes += [path.stat().st_size for path in (reader.folder / str(statistics)).iterdir()]
+    assert sizes[0] < 2.2 * ROWS and sizes[1] > 9 * ROWS
+
+
+def test_statistics_that_lie_are_an_error(reader):
+    path, big, small = reader.folder / "t.parquet", 0x0102030405, 0x05
+    pq.write_table(pa.table({"x": [0, big]}), path)
+    stored = path.read_bytes()
+    footer = len(stored) - 8 - int.from_bytes(stored[-8:-4], "little")
+    lie = stored[footer:].replace(big.to_bytes(8, "little"), small.to_bytes(8, "little"))
+    path.write_bytes(stored[:footer] + lie)
+    assert "statistics" in reader.error("SELECT x FROM 't.parquet' ORDER BY random()")
+    cured = reader.columns("SELECT x + 0 AS x FROM 't.parquet' ORDER BY random()")
+    assert sorted(cured["x"]) == [0, big]
+
+
+def test_arithmetic_on_counts_that_are_small_large_negative_and_null(reader):
+    random = np.random.default_rng(0)
+    counts = random.lognormal(5, 2.5, ROWS).astype(np.int32) - 3
+    missing = random.random(ROWS) < 0.2
+    pq.write_table(pa.table({"n": pa.array(counts, mask=missing)}), reader.folder / "t.parquet")
+    found = reader.columns(
+        """SELECT sqrt(4 + coalesce(n, 5))::FLOAT AS a, sqrt(4 + n) AS b,
+           CASE WHEN n <> 7 THEN sqrt(abs(1000 / (n - 7))) ELSE 0 END AS c,
+           sqrt(abs(100000 / (n - 16001))) AS d FROM 't.parquet'"""
+    )
+
+    def unless_missing(values, otherwise=None):
+        return [otherwise if gap else it for it, gap in zip(values.tolist(), missing, strict=True)]
+
+    assert 16_001 not in counts and counts.max() > 100_000
+    assert found["a"] == unless_missing(np.sqrt(4 + counts).astype(np.float32), 3)
+    assert found["b"] == unless_missing(np.sqrt(4 + counts))
+    gaps = np.where(counts == 7, 10**6, abs(counts - 7))
+    assert found["c"] == unless_missing(np.sqrt(1000 // gaps), 0)
+    assert found["d"] == unless_missing(np.sqrt(100_000 // abs(counts - 16_001)))
