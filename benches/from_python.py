@@ -75,6 +75,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=["stacked", "clicks"])
     parser.add_argument("--frameworks", nargs="+", default=["numpy", "torch"])
     parser.add_argument("--memory", default="256MiB")
+    parser.add_argument("--scale", type=float, default=1)
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--iterate", nargs=4, help=argparse.SUPPRESS)
@@ -88,10 +89,8 @@ def main() -> None:
         *("Peak", "After epoch 2", f"After epoch {args.epochs}"),
     )
     for name in args.names:
-        sql, callers = (
-            f"{with_tables(WORKLOADS[name])} ORDER BY random()",
-            ["rust", *args.frameworks],
-        )
+        sql = f"{with_tables(WORKLOADS[name], args.scale)} ORDER BY random()"
+        callers = ["rust", *args.frameworks]
         # Callers take turns, so that a slow spell of the machine falls on them all.
         rounds = [
             {caller: measure(sql, caller, args.memory, args.epochs) for caller in callers}

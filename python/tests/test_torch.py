@@ -90,6 +90,8 @@ def test_a_loaded_state_reaches_new_workers_and_is_refused_by_old_ones(epochs):
     dataset.load_state_dict(stopped.state_dict())
     with pytest.raises(StateError, match="persistent worker"):
         ids(batches)
+    # The traceback leaves it to the cycle collector, where torch waits five seconds for the worker.
+    batches._iterator._shutdown_workers()
 
 
 def test_a_pickle_goes_its_own_way():

@@ -28,6 +28,9 @@ const SPECS: &[&str] = &[
     "CREATE TABLE a AS SELECT id, row_number() OVER (PARTITION BY name ORDER BY x) AS n FROM 't.csv' QUALIFY n < 2; SELECT * FROM a WHERE random() < 0.5 UNION ALL SELECT 1, 2 -- end",
     "WITH c AS (SELECT array_transform([1, 2], v -> v + 1) AS m, named_struct('a', \"ID\") AS s FROM 't.csv') SELECT s.a, unnest(m) AS m, CASE WHEN s.a IN (SELECT value FROM range(1, 9, 2)) THEN 1.5e0 ELSE CAST('2' AS DOUBLE) END AS k FROM c",
     "SELECT name, count(DISTINCT id) AS n, median(x) FROM 't.csv' /* all */ WHERE name LIKE 'a%' AND NOT EXISTS (SELECT 1 FROM generate_series(3)) GROUP BY 1 HAVING sum(x) > 0 ORDER BY 2 OFFSET 1",
+    "SET param.t = 't.csv'; SELECT categorify(name, min_count => 1) AS name, label_encode(id) AS y, stack(standardize(COLUMNS('id|x'))) AS dense, windows([id, 2], 2, step => 1) AS w, enumerate([x]) AS e FROM $t WHERE hash_fraction(id, salt => 1) < 0.9",
+    "CREATE VIEW a AS SELECT id, x FROM 't.csv'; CREATE VIEW b AS SELECT id, x FROM 't.csv' TABLESAMPLE BERNOULLI (50); SELECT lookup(id, 'a') AS v, negatives('a', 2, exclude => id) AS n, hash_bucket(id, 7) AS h, quantile_bucket(x, 3) AS q FROM mix(a => 0.7, b => 0.3, rows => 9) ORDER BY random()",
+    "SET loader.pack = 8; SET loader.tensors = 'ids AS input, __positions'; SELECT range(id) AS ids FROM 't.csv' ORDER BY random()",
 ];
 const SQL_WORDS: &[&str] = &[
     "(",
@@ -106,6 +109,10 @@ fn fuzz_specs() {
     let dir = tempfile::tempdir().unwrap();
     std::fs::write(dir.path().join("t.csv"), "id,x,name\n1,0.25,a\n2,0.75,b\n").unwrap();
     let path = dir.path().join("spec.sql");
+    for spec in SPECS {
+        std::fs::write(&path, spec).unwrap();
+        Loader::builder().spec_file(&path).build().unwrap();
+    }
     run("specs", 600, |dice| {
         let seed = dice.pick(SPECS);
         let spec = if dice.below(3) == 0 {

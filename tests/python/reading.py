@@ -54,6 +54,11 @@ class Reader:
                 found.setdefault(name, []).extend(values(batch, name))
         return found
 
+    def table(self, sql, *flags):
+        """Many times quicker than `columns`, for a query of plain numbers and texts."""
+        batches = batches_in(self.output(sql, *flags))
+        return pa.Table.from_batches(map(record_batch, batches))
+
     def error(self, sql, *flags):
         sql = sql if sql.startswith("SELECT") else f"SELECT * FROM {sql}"
         child = self.start("-c", sql, "--nulls", "mask", *flags)
@@ -73,6 +78,20 @@ def batches_in(stream):
         end = body + max(entry["data_offsets"][1] for entry in header.values())
         yield safetensors.numpy.load(stream[start:end])
         start = end
+
+
+def record_batch(batch):
+    def column(name):
+        is_valid = batch[f"{name}__valid"]
+        if name in batch:
+            return pa.array(batch[name], mask=~is_valid)
+        parts = [batch[f"{name}__offsets"], batch[f"{name}__values"]]
+        parts.append(np.packbits(is_valid, bitorder="little"))
+        texts = pa.LargeStringArray.from_buffers(len(is_valid), *map(pa.py_buffer, parts))
+        return texts.cast("string")
+
+    names = sorted(name.removesuffix("__valid") for name in batch if name.endswith("__valid"))
+    return pa.record_batch({name: column(name) for name in names})
 
 
 def values(batch, name):

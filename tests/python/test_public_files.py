@@ -116,8 +116,8 @@ def test_spark_layouts(reader, shared, name):
 
 def test_spark_files_in_order(reader, shared):
     table = pq.read_table(sorted(map(str, DATA.glob("spark-covid-nyt/*"))))
-    found = reader.columns(f"'{DATA}/spark-covid-nyt'", "--batch", 100_000)
-    assert found == table.to_pydict()
+    found = reader.table(f"'{DATA}/spark-covid-nyt'", "--batch", 100_000)
+    assert found.equals(table.select(sorted(table.column_names)))
     condition = "date >= '2021-01-01' AND fips IS NULL"
     sql = f"SELECT count(*) AS n FROM '{DATA}/spark-covid-nyt' WHERE {condition}"
     passing = table.filter((pc.field("date") >= "2021-01-01") & pc.field("fips").is_null())

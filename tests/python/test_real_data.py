@@ -3,7 +3,6 @@
 import csv
 import subprocess
 import sys
-from collections import Counter
 from itertools import pairwise
 
 import numpy as np
@@ -21,19 +20,16 @@ def texts(batch, name):
     return [part.decode() for part in parts]
 
 
-def test_a_shuffle_in_the_least_memory_gives_every_row_once(batches, shared):
+def test_a_shuffle_in_the_least_memory_gives_every_row_once(reader, shared):
     folder = shared / "data/spark-covid-nyt"
-    columns = ["date", "county", "state", "cases"]
+    columns = ["cases", "county", "date", "state"]
     sql = f"SELECT {', '.join(columns)} FROM read_parquet($path) ORDER BY random()"
-    found = []
-    for batch in batches("-c", sql, "--param", f"path={folder}", "--memory", "128MiB"):
-        names = [texts(batch, name) for name in columns[:3]]
-        found += zip(*names, batch["cases"].tolist(), strict=True)
-    table = pq.read_table(sorted(map(str, folder.glob("*.parquet"))), columns=columns)
-    expected = list(zip(*table.to_pydict().values(), strict=True))
+    found = reader.table(sql, "--param", f"path={folder}", "--memory", "128MiB")
+    expected = pq.read_table(sorted(map(str, folder.glob("*.parquet"))), columns=columns)
+    order = [(name, "ascending") for name in columns]
     assert len(found) == 1_111_930
-    assert Counter(found) == Counter(expected)
-    assert len({date for date, *_ in found[:1024]}) > 250
+    assert found.sort_by(order).equals(expected.sort_by(order))
+    assert len(found["date"][:1024].unique()) > 250
 
 
 def test_texts_are_what_the_csv_module_reads(batches, shared):
