@@ -46,7 +46,9 @@ def write_shards(workload: str, folder: Path) -> None:
         for path in files(workload):
             rows = featured(pq.read_table(path))
             flat = [name for name in rows.schema.names if name not in names]
-            records = np.rec.fromarrays([rows[name].to_numpy() for name in flat], names=flat)
+            columns = [rows[name].to_numpy() for name in flat]
+            fields = [(name, it.dtype) for name, it in zip(flat, columns, strict=True)]
+            records = np.rec.fromarrays(columns, fields)
             np.save(folder / "record.npy", records[:0])
             lists = [rows[name].to_numpy() for name in names[1:]]
             for values in zip(records, *lists, strict=True):
