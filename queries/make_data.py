@@ -17,8 +17,16 @@ from PIL import Image, ImageDraw
 DATA = Path(__file__).parent / "data"
 THINGS = ["card", "parcel", "refund", "invoice", "order"]
 INTENTS = {
-    "late": ["my {} is late", "where is my {}?", "i am still waiting for the {}, when will it come?"],
-    "cancel": ["cancel my {}", "please stop the {} today", "i do not want the {}, can you cancel it?"],
+    "late": [
+        "my {} is late",
+        "where is my {}?",
+        "i am still waiting for the {}, when will it come?",
+    ],
+    "cancel": [
+        "cancel my {}",
+        "please stop the {} today",
+        "i do not want the {}, can you cancel it?",
+    ],
     "wrong": ["my {} is wrong", "this is not the {} that i asked for, please send a new one"],
 }
 REPLIES = {
@@ -28,10 +36,17 @@ REPLIES = {
 }
 COLOURS = ["red", "green", "blue", "black", "white"]
 QUESTIONS = ["is there a {} in it?", "what colour is the {}?", "can you see a big {}?"]
-ANSWERS = ["yes", "no", "i can not tell", *COLOURS, *(f"it is {colour}, i think" for colour in COLOURS)]
+ANSWERS = [
+    "yes",
+    "no",
+    "i can not tell",
+    *COLOURS,
+    *(f"it is {colour}, i think" for colour in COLOURS),
+]
 SHAPES = ["box", "disc", "line"]
 TEMPLATE = (
-    "{% for message in messages %}[{{ message.role | upper }}] {{ message.content }} [SEP] {% endfor %}"
+    "{% for message in messages %}"
+    "[{{ message.role | upper }}] {{ message.content }} [SEP] {% endfor %}"
     "{% if add_generation_prompt %}[ASSISTANT] {% endif %}"
 )
 
@@ -43,8 +58,13 @@ def write_csv(name: str, header: Sequence[str], rows: Iterable[Sequence[object]]
 
 def clicks(rng: random.Random) -> None:
     def row(number: int) -> list[object]:
-        counts = [int(rng.lognormvariate(1, 1.5)) - 1 if rng.random() > 0.2 else "" for _ in range(13)]
-        ids = [f"k{int((2 + 3 * at) ** rng.random())}" if rng.random() > 0.05 else "" for at in range(26)]
+        counts = [
+            int(rng.lognormvariate(1, 1.5)) - 1 if rng.random() > 0.2 else "" for _ in range(13)
+        ]
+        ids = [
+            f"k{int((2 + 3 * at) ** rng.random())}" if rng.random() > 0.05 else ""
+            for at in range(26)
+        ]
         return [number, int(rng.random() < 0.25), *counts, *ids]
 
     header = ["id", "label", *(f"i{n}" for n in range(1, 14)), *(f"c{n}" for n in range(1, 27))]
@@ -52,20 +72,35 @@ def clicks(rng: random.Random) -> None:
 
 
 def events(rng: random.Random) -> None:
-    rows = ([n, int(30 ** rng.random()), int(200 ** rng.random()), 1_700_000_000 + n // 3] for n in range(600))
+    rows = (
+        [n, int(30 ** rng.random()), int(200 ** rng.random()), 1_700_000_000 + n // 3]
+        for n in range(600)
+    )
     write_csv("events.csv", ["id", "user_id", "item_id", "ts"], rows)
-    np.save(DATA / "items.npy", np.array([[rng.gauss(0, 1) for _ in range(8)] for _ in range(200)], np.float32))
+    np.save(
+        DATA / "items.npy",
+        np.array([[rng.gauss(0, 1) for _ in range(8)] for _ in range(200)], np.float32),
+    )
 
 
 def texts(rng: random.Random) -> None:
-    rows = [(form.format(thing), intent) for intent, forms in INTENTS.items() for form in forms for thing in THINGS]
+    rows = [
+        (form.format(thing), intent)
+        for intent, forms in INTENTS.items()
+        for form in forms
+        for thing in THINGS
+    ]
     write_csv("intents.csv", ["text", "category"], rows)
     with (DATA / "chat.jsonl").open("w") as file:
         for _ in range(60):
-            messages = [{"role": "system", "content": "you help with orders."}] * (rng.random() < 0.3)
+            messages = [{"role": "system", "content": "you help with orders."}] * (
+                rng.random() < 0.3
+            )
             for intent in rng.sample(list(INTENTS), rng.randint(1, 3)):
                 thing = rng.choice(THINGS)
-                messages.append({"role": "user", "content": rng.choice(INTENTS[intent]).format(thing)})
+                messages.append(
+                    {"role": "user", "content": rng.choice(INTENTS[intent]).format(thing)}
+                )
                 messages.append({"role": "assistant", "content": REPLIES[intent].format(thing)})
             print(json.dumps({"messages": messages}), file=file)
 
@@ -76,13 +111,22 @@ def dialogs(rng: random.Random) -> None:
     def one_round() -> dict[str, object]:
         options, right = rng.choices(range(len(ANSWERS)), k=100), rng.randrange(100)
         question = rng.randrange(len(questions))
-        return {"question": question, "answer": options[right], "answer_options": options, "gt_index": right}
+        return {
+            "question": question,
+            "answer": options[right],
+            "answer_options": options,
+            "gt_index": right,
+        }
 
     def dialog(number: int) -> dict[str, object]:
         caption = f"a {rng.choice(COLOURS)} {rng.choice(SHAPES)}"
         return {"image_id": number, "caption": caption, "dialog": [one_round() for _ in range(10)]}
 
-    data = {"questions": questions, "answers": ANSWERS, "dialogs": [dialog(number) for number in range(4)]}
+    data = {
+        "questions": questions,
+        "answers": ANSWERS,
+        "dialogs": [dialog(number) for number in range(4)],
+    }
     (DATA / "dialogs.json").write_text(json.dumps({"data": data}, separators=(",", ":")) + "\n")
 
 
@@ -93,7 +137,9 @@ def shapes(rng: random.Random) -> None:
         for number in range(3):
             image = Image.new("RGB", (rng.randint(32, 64), rng.randint(32, 64)), "white")
             pen, corners = ImageDraw.Draw(image), (rng.randint(2, 12), rng.randint(2, 12), 30, 30)
-            {"box": pen.rectangle, "disc": pen.ellipse, "line": pen.line}[shape](corners, fill=rng.choice(COLOURS[:4]))
+            {"box": pen.rectangle, "disc": pen.ellipse, "line": pen.line}[shape](
+                corners, fill=rng.choice(COLOURS[:4])
+            )
             image.save(DATA / "shapes" / shape / f"{number}.png")
             image.save(jpeg := io.BytesIO(), "JPEG", quality=90)
             rows.append({"id": len(rows), "image": jpeg.getvalue(), "label": SHAPES.index(shape)})
@@ -103,23 +149,47 @@ def shapes(rng: random.Random) -> None:
 def tokenizer() -> None:
     """A WordPiece tokenizer that knows the words above, and spells any others."""
     special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[SYSTEM]", "[USER]", "[ASSISTANT]"]
-    phrases = [*THINGS, *SHAPES, *sum(INTENTS.values(), []), *REPLIES.values(), *QUESTIONS, *ANSWERS, "hello hi"]
+    phrases = [
+        *THINGS,
+        *SHAPES,
+        *sum(INTENTS.values(), []),
+        *REPLIES.values(),
+        *QUESTIONS,
+        *ANSWERS,
+        "hello hi",
+    ]
     words = {word.strip("{},.?") for phrase in phrases for word in phrase.split()} - {""}
     letters = string.ascii_lowercase + string.digits
-    tokens = special + sorted(words | set(letters + ",.?!'")) + [f"##{letter}" for letter in letters]
-    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    tokens = (
+        special + sorted(words | set(letters + ",.?!'")) + [f"##{letter}" for letter in letters]
+    )
+    flags = {
+        "single_word": False,
+        "lstrip": False,
+        "rstrip": False,
+        "normalized": False,
+        "special": True,
+    }
     model = {"type": "WordPiece", "unk_token": "[UNK]", "continuing_subword_prefix": "##"}
     contents = {
         "version": "1.0",
-        "added_tokens": [{"id": number, "content": token, **flags} for number, token in enumerate(special)],
+        "added_tokens": [
+            {"id": number, "content": token, **flags} for number, token in enumerate(special)
+        ],
         "normalizer": {"type": "Lowercase"},
         "pre_tokenizer": {"type": "BertPreTokenizer"},
         "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 2], "sep": ["[SEP]", 3]},
-        "model": {**model, "max_input_chars_per_word": 100, "vocab": {token: n for n, token in enumerate(tokens)}},
+        "model": {
+            **model,
+            "max_input_chars_per_word": 100,
+            "vocab": {token: n for n, token in enumerate(tokens)},
+        },
     }
     (DATA / "tokenizer").mkdir(exist_ok=True)
     (DATA / "tokenizer/tokenizer.json").write_text(json.dumps(contents) + "\n")
-    (DATA / "tokenizer/tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}) + "\n")
+    (DATA / "tokenizer/tokenizer_config.json").write_text(
+        json.dumps({"chat_template": TEMPLATE}) + "\n"
+    )
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ struct State {
     waker: Option<Waker>,
 }
 
+#[allow(clippy::large_enum_variant, reason = "it is matched at once, and never stored")]
 pub(crate) enum Taken {
     Batch(Made),
     End(Result<()>),

@@ -246,7 +246,7 @@ impl Needs {
 
     /// Calls of one level that read the same rows share a pass.
     fn plan_passes(&mut self, catalog: &Catalog) -> Result<()> {
-        let mut groups: Vec<(usize, &LogicalPlan, Vec<(usize, &Expr)>)> = Vec::new();
+        let mut groups: Vec<(usize, &LogicalPlan, Vec<_>)> = Vec::new();
         for (index, node) in self.nodes.iter().enumerate() {
             for (input, argument) in &node.sources {
                 match groups

@@ -121,7 +121,7 @@ impl Packing {
             column.layout = Layout::Pad(padding);
         }
         fields.push(Field::new(LENGTHS, numbers(), true));
-        let added: [(&str, fn(i64, i64) -> i64); 2] =
+        let added: [(&str, Numbering); 2] =
             [("__positions", |_, place| place), ("__segments", |row, _| row + 1)];
         for (name, number) in added {
             let padding = Padding { lengths: vec![Some(length)], bare: true, ..Padding::default() };
@@ -300,8 +300,11 @@ fn each_list(
     )?))
 }
 
-/// For each token of each sequence, `number` of its row's place there and its own in the row.
-fn numbered(lengths: &ArrayRef, number: fn(i64, i64) -> i64) -> Result<ArrayRef> {
+/// A token's number, from its row's place in the sequence and its own in the row.
+type Numbering = fn(i64, i64) -> i64;
+
+/// The number of each token of each sequence.
+fn numbered(lengths: &ArrayRef, number: Numbering) -> Result<ArrayRef> {
     let (offsets, lengths) = compact(lengths)?;
     let lengths = lengths.as_primitive::<Int64Type>().values();
     let mut values = Vec::with_capacity(lengths.iter().sum::<i64>() as usize);
