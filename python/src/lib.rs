@@ -25,6 +25,17 @@ fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
+/// Arrow's decoders panic on some damaged files. That becomes an exception, so it is not printed too.
+/// The extension has its own copy of Rust's runtime, and so no other one is affected.
+fn silence_panics() {
+    let usual_hook = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if std::env::var_os("SQL_LOADER_BACKTRACE").is_some() {
+            usual_hook(panic);
+        }
+    }));
+}
+
 #[pymodule]
 mod _native {
     #[pymodule_export]
@@ -33,7 +44,14 @@ mod _native {
     use super::table::Table;
     #[pymodule_export]
     use super::{cores, settings};
+    use pyo3::prelude::*;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(_module: &Bound<PyModule>) -> PyResult<()> {
+        super::silence_panics();
+        Ok(())
+    }
 }

@@ -3,6 +3,7 @@ import json
 import os
 import pickle
 import random
+import struct
 import subprocess
 from itertools import islice
 from pathlib import Path
@@ -196,6 +197,19 @@ def test_a_stream_that_fails_is_an_error():
     stream = pa.RecordBatchReader.from_batches(pa.schema({"id": pa.int64()}), failing_stream())
     with pytest.raises(sql_loader.DataError, match="went away"):
         Loader("SELECT * FROM t", tables={"t": stream})
+
+
+def test_a_damaged_file_is_an_exception_and_prints_nothing(capfd):
+    table = pa.table({"id": [0x1122, 0x3344]})
+    with pa.ipc.new_stream("t.arrow", table.schema) as writer:
+        writer.write_table(table)
+    # The values' offset and length, which Arrow's decoder takes on trust.
+    sound, extent = Path("t.arrow").read_bytes(), struct.pack("<qqq", 0, 0, 16)
+    assert sound.count(extent) == 1
+    Path("t.arrow").write_bytes(sound.replace(extent, struct.pack("<qqq", 0, 64, 16)))
+    with pytest.raises(sql_loader.DataError, match=r"t\.arrow is damaged"):
+        list(Loader("SELECT * FROM 't.arrow'"))
+    assert capfd.readouterr().err == ""
 
 
 def test_wrong_states_are_refused():
