@@ -41,7 +41,9 @@ def test_memory_goes_back_with_the_last_tensor():
 def wide(tmp_path_factory):
     """A hundred files that decode to 300 MiB."""
     folder = tmp_path_factory.mktemp("wide")
-    values = np.random.default_rng(0).integers(0, 1000, 384 * 1024)
+    # Few different values keep the files small, and wide ones keep the snapshot large.
+    rng = np.random.default_rng(0)
+    values = rng.choice(rng.integers(0, 2**63, 1000), 384 * 1024)
     lengths = np.resize([128, 640], 1024)
     xs = pa.ListArray.from_arrays(np.concatenate([[0], lengths.cumsum()]), values)
     for part in range(100):

@@ -127,11 +127,15 @@ def test_a_blob_that_is_overwritten_is_an_error(reader, container, proxy):
 # Azurite answers 500 to a delete that comes with a signature.
 @pytest.mark.parametrize("reader", ["key"], indirect=True)
 def test_a_cache(reader, container, proxy):
+    def parts_written():
+        return sum(method == "PUT" and ".part" in path for method, path, *_ in proxy.requests)
+
     sql, cache = "SELECT * FROM range(1000) ORDER BY random()", f"{container.url}/cache"
     assert reader.output(sql, "--cache", cache) == reader.output(sql)
+    assert parts_written() > 0
     proxy.requests.clear()
     assert reader.output(sql, "--cache", cache) == reader.output(sql)
-    assert {method for method, *_ in proxy.requests} <= {"GET", "HEAD"}
+    assert parts_written() == 0
     assert "1,000" in reader.run("cache", "list", cache).decode()
     reader.run("cache", "clear", cache)
     assert "1,000" not in reader.run("cache", "list", cache).decode()
