@@ -70,7 +70,8 @@ def test_resident_size_is_flat_and_within_the_limit(python, wide):
     sizes, peak, spilled = json.loads(python(script=script))
     print("MiB after each epoch:", [size // MIB for size in sizes], "peak:", peak // MIB)
     assert spilled > 0 and peak < 256 * MIB
-    assert min(sizes[15:]) < max(sizes[:5]) + 8 * MIB
+    # glibc's arenas gain up to 15 MiB of free space before they level off.
+    assert min(sizes[15:]) < max(sizes[:5]) + 16 * MIB
 
 
 def test_every_batch_can_be_kept_with_64_descriptors(python, wide):
