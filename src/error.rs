@@ -5,6 +5,8 @@ use std::fmt;
 use arrow::error::ArrowError;
 use datafusion::error::DataFusionError;
 
+use crate::secrets::hide_secrets;
+
 /// The result of anything in this crate that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -90,7 +92,7 @@ impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         Self(Box::new(Details {
             kind,
-            message: printable(&crate::source::hide_secrets(&message.to_string())),
+            message: printable(&hide_secrets(&message.to_string())),
             help: None,
             span: None,
             excerpt: None,
@@ -161,7 +163,7 @@ impl Error {
             return self;
         };
         let line = spec_text.lines().nth(span.line.saturating_sub(1)).unwrap_or("");
-        let line = crate::source::hide_secrets(line);
+        let line = hide_secrets(line);
         let before = span.column.saturating_sub(1);
         let skipped = before.saturating_sub(EXCERPT_REACH);
         let shown: String = (line.chars().skip(skipped).take(2 * EXCERPT_REACH))

@@ -24,6 +24,7 @@ mod plan;
 mod query;
 mod random;
 mod rows;
+mod secrets;
 #[cfg(feature = "cluster")]
 mod servers;
 mod snapshot;

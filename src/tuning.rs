@@ -3,11 +3,8 @@
 //! The order of rows follows from these sizes and the data, never from `memory` or `threads`.
 //! Changing a default changes every shuffle, so it takes a new version of the stored formats.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
 use crate::error::{Error, Result};
 use crate::memory::{KIB, MIB};
-use crate::monitor::Monitor;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Tuning {
@@ -69,26 +66,5 @@ impl Tuning {
     /// The sizes that decide the order of rows.
     pub fn order_key(&self) -> [usize; 4] {
         [self.run_bytes, self.block_bytes, self.part_bytes, self.piece_bytes]
-    }
-}
-
-/// Strikes on the nth call, counted from 1, or never for 0.
-pub(crate) struct Fault {
-    nth: u64,
-    calls: AtomicU64,
-    monitor: Monitor,
-}
-
-impl Fault {
-    pub fn on_call(nth: u64, monitor: &Monitor) -> Self {
-        Self { nth, calls: AtomicU64::new(0), monitor: monitor.clone() }
-    }
-
-    pub fn strikes(&self) -> bool {
-        let strikes = self.nth != 0 && self.calls.fetch_add(1, Ordering::Relaxed) + 1 == self.nth;
-        if strikes {
-            self.monitor.warn("a fault was injected");
-        }
-        strikes
     }
 }

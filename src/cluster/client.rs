@@ -15,9 +15,10 @@ const EXECUTOR_TIME: Duration = Duration::from_secs(10);
 const PROGRESS_EVERY: Duration = Duration::from_secs(1);
 const PLANNING: &str = "planning on the cluster";
 /// Progress names its stage by a constant, so an executor's word for it is looked up.
-const STAGES: [&str; 9] = [
+const STAGES: [&str; 10] = [
     "running the query",
     "aggregating",
+    "computing windows",
     "fitting",
     "joining",
     "shuffling",

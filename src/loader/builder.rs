@@ -10,12 +10,11 @@ use datafusion::logical_expr::{AggregateUDF, ScalarUDF, WindowUDF};
 use super::{Core, Loader, Owner};
 use crate::error::{Error, Result};
 use crate::memory::system::Resident;
-use crate::memory::{Pool, Spill};
+use crate::memory::{Fault, Pool, Spill};
 use crate::monitor::Monitor;
 use crate::plan::{Extensions, Plan};
 use crate::query::MemoryTable;
 use crate::spec::{Params, Script, Settings, Text, with_settings};
-use crate::tuning::Fault;
 use crate::value::Value;
 use crate::work::{Work, on_own_thread};
 

@@ -5,6 +5,7 @@
 
 mod budget;
 mod buffer;
+mod fault;
 mod pool;
 mod spill;
 pub(crate) mod system;
@@ -13,6 +14,7 @@ mod trim;
 pub use budget::Budget;
 pub(crate) use budget::{KIB, MIB, MIN_LIMIT_BYTES, show_bytes};
 pub(crate) use buffer::{ALIGNMENT, Buffer};
+pub(crate) use fault::Fault;
 pub(crate) use pool::{Evictable, Kind, Pool, Reservation};
 pub use pool::{MemoryReport, Usage};
 pub(crate) use spill::{Extent, Spill};

@@ -11,9 +11,8 @@ use serde::Serialize;
 use super::buffer::Pages;
 use super::system::Resident;
 use super::trim::{trim_code, trim_heap};
-use super::{Budget, MIB, show_bytes};
+use super::{Budget, Fault, MIB, show_bytes};
 use crate::error::{Error, Result};
-use crate::tuning::Fault;
 
 /// What a reservation is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

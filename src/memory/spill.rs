@@ -8,9 +8,8 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::{Usage, show_bytes, system};
+use super::{Fault, Usage, show_bytes, system};
 use crate::error::{Error, Result};
-use crate::tuning::Fault;
 
 /// Writes to one file take turns in the kernel, so a few are open. All stages share them.
 const FILES: usize = 4;

@@ -15,7 +15,7 @@ use super::Relation;
 use super::groups::{Groups, key_table};
 use super::measure::Measure;
 use super::part::Part;
-use super::partition::{Slice, key_columns, partition};
+use super::partition::{Slice, by_columns};
 use super::relation::{Sink, untyped};
 use crate::error::Result;
 use crate::memory::{Kind, Reservation};
@@ -41,12 +41,7 @@ impl Aggregate {
         if mergeable && self.measures.iter().all(Measure::is_columnar) {
             return self.merge_groups(input, work);
         }
-        let slices = if self.keys.is_empty() {
-            let part = Part::store(&input, work)?;
-            vec![Slice { hot: part.weight() > work.tuning.part_bytes, parts: vec![part] }]
-        } else {
-            partition(vec![(input, key_columns(self.keys.clone()))], work)?
-        };
+        let slices = by_columns(input, &self.keys, work)?;
         let mut outputs = Vec::new();
         for Slice { mut parts, hot } in slices {
             let part = parts.swap_remove(0);
@@ -130,7 +125,7 @@ impl Aggregate {
             })?;
             table.emit(false, sink)
         });
-        let slices = partition(vec![(states, key_columns((0..key_types.len()).collect()))], work)?;
+        let slices = by_columns(states, &Vec::from_iter(0..key_types.len()), work)?;
         let weight = slices.iter().map(|slice| slice.parts[0].weight() as u64).sum();
         Ok(Relation::new(&self.schema.clone(), slices.len(), weight, move |piece, work, sink| {
             let mut table = StateTable::new(&key_types, &self.measures, work)?;

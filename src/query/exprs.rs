@@ -9,7 +9,7 @@ use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::common::{Column, DFSchema, ScalarValue};
 use datafusion::logical_expr::execution_props::ExecutionProps;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
-use datafusion::logical_expr::{Expr, ExprSchemable};
+use datafusion::logical_expr::{Expr, ExprSchemable, SortExpr};
 use datafusion::physical_expr::expressions::{BinaryExpr, Column as ColumnExpr};
 use datafusion::physical_expr::{PhysicalExpr, create_physical_expr};
 
@@ -187,8 +187,23 @@ impl Operands {
         })
     }
 
-    /// Replaces `expr` with its column. A constant stays, since functions read it when planned.
-    pub fn replace(&mut self, expr: &mut Expr) {
+    /// Replaces each of a call's operands with its column.
+    pub fn replace_all(
+        &mut self,
+        arguments: &mut [Expr],
+        filter: &mut Option<Box<Expr>>,
+        order: &mut [SortExpr],
+    ) {
+        let order = order.iter_mut().map(|key| &mut key.expr);
+        arguments
+            .iter_mut()
+            .chain(filter.as_deref_mut())
+            .chain(order)
+            .for_each(|expr| self.replace(expr));
+    }
+
+    /// A constant stays, since functions read it when planned.
+    fn replace(&mut self, expr: &mut Expr) {
         match expr.clone().unalias() {
             constant @ Expr::Literal(..) => *expr = constant,
             _ => *expr = Expr::Column(Column::new_unqualified(format!("c{}", self.index(expr)))),

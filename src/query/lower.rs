@@ -318,13 +318,7 @@ impl<'a> Lowering<'a> {
                 return Err(Error::internal(format!("{expr} is not an aggregate")));
             };
             let params = &mut call.params;
-            let order = params.order_by.iter_mut().map(|key| &mut key.expr);
-            params
-                .args
-                .iter_mut()
-                .chain(params.filter.as_deref_mut())
-                .chain(order)
-                .for_each(|expr| operands.replace(expr));
+            operands.replace_all(&mut params.args, &mut params.filter, &mut params.order_by);
             calls.push(call);
         }
         let (input, schema) = self.operands(&operands, &plan.input)?;
@@ -361,13 +355,7 @@ impl<'a> Lowering<'a> {
             };
             let params = &mut call.params;
             let keys: Vec<_> = params.partition_by.iter().map(|key| operands.index(key)).collect();
-            let order = params.order_by.iter_mut().map(|key| &mut key.expr);
-            params
-                .args
-                .iter_mut()
-                .chain(params.filter.as_deref_mut())
-                .chain(order)
-                .for_each(|expr| operands.replace(expr));
+            operands.replace_all(&mut params.args, &mut params.filter, &mut params.order_by);
             calls.push((keys, *call));
         }
         let (mut rows, schema) = self.operands(&operands, &plan.input)?;

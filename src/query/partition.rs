@@ -21,10 +21,16 @@ const HOT_BUCKET: usize = HASH_BUCKETS;
 
 pub(super) type KeyFn = Arc<dyn Fn(&RecordBatch) -> Result<Vec<ArrayRef>> + Send + Sync>;
 
-pub(super) fn key_columns(columns: Vec<usize>) -> KeyFn {
-    Arc::new(move |batch| {
-        Ok(columns.iter().map(|&column| Arc::clone(batch.column(column))).collect())
-    })
+/// Splits `input` by `keys`. With no keys, all its rows are one slice.
+pub(super) fn by_columns(input: Relation, keys: &[usize], work: &Work) -> Result<Vec<Slice>> {
+    if keys.is_empty() {
+        let part = Part::store(&input, work)?;
+        return Ok(vec![Slice { hot: part.weight() > work.tuning.part_bytes, parts: vec![part] }]);
+    }
+    let keys = keys.to_vec();
+    let key_fn: KeyFn =
+        Arc::new(move |batch| Ok(keys.iter().map(|&key| Arc::clone(batch.column(key))).collect()));
+    partition(vec![(input, key_fn)], work)
 }
 
 /// All the rows of some keys, from each input.

@@ -17,7 +17,7 @@ use datafusion::physical_planner::create_window_expr_with_name;
 use super::Relation;
 use super::groups::Groups;
 use super::part::Part;
-use super::partition::{Slice, key_columns, partition};
+use super::partition::{Slice, by_columns};
 use super::relation::{Sink, untyped};
 use super::window_stream::{append_streamed, large_partition};
 use crate::error::Result;
@@ -82,12 +82,7 @@ impl Window {
         let _stage = work.monitor.enter("computing windows");
         let schema =
             with_results(&input.schema, self.functions.iter().map(|function| &function.expr))?;
-        let slices = if self.keys.is_empty() {
-            let part = Part::store(&input, work)?;
-            vec![Slice { hot: part.weight() > work.tuning.part_bytes, parts: vec![part] }]
-        } else {
-            partition(vec![(input, key_columns(self.keys.clone()))], work)?
-        };
+        let slices = by_columns(input, &self.keys, work)?;
         let mut outputs = Vec::new();
         for Slice { mut parts, hot } in slices {
             let (part, this) = (parts.swap_remove(0), self.clone());

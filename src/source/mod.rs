@@ -34,7 +34,7 @@ use std::sync::Arc;
 use arrow::datatypes::SchemaRef;
 use datafusion::physical_expr::PhysicalExpr;
 
-pub(crate) use self::store::{Item, Shelf, hide_secrets, is_url};
+pub(crate) use self::store::{Item, Shelf, is_url};
 use crate::error::Result;
 use crate::value::Value;
 use crate::work::{Batches, Work};

@@ -12,9 +12,9 @@ use arrow::array::RecordBatch;
 use parking_lot::Mutex;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Kind, MIB, MIN_LIMIT_BYTES, Pool, Spill, system};
+use crate::memory::{Fault, Kind, MIB, MIN_LIMIT_BYTES, Pool, Spill, system};
 use crate::monitor::Monitor;
-use crate::tuning::{Fault, Tuning};
+use crate::tuning::Tuning;
 pub(crate) use team::{
     Client, Contents, Delivery, Parcel, Remote, Replica, Response, Role, fetch, other_files,
 };

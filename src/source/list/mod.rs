@@ -8,9 +8,10 @@ use std::sync::Arc;
 
 use super::file::{Root, SourceFile};
 use super::options::Options;
-use super::{Request, hide_secrets, is_url};
+use super::{Request, is_url};
 use crate::error::{Error, Result};
 use crate::memory::{Kind, Reservation};
+use crate::secrets::hide_secrets;
 use crate::work::Work;
 
 /// What a listed file takes beside its name, here and in the parts of a scan.

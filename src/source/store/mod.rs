@@ -18,8 +18,8 @@ use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStoreExt};
 use parking_lot::Mutex;
 
+pub(crate) use self::address::is_url;
 use self::address::{Address, Service};
-pub(crate) use self::address::{hide_secrets, is_url};
 pub(super) use self::blocks::{Blocks, ReadAhead, Remote};
 use self::config::Config;
 use self::session::{Client, LazySession, Outcome, Pending};
@@ -27,6 +27,7 @@ pub(crate) use self::shelf::{Item, Shelf};
 use super::options::Options;
 use crate::error::{Error, Result};
 use crate::memory::Extent;
+use crate::secrets::hide_secrets;
 use crate::work::Work;
 
 /// A bucket, or one file on a web server.

@@ -9,11 +9,12 @@ use bytes::Bytes;
 use object_store::path::Path;
 use object_store::{GetOptions, MultipartId, ObjectStoreExt, PutMode};
 
+use super::Store;
 use super::blocks::whole_body;
 use super::session::{Client, Outcome, in_time, status};
-use super::{Store, hide_secrets};
 use crate::error::{Error, Result};
 use crate::memory::{Kind, MIB};
+use crate::secrets::hide_secrets;
 use crate::source::options::Options;
 use crate::work::Work;
 

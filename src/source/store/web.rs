@@ -9,8 +9,9 @@ use url::Url;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::session::{in_time, status};
-use super::{Object, Store, hide_secrets, version};
+use super::{Object, Store, version};
 use crate::error::{Error, Result};
+use crate::secrets::hide_secrets;
 use crate::work::Work;
 
 impl Store {

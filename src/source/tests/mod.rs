@@ -16,9 +16,9 @@ use proptest::prelude::*;
 use self::samples::{parquet_bytes, properties, random_table};
 use super::{Cut, Request, chunk, open};
 use crate::error::Result;
-use crate::memory::{MIB, Pool, Spill};
+use crate::memory::{Fault, MIB, Pool, Spill};
 use crate::monitor::Monitor;
-use crate::tuning::{Fault, Tuning};
+use crate::tuning::Tuning;
 use crate::value::Value;
 use crate::work::{CHUNK_BYTES, CHUNK_ROWS, Work};
 
