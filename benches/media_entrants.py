@@ -6,8 +6,8 @@ Images are JPEGs of 400 x 300, whose middle is resized to 224 x 224, in shuffled
 """
 
 import io
+import json
 from collections.abc import Callable, Iterable
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +24,10 @@ def write_text(folder: Path) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
     from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(hf_hub_download("openai-community/gpt2", "tokenizer.json"))
-    tokenizer.save(str(folder / "tokenizer.json"))
-    tokens = (tokenizer.id_to_token(id) for id in range(tokenizer.get_vocab_size()))
+    saved = Path(hf_hub_download("openai-community/gpt2", "tokenizer.json")).read_bytes()
+    (folder / "tokenizer.json").write_bytes(saved)
+    tokens = json.loads(saved)["model"]["vocab"]
     words = np.array([token.removeprefix("Ġ") for token in tokens if token.isalpha()][256:])
     random = np.random.default_rng(0)
     for part in range(FILES):
@@ -82,13 +81,10 @@ def sql_loader(workload: str) -> Callable[[], Batches]:
 def tokenizer() -> Callable[[list[str]], Any]:
     from tokenizers import Tokenizer
 
-    loaded = Tokenizer.from_file(str(folder_of("text") / "tokenizer.json"))
-
-    def joined_ids(texts: list[str]) -> Any:
-        documents = (encoding.ids for encoding in loaded.encode_batch_fast(texts))
-        return np.fromiter(chain.from_iterable(documents), np.int64)
-
-    return joined_ids
+    loaded = Tokenizer.from_file(str(folder_of("text") / "tokenizer.json")).compile()
+    return lambda texts: np.concatenate(
+        [np.from_dlpack(encoding.ids_dlpack) for encoding in loaded.encode_batch(texts)]
+    )
 
 
 def packed(chunks: Iterable[Any]) -> Batches:
