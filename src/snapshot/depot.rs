@@ -49,6 +49,9 @@ pub(super) fn companion_key(name: &str) -> Option<&str> {
     Some(companion(name)?.0)
 }
 
+/// A part, and its length.
+type Listed = (Arc<dyn Remote>, u64);
+
 #[derive(Clone)]
 pub(crate) struct Depot {
     site: Site,
@@ -199,8 +202,8 @@ impl Depot {
         Arc::new(Part { depot: self.clone(), number, name, path })
     }
 
-    /// The parts that are there, by number, each with its length.
-    pub(super) fn parts(&self, work: &Work) -> Result<BTreeMap<u64, (Arc<dyn Remote>, u64)>> {
+    /// The parts that are there, by number.
+    pub(super) fn parts(&self, work: &Work) -> Result<BTreeMap<u64, Listed>> {
         let parts = self.items(&self.name(""), work)?.into_iter().filter_map(|item| {
             let (_, number, _) = companion(&item.name).filter(|name| name.2 == PART)?;
             Some((number, (self.part(number), item.bytes)))

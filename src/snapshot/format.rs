@@ -15,7 +15,7 @@ use super::{Arrangement, Depot, Snapshot, StoredRun};
 use crate::error::{Error, Result};
 use crate::memory::{Kind, MIB};
 use crate::rows::{BlockEnd, Codec, Run, StoredFile};
-use crate::work::{Remote, Work};
+use crate::work::Work;
 
 pub(super) const VERSION: u32 = 1;
 pub(super) const MAGIC: &[u8; 8] = b"SQLLSNAP";
@@ -192,7 +192,7 @@ pub(super) fn open(home: &Home, wanted: &Wanted, work: &Work) -> Result<Snapshot
         return Err(wrong_index());
     }
 
-    let parts: BTreeMap<u64, (Arc<dyn Remote>, u64)> =
+    let parts =
         if manifest.parts().is_empty() { BTreeMap::new() } else { home.depot.parts(work)? };
 
     let mut numbers = index.as_chunks::<4>().0.iter().map(|bytes| u32::from_le_bytes(*bytes));

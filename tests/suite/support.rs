@@ -14,16 +14,6 @@ pub const LOADER: &str = env!("CARGO_BIN_EXE_loader");
 pub const TINY: &str =
     "run_bytes=8192,block_bytes=256,part_bytes=4096,piece_bytes=4096,resident_bytes=0";
 
-/// A path in the folder of public data beside the repository, or `None` if the test must be skipped.
-pub fn shared(path: &str) -> Option<PathBuf> {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared").join(path);
-    if !path.exists() {
-        assert!(std::env::var("CI").as_deref() != Ok("true"), "{} is missing", path.display());
-        eprintln!("skipped: {} is missing", path.display());
-    }
-    path.exists().then_some(path)
-}
-
 /// A folder that is the program's working folder, and is removed on drop.
 pub struct Scratch(tempfile::TempDir);
 
