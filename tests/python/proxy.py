@@ -26,7 +26,7 @@ class Proxy(Server):
     def __init__(self, port):
         self.port, self.requests, self.faults = port, [], Counter()
         self.lock = threading.Lock()
-        # Takes a request and how often it has been made, and gives "503", "cut", "drop" or None.
+        # From a request and how often it has been made: "403", "503", "cut", "drop" or None.
         self.choose_fault = lambda request, attempt: None
         self.attempts = Counter()
         super().__init__(Relay)
@@ -45,8 +45,8 @@ class Relay(BaseHTTPRequestHandler):
             proxy.attempts[request] += 1
             fault = proxy.choose_fault(request, proxy.attempts[request])
             proxy.faults[fault] += 1
-        if fault == "503":
-            return self.reply(503, [("Content-Length", "0")], b"")
+        if fault in ("403", "503"):
+            return self.reply(int(fault), [("Content-Length", "0")], b"")
         connection = http.client.HTTPConnection("127.0.0.1", proxy.port)
         connection.request(self.command, self.path, body, dict(self.headers))
         response = connection.getresponse()

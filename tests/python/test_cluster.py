@@ -5,6 +5,7 @@ a few thousand rows make many pieces and take every spilling path.
 """
 
 import json
+import os
 import re
 import signal
 import socket
@@ -205,6 +206,23 @@ def test_four_ranks_each_read_their_share_of_the_bucket(client, clusters, proxy)
     assert np.array_equal(np.sort(np.concatenate(ids)), np.arange(rows))
 
 
+def test_a_reader_need_not_write_and_one_that_may_is_spared_by_clear(client, clusters, proxy):
+    sql, cache = "SELECT value AS id FROM range(50000) ORDER BY random()", "s3://bucket/spared"
+    succeed(client, prepare(client, sql, cache, clusters[1]))
+    proxy.choose_fault = lambda request, _: None if request[0] in ("GET", "HEAD") else "403"
+    try:
+        expected = assert_as_local(client, sql, cache)
+    finally:
+        proxy.choose_fault = lambda *_: None
+    stalled = client.start("-c", sql, *SMALL, "--out", "-", "--epochs", 2, "--cache", cache)
+    first = os.read(stalled.stdout.fileno(), 8)
+    client.run("cache", "clear", cache)
+    assert first + client.finish(stalled) == expected
+    assert "50,000" in client.run("cache", "list", cache).decode()
+    client.run("cache", "clear", cache)
+    assert "50,000" not in client.run("cache", "list", cache).decode()
+
+
 def test_a_damaged_part_is_never_delivered(client, clusters, tmp_path):
     sql = SPECS["row-wise"]
     succeed(client, prepare(client, sql, tmp_path, clusters[1]))
@@ -214,8 +232,10 @@ def test_a_damaged_part_is_never_delivered(client, clusters, tmp_path):
     assert "does not match its checksum" in fail(client, client.start(*flags), 1)
     succeed(client, prepare(client, sql, tmp_path, clusters[1]))
     next(tmp_path.glob("*.part")).unlink()
-    assert client.run(*flags, "--out", "-") == client.run("-c", sql, *SMALL, "--out", "-")
-    assert "a part is missing" not in client.messages and not list(tmp_path.glob("*.part"))
+    rebuilt = client.run(*flags, "--out", "-")
+    assert "a part is missing; building it again" in client.messages
+    assert rebuilt == client.run("-c", sql, *SMALL, "--out", "-")
+    assert not list(tmp_path.glob("*.part"))
 
 
 def test_an_error_in_the_data_comes_back_whole(client, clusters, tmp_path):
