@@ -1,7 +1,7 @@
 //! Runs the real program in a scratch folder, and reads what it writes.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, Output};
 
 use safetensors::{Dtype, SafeTensors};
