@@ -24,7 +24,7 @@ HERE = Path(__file__).parent
 # These read files one at a time, and have no joins or aggregates.
 ROW_WISE = {"torch DataLoader", "datasets", "pyarrow, not shuffled", *distributed_entrants.ENTRANTS}
 # For the others, a later epoch is the first again.
-LATER_EPOCHS = {"sql-loader", "sql-loader, one thread", "DuckDB", "arrays in memory"}
+LATER_EPOCHS = {"sql-loader", "DuckDB", "arrays in memory"}
 NO_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"']
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -54,7 +54,7 @@ def isolated_python(requirement: str) -> list[str] | None:
     return [*NO_NETWORK, "sh", str(venv / "bin/python")] if is_there else None
 
 
-def entries(workload: str, distributed: bool) -> list[Entry]:
+def entries(workload: str, args: argparse.Namespace) -> list[Entry]:
     if workload not in QUERIES:
         media_entrants.folder_of(workload)
         names = media_entrants.ENTRANTS
@@ -64,7 +64,9 @@ def entries(workload: str, distributed: bool) -> list[Entry]:
     names_here = [name for name in table_entrants.ENTRANTS if is_row_wise or name not in ROW_WISE]
     found = [Entry("table_entrants", name, workload, [sys.executable]) for name in names_here]
     packages = {"Ray Data": "ray[data]", "Daft": "daft", "MosaicML Streaming": "mosaicml-streaming"}
-    for name, package in packages.items() if distributed and is_row_wise else ():
+    for name, package in packages.items() if args.distributed and is_row_wise else ():
+        if name in args.without:
+            continue
         if not (python := isolated_python(package)):
             print(f"{name} does not install here", file=sys.stderr)
             continue
@@ -141,7 +143,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=[*QUERIES, "text", "images"])
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--only", action="append", help="an entrant to run, in place of all")
+    parser.add_argument("--once-over", type=float, default=20, help="seconds: do not repeat it")
+    parser.add_argument("--without", action="append", default=[], help="an entrant to leave out")
     parser.add_argument("--distributed", action="store_true", help="add Ray, Daft and MosaicML")
     parser.add_argument("--timeout", type=float, default=120, help="seconds for each run")
     parser.add_argument("--chart", type=Path, help=f"where to draw, such as {ROOT}/docs/peers.png")
@@ -154,22 +157,21 @@ def main() -> None:
     )
     for workload in args.workloads:
         runs = results[workload] = {}
-        for entry in entries(workload, args.distributed):
-            if args.only and entry.name not in args.only:
+        for entry in entries(workload, args):
+            if entry.name in args.without:
                 continue
-            # The cluster loaders take minutes, and are far from close.
-            repeats = 1 if entry.module == "distributed_entrants" else args.repeats
             with tempfile.NamedTemporaryFile() as ids:
                 try:
-                    files = [ids.name] + [""] * (repeats - 1)
-                    run = medians(run_once(entry, file, args.timeout) for file in files)
+                    tries = [run_once(entry, ids.name, args.timeout)]
+                    more = args.repeats - 1 if tries[0]["first"] < args.once_over else 0
+                    run = medians(tries + [run_once(entry, "", args.timeout) for _ in range(more)])
                 except RuntimeError as failure:
                     print_row(workload, entry.name, "", failure, *[""] * 5)
                     continue
                 runs[entry.name] = run
                 print_row(
                     workload,
-                    entry.name,
+                    entry.name + (", one run" if len(tries) < args.repeats else ""),
                     *(f"{run[key]:.2f} s" for key in ("first_batch", "first")),
                     f"{run['rows'] / run['first']:,.0f}",
                     f"{run['first'] / runs.get('sql-loader', run)['first']:.2f}",

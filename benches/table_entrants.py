@@ -58,11 +58,11 @@ def featured(rows: Any) -> Any:
     return rows
 
 
-def sql_loader(workload: str, **options: Any) -> Callable[[], Batches]:
+def sql_loader(workload: str) -> Callable[[], Batches]:
     import sql_loader
 
     sql = f"{with_tables(QUERIES[workload])} ORDER BY random()"
-    loader = sql_loader.Loader(sql, batch=BATCH, memory="256MiB", **options)
+    loader = sql_loader.Loader(sql, batch=BATCH, memory="256MiB")
     return lambda: iter(loader)
 
 
@@ -176,7 +176,6 @@ def datasets(workload: str) -> Callable[[], Batches]:
 
 ENTRANTS: dict[str, Entrant] = {
     "sql-loader": sql_loader,
-    "sql-loader, one thread": lambda workload: sql_loader(workload, threads=1),
     "DuckDB": duckdb,
     "Polars": polars,
     "DataFusion": datafusion,
