@@ -48,8 +48,9 @@ class Entry:
 def isolated_python(requirement: str) -> list[str] | None:
     """An interpreter with no network but loopback. Their versions clash, so each has its own."""
     venv = Path(f"{sys.prefix}-{requirement.split('[')[0]}")
-    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-    install = [venv / "bin/pip", "install", "--quiet", "numpy", "pyarrow", requirement]
+    if not venv.exists():
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    install = [venv / "bin/pip", "install", "--quiet", "aiohttp", "numpy", "pyarrow", requirement]
     is_there = subprocess.run(list(map(str, install)), stdout=sys.stderr).returncode == 0
     return [*NO_NETWORK, "sh", str(venv / "bin/python")] if is_there else None
 
@@ -143,7 +144,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=[*QUERIES, "text", "images"])
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--once-over", type=float, default=20, help="seconds: do not repeat it")
+    parser.add_argument("--once-over", type=float, default=15, help="seconds: do not repeat it")
     parser.add_argument("--without", action="append", default=[], help="an entrant to leave out")
     parser.add_argument("--distributed", action="store_true", help="add Ray, Daft and MosaicML")
     parser.add_argument("--timeout", type=float, default=120, help="seconds for each run")
@@ -164,7 +165,8 @@ def main() -> None:
                 try:
                     tries = [run_once(entry, ids.name, args.timeout)]
                     more = args.repeats - 1 if tries[0]["first"] < args.once_over else 0
-                    run = medians(tries + [run_once(entry, "", args.timeout) for _ in range(more)])
+                    tries += [run_once(entry, "", args.timeout) for _ in range(more)]
+                    run = medians(tries)
                 except RuntimeError as failure:
                     print_row(workload, entry.name, "", failure, *[""] * 5)
                     continue

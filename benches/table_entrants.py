@@ -72,7 +72,7 @@ def duckdb(workload: str) -> Callable[[], Batches]:
     sql = f"{with_tables(QUERIES[workload])} ORDER BY random()"
     connection = duckdb.connect()
     connection.execute("SET enable_progress_bar = false")
-    return lambda: from_arrow(connection.execute(sql).to_arrow_reader(128 * BATCH))
+    return lambda: from_arrow(connection.sql(sql).to_arrow_reader(128 * BATCH))
 
 
 def datafusion(workload: str) -> Callable[[], Batches]:
