@@ -134,6 +134,8 @@ def draw(results: dict[str, dict[str, dict[str, float]]], path: Path) -> None:
             size = 260 if name == "sql-loader" else 60
             marks[name] = plot.scatter(run["peak_mib"], run["rows"] / run["first"], size, **style)
         plot.set(title=workload, xscale="log", ylim=(0, plot.get_ylim()[1] * 1.05))
+        plot.set_xticks([250, 1000, 4000], ["250", "1,000", "4,000"])
+        plot.minorticks_off()
     figure.supxlabel("peak memory of the Python process and its workers, MiB")
     figure.supylabel("rows per second in the first epoch, with start-up")
     figure.legend(marks.values(), marks.keys(), loc="outside right upper")
