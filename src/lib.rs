@@ -1,7 +1,7 @@
 #![doc = include_str!("../docs/rust.md")]
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
 // The stages can hand their work to a cluster in every build. Only that feature has one to give.
-#![cfg_attr(not(feature = "cluster"), allow(dead_code))]
+#![cfg_attr(not(feature = "cluster"), allow(dead_code, unused_imports))]
 
 #[cfg(not(all(unix, target_endian = "little", target_pointer_width = "64")))]
 compile_error!("sql-loader needs a 64-bit, little-endian Unix");
