@@ -7,13 +7,13 @@ use arrow::array::RecordBatch;
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Schema};
 
-use super::fill::{Fill, Stretch};
+use super::draft::Draft;
 use super::leaf::{Leaf, Role};
-use super::tensor::{Names, Placed, TextInfo};
+use super::tensor::{Names, TextInfo};
 use super::walk::walk;
 use super::{Batch, Column, DType, Layout, Nulls, TensorInfo};
 use crate::error::{Error, Result};
-use crate::memory::{ALIGNMENT, Buffer, Kind, Pool};
+use crate::memory::Pool;
 use crate::rows::plain_type;
 
 const REAL: &str = "__real";
@@ -45,11 +45,11 @@ pub(crate) struct Tally {
 type Origin = Option<(usize, Role)>;
 
 pub(crate) struct Batcher {
-    columns: Vec<(Column, DataType)>,
+    pub(super) columns: Vec<(Column, DataType)>,
     /// Each leaf, with the tensors that it gives.
-    leaves: Vec<(Leaf, Vec<(Role, usize)>)>,
-    real: Vec<usize>,
-    names: Arc<Names>,
+    pub(super) leaves: Vec<(Leaf, Vec<(Role, usize)>)>,
+    pub(super) real: Vec<usize>,
+    pub(super) names: Arc<Names>,
 }
 
 impl Batcher {
@@ -143,72 +143,17 @@ impl Batcher {
         real: usize,
         pool: &Arc<Pool>,
     ) -> Result<(Batch, Tally)> {
-        let count = rows.num_rows();
-        let mut tally = Tally::default();
-        let mut fills = Vec::with_capacity(self.tensors().len());
-        let mut placed = vec![Placed::default(); self.tensors().len()];
-        let (mut axes, mut total) = (Vec::with_capacity(2 * placed.len()), 0usize);
-        let mut place = |tensor: usize, shape: &[usize]| {
-            let bytes = shape.iter().fold(self.tensors()[tensor].dtype.size(), |bytes, &axis| {
-                bytes.saturating_mul(axis)
-            });
-            placed[tensor] = Placed {
-                axes: axes.len()..axes.len() + shape.len(),
-                bytes: total..total.saturating_add(bytes),
-            };
-            axes.extend_from_slice(shape);
-            total = total.saturating_add(bytes.div_ceil(ALIGNMENT).saturating_mul(ALIGNMENT));
-        };
+        let (mut draft, mut tally) = (Draft::new(self, rows.num_rows()), Tally::default());
         for (leaf, wanted) in &self.leaves {
             let (column, plain) = (rows.column(leaf.column), &self.columns[leaf.column].1);
             let converted =
                 (column.data_type() != plain).then(|| cast(column, plain)).transpose()?;
-            walk(
-                leaf,
-                converted.as_ref().unwrap_or(column),
-                &mut tally,
-                &mut |role, shape, fill| {
-                    if let Some(&(_, tensor)) = wanted.iter().find(|(each, _)| *each == role) {
-                        place(tensor, shape);
-                        fills.push((tensor, fill));
-                    }
-                },
-            )?;
+            let column = converted.as_ref().unwrap_or(column);
+            walk(leaf, column, &mut tally, &mut |role, shape, fill| {
+                draft.add(wanted, role, shape, fill)
+            })?;
         }
-        for &tensor in &self.real {
-            place(tensor, &[count]);
-            fills.push((
-                tensor,
-                Fill::Flags {
-                    stretches: [Stretch { from: 0, to: 0, len: real }].into(),
-                    nulls: None,
-                },
-            ));
-        }
-
-        let mut buffer =
-            Buffer::new(pool, Kind::Prefetch, total, format_args!("a batch of {count} rows"))
-                .map_err(|error| {
-                    let largest = (0..placed.len())
-                        .max_by_key(|&tensor| placed[tensor].bytes.len())
-                        .unwrap_or(0);
-                    let (name, shape) =
-                        (&self.tensors()[largest].name, &axes[placed[largest].axes.clone()]);
-                    let raise = error.help().unwrap_or_default().to_owned();
-                    error.with_help(format!(
-                        "{raise}; or lower --batch, or shorten \"{name}\", which is {shape:?}"
-                    ))
-                })?;
-        for (tensor, fill) in &fills {
-            fill.write(
-                &mut buffer[placed[*tensor].bytes.clone()],
-                self.tensors()[*tensor].dtype.size(),
-            );
-        }
-        tally.cut_rows.retain(|&row| row < real);
-        tally.cut_rows.sort_unstable();
-        tally.cut_rows.dedup();
-        Ok((Batch::new(Arc::clone(&self.names), buffer, placed, axes, count), tally))
+        Ok((draft.finish(real, &mut tally, pool)?, tally))
     }
 }
 

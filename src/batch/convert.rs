@@ -32,6 +32,15 @@ pub(super) fn dtype_of(data_type: &DataType, float: Option<DType>) -> Option<DTy
     Some(float.filter(|float| is_float && float.size() <= dtype.size()).unwrap_or(dtype))
 }
 
+/// Whether a stored value of `data_type` is already an element of `dtype`.
+pub(super) fn needs_no_conversion(data_type: &DataType, dtype: DType) -> bool {
+    use DataType::*;
+    let is_bare = data_type.is_integer()
+        || data_type.is_floating()
+        || matches!(data_type, Boolean | Date32 | Timestamp(..) | Time64(_) | Duration(_));
+    is_bare && dtype_of(data_type, None) == Some(dtype)
+}
+
 /// The values of `array` as elements of `dtype`. What lies under a null is unspecified.
 pub(super) fn values_of(array: &dyn Array, dtype: DType) -> Result<Buffer> {
     use DataType::*;

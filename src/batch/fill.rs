@@ -4,6 +4,8 @@ use std::rc::Rc;
 
 use arrow::buffer::{Buffer, NullBuffer};
 
+use crate::rows::{Items, prefetch};
+
 /// Elements that are neighbours both in an Arrow array and in a tensor.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Stretch {
@@ -17,6 +19,8 @@ pub(super) enum Fill<'a> {
     Bytes(Buffer),
     /// Stretches of `values`, with `pad` between them and 0 for a null.
     Values { values: Buffer, stretches: Rc<[Stretch]>, pad: &'a [u8], nulls: Option<NullBuffer> },
+    /// A stretch of each row's items, with `pad` between them.
+    Stored { items: &'a Items<'a>, stretches: Rc<[Stretch]>, pad: &'a [u8] },
     /// True in the stretches, except at nulls.
     Flags { stretches: Rc<[Stretch]>, nulls: Option<NullBuffer> },
     /// These lengths at these places, and 0 at the others.
@@ -40,6 +44,20 @@ impl Fill<'_> {
                 repeat(&mut out[written..], pad);
                 clear_nulls(out, width, stretches, nulls.as_ref());
             }
+            Self::Stored { items, stretches, pad } => {
+                let write = match (items.width, width) {
+                    (1, 4) => write_items::<1, 4>,
+                    (2, 4) => write_items::<2, 4>,
+                    (1, 8) => write_items::<1, 8>,
+                    (2, 8) => write_items::<2, 8>,
+                    (4, 8) => write_items::<4, 8>,
+                    (_, 1) => write_items::<1, 1>,
+                    (_, 2) => write_items::<2, 2>,
+                    (_, 4) => write_items::<4, 4>,
+                    _ => write_items::<8, 8>,
+                };
+                write(&items.rows, stretches, pad, out);
+            }
             Self::Flags { stretches, nulls } => {
                 out.fill(0);
                 stretches.iter().for_each(|stretch| out[stretch.to..][..stretch.len].fill(1));
@@ -54,6 +72,41 @@ impl Fill<'_> {
             }
         }
     }
+}
+
+/// Items that are stored narrow are unsigned, so zeros extend them.
+fn write_items<const STORED: usize, const WIDTH: usize>(
+    rows: &[&[u8]],
+    stretches: &[Stretch],
+    pad: &[u8],
+    out: &mut [u8],
+) {
+    /// Padding is written well ahead of the items, in few calls, but within the first cache.
+    const PAD_AHEAD_BYTES: usize = 8192;
+    const PREFETCH_ROWS: usize = 8;
+    let mut written = 0;
+    for (index, (row, stretch)) in rows.iter().zip(stretches).enumerate() {
+        rows.get(index + PREFETCH_ROWS).inspect(|row| prefetch(row));
+        let (start, end) = (stretch.to * WIDTH, (stretch.to + stretch.len) * WIDTH);
+        if written < start {
+            let ahead = out.len().min(start + PAD_AHEAD_BYTES);
+            repeat(&mut out[written..ahead], pad);
+            written = ahead;
+        }
+        written = written.max(end);
+        let items = &row[stretch.from * STORED..][..stretch.len * STORED];
+        if STORED == WIDTH {
+            out[start..end].copy_from_slice(items);
+            continue;
+        }
+        let slots = out[start..end].as_chunks_mut::<WIDTH>().0;
+        for (slot, item) in slots.iter_mut().zip(items.as_chunks::<STORED>().0) {
+            let mut number = [0; 8];
+            number[..STORED].copy_from_slice(item);
+            slot.copy_from_slice(&u64::from_le_bytes(number).to_le_bytes()[..WIDTH]);
+        }
+    }
+    repeat(&mut out[written..], pad);
 }
 
 #[inline]

@@ -5,9 +5,11 @@
 
 mod batcher;
 mod convert;
+mod draft;
 mod dtype;
 mod fill;
 mod leaf;
+mod stored;
 mod tensor;
 mod walk;
 

@@ -12,6 +12,7 @@ use super::fill::{Fill, Stretch};
 use super::leaf::{Leaf, Level, Role};
 use super::{Nulls, Tally};
 use crate::error::{Error, Result};
+use crate::rows::Items;
 
 /// Takes each tensor that a walk finds.
 pub(super) type Emit<'a, 'b> = &'b mut dyn FnMut(Role, &[usize], Fill<'a>);
@@ -49,36 +50,12 @@ pub(super) fn walk<'a>(
         emit(Role::Values, &[rows], Fill::Bytes(values(column)?));
         return Ok(());
     }
-    let stretches = Rc::new([Stretch { from: 0, to: 0, len: rows }]);
-    let mut walk = Walk {
-        leaf,
-        shape: vec![rows],
-        stretches,
-        inherited: None,
-        depth: 0,
-        cut_rows: Vec::new(),
-        lengths: None,
-    };
+    let mut walk = Walk::new(leaf, rows);
     let mut array: &dyn Array = column;
     for &level in &leaf.levels {
         array = walk.descend(array, level, emit);
-        if let Some(lengths) = walk.lengths.take() {
-            let own =
-                leaf.outputs().into_iter().find(|each| each.role == Role::Bounds(walk.depth - 1));
-            tally.lengths.extend(own.map(|output| (output.name, lengths)));
-        }
-        if level == Level::List && walk.depth == leaf.list_depth() && leaf.padding.is_some() {
-            emit(
-                Role::Mask,
-                &walk.shape,
-                Fill::Flags { stretches: Rc::clone(&walk.stretches), nulls: None },
-            );
-            tally.padded_slots += walk.count() as u64;
-            tally.filled_slots +=
-                walk.stretches.iter().map(|stretch| stretch.len as u64).sum::<u64>();
-        }
+        walk.note(level, tally, emit);
     }
-    tally.cut_rows.append(&mut walk.cut_rows);
 
     let nulls = walk.nulls_of(array);
     let is_null = |nulls: &NullBuffer| {
@@ -109,7 +86,65 @@ pub(super) fn walk<'a>(
     Ok(())
 }
 
+/// As [`walk`], for a leaf that is one level of lists, whose `items` are still in their rows.
+pub(super) fn walk_items<'a>(
+    leaf: &'a Leaf,
+    items: &'a Items<'a>,
+    tally: &mut Tally,
+    emit: Emit<'a, '_>,
+) {
+    let (mut walk, level) = (Walk::new(leaf, items.rows.len()), leaf.levels[0]);
+    let rows = items.rows.iter().enumerate();
+    if let Level::Fixed(size) = level {
+        walk.shape.push(size);
+        walk.stretches =
+            rows.map(|(row, _)| Stretch { from: 0, to: row * size, len: size }).collect();
+    } else {
+        let shift = items.width.ilog2();
+        let mut lists: Vec<_> =
+            rows.map(|(to, bytes)| Stretch { from: 0, to, len: bytes.len() >> shift }).collect();
+        walk.lay_out(&mut lists, emit);
+        walk.stretches = lists.into();
+    }
+    walk.note(level, tally, emit);
+    let fill = Fill::Stored { items, stretches: walk.stretches, pad: &leaf.pad_value };
+    emit(Role::Values, &walk.shape, fill);
+}
+
 impl<'a> Walk<'a> {
+    fn new(leaf: &'a Leaf, rows: usize) -> Self {
+        Self {
+            leaf,
+            shape: vec![rows],
+            stretches: Rc::new([Stretch { from: 0, to: 0, len: rows }]),
+            inherited: None,
+            depth: 0,
+            cut_rows: Vec::new(),
+            lengths: None,
+        }
+    }
+
+    /// Counts what the step down `level` did, and gives the mask after the last of the lists.
+    fn note(&mut self, level: Level, tally: &mut Tally, emit: Emit<'a, '_>) {
+        let leaf = self.leaf;
+        if let Some(lengths) = self.lengths.take() {
+            let own =
+                leaf.outputs().into_iter().find(|each| each.role == Role::Bounds(self.depth - 1));
+            tally.lengths.extend(own.map(|output| (output.name, lengths)));
+        }
+        if level == Level::List && self.depth == leaf.list_depth() && leaf.padding.is_some() {
+            emit(
+                Role::Mask,
+                &self.shape,
+                Fill::Flags { stretches: Rc::clone(&self.stretches), nulls: None },
+            );
+            tally.padded_slots += self.count() as u64;
+            tally.filled_slots +=
+                self.stretches.iter().map(|stretch| stretch.len as u64).sum::<u64>();
+        }
+        tally.cut_rows.append(&mut self.cut_rows);
+    }
+
     /// Saturates, and then the pool refuses the batch before anything is written.
     fn count(&self) -> usize {
         self.shape.iter().fold(1, |count, &axis| count.saturating_mul(axis))
@@ -172,14 +207,19 @@ impl<'a> Walk<'a> {
                 }
             }));
         }
+        self.lay_out(&mut lists, emit);
+        lists.retain(|list| list.len > 0);
+        self.stretches = lists.into();
+    }
+
+    /// Moves each of `lists` from its own place to that of its first item.
+    fn lay_out(&mut self, lists: &mut [Stretch], emit: Emit<'a, '_>) {
         self.lengths =
             self.leaf.counts_lengths.then(|| lists.iter().map(|list| list.len).collect());
         match &self.leaf.padding {
-            Some(padding) => self.pad(&mut lists, padding, emit),
-            None => self.concatenate(&mut lists, emit),
+            Some(padding) => self.pad(lists, padding, emit),
+            None => self.concatenate(lists, emit),
         }
-        lists.retain(|list| list.len > 0);
-        self.stretches = lists.into();
         self.depth += 1;
     }
 

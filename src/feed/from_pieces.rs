@@ -9,7 +9,7 @@ use std::thread::JoinHandle;
 use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, take_arrays};
 
-use super::{Effort, Feed, Gathered, Job};
+use super::{Effort, Feed, Gathered, Job, Rows};
 use crate::epoch::{Cursor, Last};
 use crate::error::{Error, Result};
 use crate::memory::{Kind, Reservation};
@@ -170,9 +170,9 @@ impl Feed for PieceFeed {
                 joined = batch_of(&schema, take_arrays(joined.columns(), &repeated, None)?, rows)?;
             }
             let positions = std::iter::once(first..first + real as u64).collect();
-            Ok(Gathered { rows: joined, positions, real, memory })
+            Ok(Gathered { rows: Rows::Decoded(joined), positions, real, memory })
         });
-        Ok(Some(Job { gather, afterwards: None, next: self.cursor }))
+        Ok(Some(Job { gather, next: self.cursor }))
     }
 }
 

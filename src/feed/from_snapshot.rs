@@ -5,12 +5,14 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use arrow::array::RecordBatch;
+
 use super::downloads::Downloads;
-use super::{Effort, Feed, Gathered, Job};
+use super::{Effort, Feed, Gathered, Job, Rows, Task};
 use crate::epoch::{Cursor, Schedule, Step};
 use crate::error::Result;
-use crate::memory::Kind;
-use crate::rows::Loaded;
+use crate::memory::{Kind, Reservation};
+use crate::rows::{Codec, Loaded};
 use crate::snapshot::{Arrangement, Download, Windows};
 use crate::work::Work;
 
@@ -53,6 +55,7 @@ pub(crate) struct SnapshotFeed {
     /// The positions that this rank takes without a gap, within which windows are read ahead.
     stretch: Vec<Range<u64>>,
     windows_ahead: usize,
+    most_windows: usize,
     downloads: Option<Downloads>,
 }
 
@@ -70,6 +73,7 @@ impl SnapshotFeed {
             slots: BTreeMap::new(),
             stretch: share.schedule.stretch(share.rank, start.step.min(share.schedule.steps)),
             windows_ahead: if reads_ahead { effort.threads.div_ceil(2).min(room) } else { 0 },
+            most_windows: room + 1,
             downloads: (share.windows.snapshot().is_in_a_store())
                 .then(|| Downloads::new(share, start.step, effort.reads_ahead, work)),
         }
@@ -80,14 +84,6 @@ impl SnapshotFeed {
             let download = self.downloads.as_ref().and_then(|downloads| downloads.holding(window));
             Arc::new(Slot { window, download, loaded: OnceLock::new() })
         }))
-    }
-
-    fn next_to_read_ahead(&mut self) -> Option<Arc<Slot>> {
-        let (&last, _) =
-            self.slots.last_key_value().filter(|_| self.slots.len() <= self.windows_ahead)?;
-        let after = self.share.windows.positions(last).end;
-        let range = self.stretch.iter().find(|range| range.end > after)?;
-        Some(self.slot(self.share.windows.containing(range.start.max(after))))
     }
 }
 
@@ -114,45 +110,88 @@ impl Feed for SnapshotFeed {
         if let Some((last, _)) = parts.last() {
             self.slots.retain(|&window, _| window >= last.window);
         }
-        let afterwards = self.next_to_read_ahead().map(|slot| {
-            let share = Arc::clone(&share);
-            // If it fails, the job that needs the window meets the error.
-            Box::new(move |work: &Work| _ = slot.load(&share, work)) as _
-        });
-        let gather = Box::new(move |work: &Work| gather(&share, step, &parts, work));
-        Ok(Some(Job { gather, afterwards, next: Cursor { step: self.step, ..Cursor::default() } }))
+        let gather = Box::new(move |work: &Work| gather(share, step, parts, work));
+        Ok(Some(Job { gather, next: Cursor { step: self.step, ..Cursor::default() } }))
+    }
+
+    /// This is asked before the batch that enters a window is claimed. A thread that would wait for
+    /// that window reads the next instead.
+    fn read_ahead(&mut self) -> Option<Task<()>> {
+        let share = Arc::clone(&self.share);
+        if self.windows_ahead == 0 || self.step >= share.schedule.steps {
+            return None;
+        }
+        let positions = share.schedule.step(share.rank, self.step).positions;
+        let [first, last] = [positions.first()?.start, positions.last()?.end - 1]
+            .map(|position| share.windows.containing(position));
+        self.slots.retain(|&window, _| window >= first);
+        if self.slots.len() >= self.most_windows
+            || self.slots.range(last + 1..).count() >= self.windows_ahead
+        {
+            return None;
+        }
+        let after = share.windows.positions(*self.slots.last_key_value()?.0).end;
+        let start = self.stretch.iter().find(|range| range.end > after)?.start.max(after);
+        self.downloads.iter_mut().for_each(|downloads| downloads.reach(self.step));
+        let slot = self.slot(share.windows.containing(start));
+        // If it fails, the job that needs the window meets the error.
+        Some(Box::new(move |work| _ = slot.load(&share, work)))
     }
 }
 
-fn gather(
-    share: &Share,
-    step: Step,
-    parts: &[(Arc<Slot>, Range<usize>)],
-    work: &Work,
-) -> Result<Gathered> {
+/// Some rows of a window.
+type Part = (Arc<Slot>, Range<usize>);
+
+/// The rows of one batch, in windows that are loaded.
+pub(super) struct StoredRows {
+    share: Arc<Share>,
+    parts: Vec<Part>,
+    /// More than the parts have, if the batch is filled up with repeats.
+    count: usize,
+}
+
+impl StoredRows {
+    pub fn codec(&self) -> &Codec {
+        &self.share.windows.snapshot().codec
+    }
+
+    pub fn rows(&self) -> Vec<&[u8]> {
+        let mut rows = Vec::with_capacity(self.count);
+        for (slot, range) in &self.parts {
+            if let Some(Ok(window)) = slot.loaded.get() {
+                rows.extend(window.rows(range.clone()));
+            }
+        }
+        for repeated in 0..self.count - rows.len() {
+            rows.push(rows[repeated]);
+        }
+        rows
+    }
+
+    /// Lets go of the windows.
+    pub fn decode(self, memory: &mut Reservation) -> Result<RecordBatch> {
+        let (rows, columns) = (self.rows(), &self.share.columns);
+        let bytes = rows.iter().map(|row| row.len()).sum();
+        memory.grow(bytes, format_args!("a batch of {} rows", self.count))?;
+        let decoded = self.codec().decode(&rows)?;
+        Ok(if decoded.num_columns() > columns.len() { decoded.project(columns)? } else { decoded })
+    }
+}
+
+fn gather(share: Arc<Share>, step: Step, parts: Vec<Part>, work: &Work) -> Result<Gathered> {
     let what = format_args!("a batch of {} rows", step.rows);
-    let mut memory = work.pool.reserve(Kind::Prefetch, step.rows * size_of::<&[u8]>(), what)?;
-    let mut rows = Vec::with_capacity(step.rows);
-    for (loaded, (slot, range)) in parts.iter().enumerate() {
-        let window = slot.load(share, work).map_err(|error| match loaded {
+    let memory = work.pool.reserve(Kind::Prefetch, step.rows * size_of::<&[u8]>(), what)?;
+    for (loaded, (slot, _)) in parts.iter().enumerate() {
+        slot.load(&share, work).map_err(|error| match loaded {
             // The windows only pile up because the batch is so large, so say what it would need.
             2.. if error.kind() == crate::ErrorKind::Memory => {
-                let bytes = rows.iter().map(|row: &&[u8]| row.len()).sum::<usize>()
-                    / rows.len().max(1)
-                    * step.rows;
-                work.pool.refusal(4 * bytes, 0, &what)
+                let snapshot = share.windows.snapshot();
+                let row_bytes = (snapshot.bytes() / snapshot.rows().max(1)) as usize;
+                work.pool.refusal(4 * row_bytes * step.rows, 0, &what)
             }
             _ => error,
-        });
-        rows.extend(window?.rows(range.clone()));
+        })?;
     }
-    for repeated in 0..step.rows - rows.len() {
-        rows.push(rows[repeated]);
-    }
-    memory.grow(rows.iter().map(|row| row.len()).sum(), what)?;
-    let mut rows = share.windows.snapshot().codec.decode(&rows)?;
-    if rows.num_columns() > share.columns.len() {
-        rows = rows.project(&share.columns)?;
-    }
+    let rows = Rows::Stored(StoredRows { share, parts, count: step.rows });
     Ok(Gathered { rows, positions: step.positions, real: step.real, memory })
 }

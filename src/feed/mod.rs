@@ -20,6 +20,7 @@ use crate::error::Result;
 use crate::memory::Reservation;
 use crate::work::Work;
 pub(crate) use from_pieces::{PieceFeed, Pieces};
+use from_snapshot::StoredRows;
 pub(crate) use from_snapshot::{Share, SnapshotFeed};
 pub(crate) use queue::{Queue, Taken};
 pub(crate) use streaming::streaming_shuffle;
@@ -28,26 +29,34 @@ pub(crate) use workers::{Effort, Timers, run};
 pub(crate) trait Feed: Send {
     /// The next batch's job, or `None` at the end of the epoch.
     fn next(&mut self, work: &Work) -> Result<Option<Job>>;
+
+    /// Reading that should start before the next batch is made. It gives no batch itself.
+    fn read_ahead(&mut self) -> Option<Task<()>> {
+        None
+    }
 }
 
 type Task<T> = Box<dyn FnOnce(&Work) -> T + Send>;
 
 pub(crate) struct Job {
     gather: Task<Result<Gathered>>,
-    /// Reading ahead, to be done once the batch is in the queue.
-    afterwards: Option<Task<()>>,
     /// The batch after this one.
     next: Cursor,
 }
 
 /// The stored columns of one batch.
 pub(crate) struct Gathered {
-    pub rows: RecordBatch,
+    rows: Rows,
     /// The rows' positions in the epoch, from which their random draws follow.
     pub positions: Vec<Range<u64>>,
     /// The rows after these only fill the batch up.
     pub real: usize,
     memory: Reservation,
+}
+
+enum Rows {
+    Decoded(RecordBatch),
+    Stored(StoredRows),
 }
 
 pub(crate) struct Made {

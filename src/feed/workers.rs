@@ -1,13 +1,14 @@
 //! The threads that turn a feed's jobs into batches.
 
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use super::{Feed, Gathered, Job, Made, Queue};
-use crate::batch::Batcher;
+use super::{Feed, Gathered, Job, Made, Queue, Rows};
+use crate::batch::{Batch, Batcher, Tally};
 use crate::epoch::Cursor;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Kind, MIB, Reservation, system};
@@ -47,6 +48,7 @@ pub(crate) fn run(
             failures: Mutex::default(),
             callers_batch: Mutex::new(work.pool.nothing(Kind::Prefetch)),
             least_slots: if effort.reads_ahead { effort.threads + 1 } else { 1 },
+            as_stored: OnceLock::new(),
             late,
             batcher,
             queue,
@@ -79,6 +81,8 @@ struct Attempt<'a> {
     /// Room for the batch that the caller is working on, so that it fits in the limit too.
     callers_batch: Mutex<Reservation>,
     least_slots: usize,
+    /// The stored column that each output is, if all can go straight from rows to tensors.
+    as_stored: OnceLock<Option<Vec<usize>>>,
     late: &'a Exprs,
     batcher: &'a Batcher,
     queue: &'a Queue,
@@ -91,6 +95,15 @@ impl Attempt<'_> {
             let mut claims = self.claims.lock();
             let cursor = claims.1;
             let mut started = Instant::now();
+            if let Some(read_ahead) = claims.0.read_ahead() {
+                drop(claims);
+                let _ = guarded(|| {
+                    read_ahead(work);
+                    Ok(())
+                });
+                lap(&mut started, &self.timers.reading);
+                continue;
+            }
             let claimed = guarded(|| {
                 let Some(slot) = self.queue.claim(self.least_slots, work)? else { return Ok(None) };
                 started = Instant::now();
@@ -117,29 +130,48 @@ impl Attempt<'_> {
     }
 
     fn make(&self, slot: u64, job: Job, mut since: Instant, work: &Work) -> Result<()> {
-        let mut lap = |timer: &AtomicU64| {
-            let now = Instant::now();
-            timer.fetch_add(
-                (now - std::mem::replace(&mut since, now)).as_nanos() as u64,
-                Ordering::Relaxed,
-            );
-        };
         let Gathered { rows, positions, real, mut memory } = (job.gather)(work)?;
-        lap(&self.timers.reading);
-        let columns = self.late.evaluate(&rows, positions.iter().cloned().flatten().cycle())?;
-        if self.late.computes() {
-            memory.grow(batch_bytes(&columns), "the late columns of a batch")?;
-        }
-        lap(&self.timers.computing);
-        let (batch, tally) = self.batcher.make(&columns, real, &work.pool)?;
-        drop((rows, columns, memory));
+        lap(&mut since, &self.timers.reading);
+        let (batch, tally) = match self.make_from_stored(&rows, real, work) {
+            Some(made) => {
+                drop(rows);
+                made
+            }
+            None => {
+                let rows = match rows {
+                    Rows::Decoded(rows) => rows,
+                    Rows::Stored(rows) => rows.decode(&mut memory)?,
+                };
+                lap(&mut since, &self.timers.reading);
+                let numbers = positions.iter().cloned().flatten().cycle();
+                let columns = self.late.evaluate(&rows, numbers)?;
+                if self.late.computes() {
+                    memory.grow(batch_bytes(&columns), "the late columns of a batch")?;
+                }
+                lap(&mut since, &self.timers.computing);
+                self.batcher.make(&columns, real, &work.pool)?
+            }
+        };
+        drop(memory);
         self.callers_batch.lock().cover(batch.bytes(), "the batch that the caller holds")?;
-        lap(&self.timers.filling);
+        lap(&mut since, &self.timers.filling);
         self.queue.fill(slot, Made { batch, tally, real, next: job.next });
-        if let Some(read_ahead) = job.afterwards {
-            read_ahead(work);
-            lap(&self.timers.reading);
-        }
         Ok(())
     }
+
+    fn make_from_stored(&self, rows: &Rows, real: usize, work: &Work) -> Option<(Batch, Tally)> {
+        let Rows::Stored(rows) = rows else { return None };
+        let columns = self.as_stored.get_or_init(|| {
+            let columns = self.late.passed_columns()?;
+            self.batcher.can_take_stored(rows.codec(), &columns).then_some(columns)
+        });
+        let columns = columns.as_ref()?;
+        self.batcher.make_from_stored((rows.codec(), &rows.rows()), columns, real, &work.pool)
+    }
+}
+
+/// Adds the time `since` to `timer`, and starts the next lap.
+fn lap(since: &mut Instant, timer: &AtomicU64) {
+    let now = Instant::now();
+    timer.fetch_add((now - std::mem::replace(since, now)).as_nanos() as u64, Ordering::Relaxed);
 }

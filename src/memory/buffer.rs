@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use memmap2::MmapMut;
 
-use super::{KIB, Kind, Pool, Reservation, show_bytes};
+use super::{KIB, Kind, Pool, Reservation, show_bytes, system};
 use crate::error::{Error, Result};
 
 /// Every buffer, and every tensor in one, starts at a multiple of this.
@@ -53,10 +53,18 @@ impl Pages {
     }
 }
 
+/// A buffer's pages, waiting to be used again.
+pub(super) struct Spare {
+    pub pages: Pages,
+    pub core: i32,
+}
+
 /// Bytes whose first contents are unspecified: a reused buffer is not cleared.
 pub(crate) struct Buffer {
     pages: Pages,
     len: usize,
+    /// The core that took it, and so the one whose caches are likely to hold it.
+    core: i32,
     reservation: Reservation,
 }
 
@@ -65,14 +73,15 @@ impl Buffer {
         // Sizes come in sixteen steps to each doubling, so that nearly equal buffers can be swapped.
         let step = (1usize << len.max(1).ilog2().saturating_sub(4)).max(ALIGNMENT);
         let capacity = len.div_ceil(step).saturating_mul(step);
-        let (pages, reservation) = match pool.take_spare(kind, capacity) {
+        let core = system::current_core();
+        let (pages, reservation) = match pool.take_spare(kind, capacity, core) {
             Some(spare) => spare,
             None => {
                 let reservation = pool.reserve(kind, capacity, what)?;
                 (Pages::allocate(capacity)?, reservation)
             }
         };
-        Ok(Self { pages, len, reservation })
+        Ok(Self { pages, len, core, reservation })
     }
 
     pub fn change_kind(&mut self, kind: Kind) {
@@ -101,6 +110,7 @@ impl DerefMut for Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         let pages = std::mem::replace(&mut self.pages, Pages::Heap(Vec::new()));
-        Arc::clone(self.reservation.pool()).keep_spare(pages, &mut self.reservation);
+        Arc::clone(self.reservation.pool())
+            .keep_spare(Spare { pages, core: self.core }, &mut self.reservation);
     }
 }

@@ -8,7 +8,7 @@ use datafusion::execution::memory_pool::{MemoryLimit, MemoryPool, MemoryReservat
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use super::buffer::Pages;
+use super::buffer::{Pages, Spare};
 use super::system::Resident;
 use super::trim::{trim_code, trim_heap};
 use super::{Budget, Fault, MIB, show_bytes};
@@ -103,7 +103,7 @@ pub(crate) struct Pool {
     budget: Budget,
     counts: Mutex<Counts>,
     /// `None` once the loader is closed, after which buffers go straight back to the system.
-    spare: Mutex<Option<Vec<Pages>>>,
+    spare: Mutex<Option<Vec<Spare>>>,
     evictable: Mutex<Vec<Weak<dyn Evictable>>>,
     /// Where the limit is the whole process's, its real size is looked at too.
     process: Option<Resident>,
@@ -183,7 +183,7 @@ impl Pool {
     /// Frees the spare buffers, and keeps none from now on.
     pub fn close(&self) {
         let spare = self.spare.lock().take().unwrap_or_default();
-        self.counts.lock().subtract(Kind::Spare, spare.iter().map(Pages::capacity).sum());
+        self.counts.lock().subtract(Kind::Spare, spare.iter().map(|it| it.pages.capacity()).sum());
     }
 
     fn take(&self, kind: Kind, bytes: usize, own: usize, what: &dyn fmt::Display) -> Result<()> {
@@ -249,7 +249,7 @@ impl Pool {
             Some(spare) if !spare.is_empty() => spare.remove(0),
             _ => return false,
         };
-        let bytes = oldest.capacity();
+        let bytes = oldest.pages.capacity();
         drop(oldest);
         self.counts.lock().subtract(Kind::Spare, bytes);
         true
@@ -263,37 +263,41 @@ impl Pool {
         Ok(true)
     }
 
-    /// The latest spare buffer that holds `bytes` without much waste, counted under `kind`.
+    /// The latest spare buffer that holds `bytes` without much waste, counted under `kind`. One that
+    /// `core` used comes first: writing to lines that another core has changed is far slower.
     pub(super) fn take_spare(
         self: &Arc<Self>,
         kind: Kind,
         bytes: usize,
+        core: i32,
     ) -> Option<(Pages, Reservation)> {
         let mut spare = self.spare.lock();
         let spare = spare.as_mut()?;
-        let suits = |pages: &Pages| (bytes..=bytes + bytes / 2).contains(&pages.capacity());
-        let pages = spare.remove(spare.iter().rposition(suits)?);
+        let suits = |it: &Spare| (bytes..=bytes + bytes / 2).contains(&it.pages.capacity());
+        let own = spare.iter().rposition(|it| it.core == core && suits(it));
+        let pages = spare.remove(own.or_else(|| spare.iter().rposition(suits))?).pages;
         let mut reservation =
             Reservation { pool: Arc::clone(self), kind: Kind::Spare, bytes: pages.capacity() };
         reservation.change_kind(kind);
         Some((pages, reservation))
     }
 
-    /// Keeps `pages` for reuse if there is room. `reservation` is what counted them so far.
-    pub(super) fn keep_spare(&self, pages: Pages, reservation: &mut Reservation) {
+    /// Keeps `freed` for reuse if there is room. `reservation` is what counted it so far.
+    pub(super) fn keep_spare(&self, freed: Spare, reservation: &mut Reservation) {
         let mut spare = self.spare.lock();
         let Some(spare) = spare.as_mut() else { return };
         let mut counts = self.counts.lock();
         counts.subtract(reservation.kind, std::mem::take(&mut reservation.bytes));
         if spare.len() == MAX_SPARE_BUFFERS {
-            counts.subtract(Kind::Spare, spare.remove(0).capacity());
+            counts.subtract(Kind::Spare, spare.remove(0).pages.capacity());
         }
+        let pages = &freed.pages;
         let spare_bytes = counts.kinds[Kind::Spare as usize].current_bytes + pages.capacity();
         if counts.total.current_bytes + pages.capacity() <= self.budget.pool_bytes
             && spare_bytes <= (self.budget.pool_bytes / 2).min(512 * MIB)
         {
             counts.add(Kind::Spare, pages.capacity());
-            spare.push(pages);
+            spare.push(freed);
         }
     }
 }

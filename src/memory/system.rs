@@ -68,6 +68,15 @@ impl Resident {
     }
 }
 
+/// The core that this thread is on for now.
+pub(super) fn current_core() -> i32 {
+    #[cfg(target_os = "linux")]
+    // SAFETY: the call takes no arguments, and changes nothing.
+    return unsafe { libc::sched_getcpu() };
+    #[cfg(not(target_os = "linux"))]
+    0
+}
+
 /// Frees the disk under part of a file. Where that fails, it is freed when the file closes.
 #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
 pub(crate) fn punch_hole(file: &File, offset: u64, len: u64) {

@@ -58,9 +58,15 @@ fn width<'a>(
         {
             width(&call.params.args[0], of_column)
         }
-        // A tokenizer's ids are 32 bits.
-        _ if Call::of(expr).is_some_and(|(call, _)| call.definition.name == "tokenize") => 4,
-        _ => 0,
+        _ => match Call::of(expr).map(|(call, arguments)| (call.definition.name, arguments)) {
+            // A tokenizer's ids are 32 bits.
+            Some(("tokenize", _)) => 4,
+            Some(("stack", arguments)) => {
+                let mut widths = arguments.iter().map(|each| width(each, of_column));
+                widths.try_fold(0, |most, own| (own > 0).then(|| own.max(most))).unwrap_or(0)
+            }
+            _ => 0,
+        },
     }
 }
 

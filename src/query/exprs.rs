@@ -14,7 +14,7 @@ use datafusion::physical_expr::expressions::{BinaryExpr, Column as ColumnExpr};
 use datafusion::physical_expr::{PhysicalExpr, create_physical_expr};
 
 use super::batch_of;
-use super::tabled::{MOST_TABLES, Tabled};
+use super::tabled::Tabled;
 use crate::error::Result;
 use crate::random::Rng;
 
@@ -25,10 +25,10 @@ pub(crate) const RANDOM: &str = "__random";
 pub(crate) struct Exprs {
     pub schema: SchemaRef,
     exprs: Vec<Arc<dyn PhysicalExpr>>,
-    /// For each, a quicker way, if it has one.
-    tabled: Arc<[Option<Tabled>]>,
-    /// The input, and after it a column for each of `sites`.
-    drawn_schema: SchemaRef,
+    /// The parts of the expressions that are looked up first.
+    tabled: Arc<[Tabled]>,
+    /// The input, and after it a column for each of `sites` and then of `tabled`.
+    extended: SchemaRef,
     sites: Vec<u64>,
     seed: [u64; 2],
 }
@@ -43,7 +43,7 @@ impl Exprs {
             }
             Ok(Transformed::yes(Expr::Column(Column::new_unqualified(format!("{RANDOM}{site}")))))
         };
-        let rewritten = (exprs.iter().map(|expr| expr.clone().transform_up(&mut draw).data()))
+        let mut rewritten = (exprs.iter().map(|expr| expr.clone().transform_up(&mut draw).data()))
             .collect::<Result<Vec<_>, _>>()?;
         let draws = sites
             .iter()
@@ -51,27 +51,24 @@ impl Exprs {
         let input = input.join(&DFSchema::try_from(Schema::new(draws.collect::<Vec<_>>()))?)?;
 
         let context = PhysicalPlanningContext::default();
-        let (mut fields, mut compiled, mut tabled) = (Vec::new(), Vec::new(), Vec::new());
-        let mut tables = 0;
-        for expr in &rewritten {
+        let compile = |expr: &Expr, input: &DFSchema| {
+            let planned = create_physical_expr(expr, input, props, &context)?;
+            Ok(planned.transform_up(refuse_overflow).data()?)
+        };
+        let (mut fields, mut tabled) = (Vec::new(), Vec::new());
+        for expr in &mut rewritten {
             fields.push(expr.to_field(&input)?.1.as_ref().clone().with_nullable(true));
-            let compile = |input: &DFSchema| {
-                Ok(create_physical_expr(expr, input, props, &context)?
-                    .transform_up(refuse_overflow)
-                    .data()?)
-            };
-            compiled.push(compile(&input)?);
-            let table =
-                (tables < MOST_TABLES).then(|| Tabled::new(expr, &input, compile)).flatten();
-            tables += usize::from(table.is_some());
-            tabled.push(table);
+            Tabled::take_from(expr, &input, &compile, &mut tabled);
         }
-        let drawn = input.fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
+        let looked_up: Vec<_> = tabled.iter().map(|each| each.field.clone()).collect();
+        let input = input.join(&DFSchema::try_from(Schema::new(looked_up))?)?;
+        let extended =
+            input.fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
         Ok(Self {
             schema: Arc::new(Schema::new(fields)),
-            exprs: compiled,
+            exprs: rewritten.iter().map(|expr| compile(expr, &input)).collect::<Result<_>>()?,
             tabled: tabled.into(),
-            drawn_schema: Arc::new(Schema::new(drawn.collect::<Vec<_>>())),
+            extended: Arc::new(Schema::new(extended.collect::<Vec<_>>())),
             sites,
             seed: [0; 2],
         })
@@ -84,7 +81,14 @@ impl Exprs {
 
     /// Whether any result is more than a column of the input.
     pub fn computes(&self) -> bool {
-        self.is_random() || self.exprs.iter().any(|expr| !expr.is::<ColumnExpr>())
+        self.passed_columns().is_none()
+    }
+
+    /// The column of the input that each result is, unless any is computed.
+    pub fn passed_columns(&self) -> Option<Vec<usize>> {
+        let column =
+            |expr: &Arc<dyn PhysicalExpr>| Some(expr.downcast_ref::<ColumnExpr>()?.index());
+        self.exprs.iter().map(column).collect::<Option<_>>().filter(|_| !self.is_extended())
     }
 
     /// Whether any result is computed, and of a type whose values can be any size.
@@ -116,27 +120,23 @@ impl Exprs {
         numbers: impl Iterator<Item = u64> + Clone,
     ) -> Result<Vec<ArrayRef>> {
         let rows = batch.num_rows();
-        let drawn;
-        let batch = if self.is_random() {
-            let draws = self.sites.iter().map(|&site| {
-                let rng = Rng::new("random()", &[self.seed[0], self.seed[1], site]);
-                let values = numbers.clone().take(rows).map(|number| rng.fraction_at(number));
-                Arc::new(Float64Array::from_iter_values(values)) as ArrayRef
-            });
-            drawn = batch_of(
-                &self.drawn_schema,
-                batch.columns().iter().cloned().chain(draws).collect(),
-                rows,
-            )?;
-            &drawn
-        } else {
-            batch
-        };
-        let evaluate = |(expr, tabled): (&Arc<dyn PhysicalExpr>, &Option<Tabled>)| {
-            let looked_up = tabled.as_ref().and_then(|tabled| tabled.evaluate(batch));
-            looked_up.map_or_else(|| Ok(expr.evaluate(batch)?.into_array(rows)?), Ok)
-        };
-        self.exprs.iter().zip(self.tabled.iter()).map(evaluate).collect()
+        if !self.is_extended() {
+            return evaluate_all(&self.exprs, batch);
+        }
+        let mut columns = batch.columns().to_vec();
+        columns.extend(self.sites.iter().map(|&site| {
+            let rng = Rng::new("random()", &[self.seed[0], self.seed[1], site]);
+            let values = numbers.clone().take(rows).map(|number| rng.fraction_at(number));
+            Arc::new(Float64Array::from_iter_values(values)) as ArrayRef
+        }));
+        for tabled in self.tabled.iter() {
+            columns.push(tabled.evaluate(batch)?);
+        }
+        evaluate_all(&self.exprs, &batch_of(&self.extended, columns, rows)?)
+    }
+
+    fn is_extended(&self) -> bool {
+        self.is_random() || !self.tabled.is_empty()
     }
 }
 

@@ -145,14 +145,14 @@ fn write_piece(
 fn write_run(arena: &Arena, buckets: &[u16], work: &Work) -> Result<BucketedRun> {
     let (order, bounds) =
         super::groups::sort_by_group(buckets.iter().map(|&b| b as usize), HOT_BUCKET + 1);
-    let row = |index: usize| arena.row(order[index] as usize);
+    let rows = arena.in_order(&order);
     // A full bucket is usually one block. A hot one is cut, so that it can be read a little at a time.
     let max_weight = 4 * work.tuning.block_bytes;
     let (mut cuts, mut starts) = (Vec::new(), vec![0]);
     for bucket in bounds.windows(2) {
         let mut weight = 0;
         for index in bucket[0] as usize..bucket[1] as usize {
-            weight += row(index).len() + ROW_OVERHEAD_BYTES;
+            weight += rows.row(index).len() + ROW_OVERHEAD_BYTES;
             if weight >= max_weight || index + 1 == bucket[1] as usize {
                 cuts.push(index + 1);
                 weight = 0;
@@ -160,7 +160,14 @@ fn write_run(arena: &Arena, buckets: &[u16], work: &Work) -> Result<BucketedRun>
         }
         starts.push(cuts.len() as u32);
     }
-    Ok(BucketedRun { run: Run::write(row, &cuts, &SPILL, work)?, starts: starts.into() })
+    let run = Run::write(
+        #[inline(always)]
+        move |place| rows.row(place),
+        &cuts,
+        &SPILL,
+        work,
+    )?;
+    Ok(BucketedRun { run, starts: starts.into() })
 }
 
 /// Joins neighbouring buckets for as long as they fit.

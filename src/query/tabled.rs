@@ -9,14 +9,16 @@ use arrow::array::{
 };
 use arrow::compute::{cast, take};
 use arrow::datatypes::{
-    ArrowNativeType, ArrowPrimitiveType, DataType, Float32Type, Float64Type, Int32Type, Int64Type,
-    Schema,
+    ArrowNativeType, ArrowPrimitiveType, DataType, Field, Float32Type, Float64Type, Int32Type,
+    Int64Type, Schema,
 };
-use datafusion::common::DFSchema;
 use datafusion::common::tree_node::TreeNode;
-use datafusion::logical_expr::{Expr, Volatility};
+use datafusion::common::{Column, DFSchema};
+use datafusion::logical_expr::expr::Alias;
+use datafusion::logical_expr::{Cast, Expr, Volatility};
 use datafusion::physical_expr::PhysicalExpr;
 
+use super::batch_of;
 use crate::error::Result;
 
 /// The counts in the table. One more entry, after them, is for a null.
@@ -24,9 +26,14 @@ const COUNTS: usize = 1 << 14;
 /// A smaller chunk is not worth making the table for.
 const LEAST_ROWS: usize = 1024;
 /// Bounds the memory of one select list's tables, which is part of the program's own.
-pub(super) const MOST_TABLES: usize = 32;
+const MOST_TABLES: usize = 32;
+
+/// Plans an expression for a schema.
+type Compile<'a> = &'a dyn Fn(&Expr, &DFSchema) -> Result<Arc<dyn PhysicalExpr>>;
 
 pub(super) struct Tabled {
+    /// The column that stands for it.
+    pub field: Field,
     column: usize,
     /// The expression again, over that column alone.
     alone: Arc<dyn PhysicalExpr>,
@@ -36,12 +43,28 @@ pub(super) struct Tabled {
 }
 
 impl Tabled {
-    /// `compile` plans `expr` for a schema.
-    pub fn new(
-        expr: &Expr,
-        input: &DFSchema,
-        compile: impl Fn(&DFSchema) -> Result<Arc<dyn PhysicalExpr>>,
-    ) -> Option<Self> {
+    /// Moves the parts of `expr` that suit a table to `found`, and leaves their columns instead.
+    /// It goes down only where every row is evaluated, so that no new error can arise.
+    pub fn take_from(expr: &mut Expr, input: &DFSchema, compile: Compile, found: &mut Vec<Self>) {
+        if found.len() == MOST_TABLES {
+            return;
+        }
+        if let Some(tabled) = Self::new(expr, input, compile, found.len()) {
+            *expr = Expr::Column(Column::new_unqualified(tabled.field.name()));
+            return found.push(tabled);
+        }
+        match expr {
+            Expr::Alias(Alias { expr, .. }) | Expr::Cast(Cast { expr, .. }) => {
+                Self::take_from(expr, input, compile, found)
+            }
+            Expr::ScalarFunction(call) if !call.func.short_circuits() => {
+                call.args.iter_mut().for_each(|each| Self::take_from(each, input, compile, found))
+            }
+            _ => {}
+        }
+    }
+
+    fn new(expr: &Expr, input: &DFSchema, compile: Compile, number: usize) -> Option<Self> {
         let [column] = expr.column_refs().into_iter().collect::<Vec<_>>()[..] else { return None };
         let column = input.maybe_index_of_column(column)?;
         let (qualifier, field) = input.qualified_field(column);
@@ -49,19 +72,25 @@ impl Tabled {
             return None;
         }
         let own = vec![(qualifier.cloned(), Arc::clone(field))];
-        let alone = compile(&DFSchema::new_with_metadata(own, Default::default()).ok()?).ok()?;
+        let alone =
+            compile(expr, &DFSchema::new_with_metadata(own, Default::default()).ok()?).ok()?;
         let schema = Arc::new(Schema::new(vec![field.as_ref().clone().with_nullable(true)]));
-        let is_float =
-            matches!(alone.data_type(&schema).ok()?, DataType::Float32 | DataType::Float64);
-        is_float.then(|| Self { column, alone, schema, table: OnceLock::new() })
+        let field = Field::new(format!("__tabled{number}"), alone.data_type(&schema).ok()?, true);
+        let is_float = matches!(field.data_type(), DataType::Float32 | DataType::Float64);
+        is_float.then(|| Self { field, column, alone, schema, table: OnceLock::new() })
+    }
+
+    pub fn evaluate(&self, batch: &RecordBatch) -> Result<ArrayRef> {
+        let counts = batch.column(self.column);
+        let looked_up = (counts.len() >= LEAST_ROWS).then(|| self.by_table(counts)).flatten();
+        looked_up.map_or_else(|| self.compute(Arc::clone(counts)), Ok)
     }
 
     /// `None` where the expression itself must be evaluated.
-    pub fn evaluate(&self, batch: &RecordBatch) -> Option<ArrayRef> {
-        let counts = Some(batch.column(self.column)).filter(|it| it.len() >= LEAST_ROWS)?;
+    fn by_table(&self, counts: &ArrayRef) -> Option<ArrayRef> {
         let table = self.table.get_or_init(|| {
             let all: Int64Array = (0..COUNTS as i64).map(Some).chain([None]).collect();
-            let table = self.compute(cast(&all, counts.data_type()).ok()?)?;
+            let table = self.compute(cast(&all, counts.data_type()).ok()?).ok()?;
             (table.slice(0, COUNTS).null_count() == 0).then_some(table)
         });
         let table = table.as_ref()?;
@@ -82,9 +111,9 @@ impl Tabled {
         }
     }
 
-    fn compute(&self, counts: ArrayRef) -> Option<ArrayRef> {
-        let batch = RecordBatch::try_new(Arc::clone(&self.schema), vec![counts]).ok()?;
-        self.alone.evaluate(&batch).ok()?.into_array(batch.num_rows()).ok()
+    fn compute(&self, counts: ArrayRef) -> Result<ArrayRef> {
+        let rows = counts.len();
+        Ok(self.alone.evaluate(&batch_of(&self.schema, vec![counts], rows)?)?.into_array(rows)?)
     }
 
     fn look_up<Count: ArrowPrimitiveType, Float: ArrowPrimitiveType>(
@@ -111,6 +140,7 @@ impl Tabled {
             let misses = UInt32Array::from(misses);
             let computed = self
                 .compute(take(column, &misses, None).ok()?)
+                .ok()
                 .filter(|it| it.null_count() == 0)?;
             for (&row, &value) in
                 misses.values().iter().zip(computed.as_primitive::<Float>().values())

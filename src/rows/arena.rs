@@ -52,10 +52,18 @@ impl Arena {
     #[inline(always)]
     pub fn row(&self, index: usize) -> &[u8] {
         let bytes = self.buffer.as_deref().unwrap_or_default();
-        match self.fixed_bytes {
-            // Rows are read at random, so not looking at the bounds saves a miss of the cache.
-            Some(len) => &bytes[index * len..][..len],
-            None => &bytes[self.bounds[index] as usize..self.bounds[index + 1] as usize],
+        &bytes[self.bounds[index] as usize..self.bounds[index + 1] as usize]
+    }
+
+    pub fn in_order<'a>(&'a self, order: &'a [u32]) -> InOrder<'a> {
+        let first = self.bounds.get(1).copied().unwrap_or(0);
+        let are_alike = self.fixed_bytes.is_some()
+            || self.bounds.windows(2).all(|pair| pair[1] - pair[0] == first);
+        InOrder {
+            bytes: self.buffer.as_deref().unwrap_or_default(),
+            bounds: &self.bounds,
+            order,
+            common_bytes: are_alike.then_some(first as usize),
         }
     }
 
@@ -141,5 +149,26 @@ impl Arena {
             self.buffer = Some(Buffer::new(&self.pool, self.kind, wanted, what)?);
         }
         Ok(())
+    }
+}
+
+/// An arena's rows in another order.
+#[derive(Clone, Copy)]
+pub(crate) struct InOrder<'a> {
+    bytes: &'a [u8],
+    bounds: &'a [u32],
+    order: &'a [u32],
+    /// The size of every row, if they have one. Not looking at the bounds saves a miss of the cache.
+    common_bytes: Option<usize>,
+}
+
+impl<'a> InOrder<'a> {
+    #[inline(always)]
+    pub fn row(&self, place: usize) -> &'a [u8] {
+        let index = self.order[place] as usize;
+        match self.common_bytes {
+            Some(len) => &self.bytes[index * len..][..len],
+            None => &self.bytes[self.bounds[index] as usize..self.bounds[index + 1] as usize],
+        }
     }
 }

@@ -13,11 +13,10 @@ use arrow::row::Rows;
 
 use super::narrow::{narrow_type, resize};
 use super::nested::{Builder, Source, fixed_array, fixed_values, fixed_width};
-use super::{malformed, prefetch, read_u32};
+use super::slots::{Slot, TILE_ROWS};
+use super::{malformed, read_u32};
 use crate::error::{Error, Result};
 
-/// Fixed-width columns are moved a tile of rows at a time, so that the rows stay in the first cache.
-const TILE_ROWS: usize = 32;
 const LENGTH_BYTES: usize = 4;
 
 /// The type that stores the same values as `data_type` with no views, dictionaries or wide offsets.
@@ -48,37 +47,15 @@ pub(crate) struct Codec {
     schema: SchemaRef,
     plain: Vec<DataType>,
     /// The plain types, or narrower ones.
-    stored: Vec<DataType>,
-    slots: Vec<Slot>,
+    pub(super) stored: Vec<DataType>,
+    pub(super) slots: Vec<Slot>,
     /// The columns that have no slot.
-    varying: Vec<usize>,
+    pub(super) varying: Vec<usize>,
     /// Where the null bits start: after the length, if there is one.
-    nulls_at: usize,
-    null_bytes: usize,
+    pub(super) nulls_at: usize,
+    pub(super) null_bytes: usize,
     /// Where the slots end.
-    head_bytes: usize,
-}
-
-#[derive(Debug)]
-struct Slot {
-    column: usize,
-    offset: usize,
-    width: usize,
-    /// The width of the plain type, which is more if the column is stored narrow.
-    full_width: usize,
-}
-
-/// Calls `$function::<WIDTH>` for the usual widths, where a copy is one instruction, else `::<0>`.
-macro_rules! by_width {
-    ($width:expr, $function:ident($($argument:expr),*)) => {
-        match $width {
-            1 => $function::<1>($($argument),*),
-            2 => $function::<2>($($argument),*),
-            4 => $function::<4>($($argument),*),
-            8 => $function::<8>($($argument),*),
-            _ => $function::<0>($($argument),*),
-        }
-    };
+    pub(super) head_bytes: usize,
 }
 
 impl Codec {
@@ -133,6 +110,10 @@ impl Codec {
 
     pub fn schema(&self) -> &SchemaRef {
         &self.schema
+    }
+
+    pub fn plain_type(&self, column: usize) -> &DataType {
+        &self.plain[column]
     }
 
     /// The bytes of every row, if they cannot vary.
@@ -212,55 +193,26 @@ impl Codec {
         let mut builders: Vec<_> = (self.varying.iter())
             .map(|&column| Builder::new(&self.stored[column], rows.len(), leaf_bytes))
             .collect();
-        let mut values: Vec<_> = self
-            .slots
-            .iter()
-            .map(|slot| MutableBuffer::new(slot.full_width * rows.len()))
-            .collect();
-        let mut any_nulls = vec![0u8; self.null_bytes.max(8)];
-
-        // The next tile is asked for a little at a time, since the processor stalls on a long queue.
-        let rows_per_slot =
-            if self.varying.is_empty() { TILE_ROWS.div_ceil(self.slots.len().max(1)) } else { 0 };
-        for (number, tile) in rows.chunks(TILE_ROWS).enumerate() {
-            let next_tile = rows.get((number + 1) * TILE_ROWS..).unwrap_or_default();
-            let mut ahead = next_tile.iter().take(TILE_ROWS);
-            for (slot, values) in self.slots.iter().zip(&mut values) {
-                ahead.by_ref().take(rows_per_slot).for_each(|row| prefetch(row));
-                // SAFETY: no row is shorter than `head_bytes`, which covers every slot, and `values`
-                // has room for a slot of each row.
-                unsafe {
-                    match (slot.width, slot.full_width) {
-                        (1, 4) => widen::<1, 4>(tile, slot, values),
-                        (2, 4) => widen::<2, 4>(tile, slot, values),
-                        (1, 8) => widen::<1, 8>(tile, slot, values),
-                        (2, 8) => widen::<2, 8>(tile, slot, values),
-                        (4, 8) => widen::<4, 8>(tile, slot, values),
-                        _ => by_width!(slot.width, gather(tile, slot, values)),
-                    }
-                };
-            }
-            for row in tile {
-                ahead.next().inspect(|row| prefetch(row));
-                match (any_nulls.first_chunk_mut::<8>(), row[self.nulls_at..].first_chunk::<8>()) {
-                    // What follows the null bits lands in bytes that are never looked at.
-                    (Some(any), Some(bits)) if self.null_bytes <= 8 => {
-                        *any = (u64::from_ne_bytes(*any) | u64::from_ne_bytes(*bits)).to_ne_bytes()
-                    }
-                    _ => any_nulls
-                        .iter_mut()
-                        .zip(&row[self.nulls_at..])
-                        .for_each(|(any, bits)| *any |= bits),
-                }
-                let mut rest = &row[self.head_bytes..];
-                for builder in &mut builders {
-                    builder.read(1, &mut rest).ok_or_else(|| unreadable(total))?;
-                }
-            }
-        }
+        let bytes_of = |slot: &Slot| slot.full_width * rows.len();
+        let mut values: Vec<_> =
+            self.slots.iter().map(|slot| MutableBuffer::new(bytes_of(slot))).collect();
+        let outs = values.iter_mut().zip(&self.slots).map(|(values, slot)| {
+            // SAFETY: the buffer was made with this capacity, and is borrowed for as long.
+            unsafe { std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), bytes_of(slot)) }
+        });
+        let any_nulls = self
+            .gather_slots(
+                rows,
+                &mut outs.enumerate().collect::<Vec<_>>(),
+                varying_bytes,
+                |mut rest| builders.iter_mut().try_for_each(|builder| builder.read(1, &mut rest)),
+            )
+            .ok_or_else(|| unreadable(total))?;
 
         let mut columns: Vec<Option<ArrayRef>> = vec![None; self.plain.len()];
-        for (index, (slot, values)) in self.slots.iter().zip(values).enumerate() {
+        for (index, (slot, mut values)) in self.slots.iter().zip(values).enumerate() {
+            // SAFETY: `gather_slots` has written all these bytes.
+            unsafe { values.set_len(bytes_of(slot)) };
             let (byte, bit) = (index / 8, 1 << (index % 8));
             let valid = |row: usize| rows[row][self.nulls_at + byte] & bit == 0;
             let nulls = (any_nulls[byte] & bit != 0)
@@ -293,67 +245,6 @@ fn unreadable(total_bytes: usize) -> Error {
     malformed()
 }
 
-/// Appends the slot of each row to `values`.
-///
-/// # Safety
-/// Every row holds the slot, and `values` has the capacity for them all.
-#[inline(always)]
-unsafe fn gather<const WIDTH: usize>(rows: &[&[u8]], slot: &Slot, values: &mut MutableBuffer) {
-    let width = if WIDTH == 0 { slot.width } else { WIDTH };
-    let (len, offset) = (values.len(), slot.offset);
-    // SAFETY: the caller vouches for both ends, and every byte up to the new length is written.
-    unsafe {
-        let out = values.as_mut_ptr().add(len);
-        for (index, row) in rows.iter().enumerate() {
-            std::ptr::copy_nonoverlapping(row.as_ptr().add(offset), out.add(index * width), width);
-        }
-        values.set_len(len + rows.len() * width);
-    }
-}
-
-/// As [`gather`], for unsigned numbers that are stored in fewer bytes than they are given in.
-///
-/// # Safety
-/// As for [`gather`].
-#[inline(always)]
-unsafe fn widen<const WIDTH: usize, const FULL: usize>(
-    rows: &[&[u8]],
-    slot: &Slot,
-    values: &mut MutableBuffer,
-) {
-    let (len, offset) = (values.len(), slot.offset);
-    // SAFETY: the caller vouches for both ends, and every byte up to the new length is written.
-    unsafe {
-        let out = values.as_mut_ptr().add(len).cast::<[u8; FULL]>();
-        for (index, row) in rows.iter().enumerate() {
-            let mut number = [0; FULL];
-            number[..WIDTH].copy_from_slice(&*row.as_ptr().add(offset).cast::<[u8; WIDTH]>());
-            out.add(index).write(number);
-        }
-        values.set_len(len + rows.len() * FULL);
-    }
-}
-
-/// Copies one of `values` into the slot of each row.
-///
-/// # Safety
-/// `out` holds the slot of a row at each of `starts`, and `values` has a value for each.
-#[inline(always)]
-unsafe fn scatter<const WIDTH: usize>(values: &[u8], slot: &Slot, starts: &[u32], out: &mut [u8]) {
-    let width = if WIDTH == 0 { slot.width } else { WIDTH };
-    // SAFETY: the caller vouches for both ends.
-    unsafe {
-        let out = out.as_mut_ptr().add(slot.offset);
-        for (index, &start) in starts.iter().enumerate() {
-            std::ptr::copy_nonoverlapping(
-                values.as_ptr().add(index * width),
-                out.add(start as usize),
-                width,
-            );
-        }
-    }
-}
-
 /// One record batch, ready to be written as rows.
 pub(super) struct Encoder<'a> {
     codec: &'a Codec,
@@ -365,7 +256,7 @@ pub(super) struct Encoder<'a> {
 impl Encoder<'_> {
     #[inline]
     pub fn size(&self, row: usize) -> usize {
-        let varying: usize = self.varying.iter().map(|source| source.size(row..row + 1)).sum();
+        let varying: usize = self.varying.iter().map(|source| source.row_size(row)).sum();
         let key = self.keys.map_or(0, |keys| keys.row(row).data().len() + LENGTH_BYTES);
         self.codec.head_bytes + varying + key
     }
@@ -386,7 +277,7 @@ impl Encoder<'_> {
                 let values = &values[(first + from) * slot.width..(first + to) * slot.width];
                 // SAFETY: `write_rest` has just split `head_bytes` off each of these rows of `out`,
                 // and `values` was sliced to one value for each.
-                unsafe { by_width!(slot.width, scatter(values, slot, &bounds[from..to], out)) };
+                unsafe { slot.scatter(values, &bounds[from..to], out) };
             }
         }
         for (index, (_, nulls)) in self.fixed.iter().enumerate() {
@@ -412,7 +303,7 @@ impl Encoder<'_> {
             None => head[codec.nulls_at..][..codec.null_bytes].fill(0),
         }
         for source in &self.varying {
-            source.write(row..row + 1, &mut rest);
+            source.write_row(row, &mut rest);
         }
         if let Some(keys) = self.keys {
             let key = keys.row(row).data();

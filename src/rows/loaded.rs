@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 
-use super::{Codec, Run, chunk_ranges, malformed};
+use super::{Codec, PREFETCH_ROWS, Run, chunk_ranges, malformed, prefetch_start};
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, Kind, Reservation};
 use crate::work::{Contents, Work, fetch};
@@ -88,7 +88,18 @@ impl Loaded {
     }
 
     pub fn rows(&self, range: Range<usize>) -> impl Iterator<Item = &[u8]> {
-        self.starts[range].iter().map(|&start| self.row_at(start))
+        let (bytes, starts, codec) = (&*self.buffer, &self.starts[range], &*self.codec);
+        let fixed_bytes = codec.fixed_bytes();
+        starts.iter().enumerate().map(move |(index, &start)| {
+            let rest = &bytes[start as usize..];
+            if let Some(len) = fixed_bytes {
+                return &rest[..len];
+            }
+            if let Some(&coming) = starts.get(index + PREFETCH_ROWS) {
+                prefetch_start(&bytes[coming as usize..]);
+            }
+            codec.first_row(rest).unwrap_or_default()
+        })
     }
 
     pub fn decode(&self, range: Range<usize>) -> Result<RecordBatch> {

@@ -6,16 +6,19 @@
 mod arena;
 mod codec;
 mod file;
+mod in_place;
 mod loaded;
 mod narrow;
 mod nested;
 mod portable;
 mod run;
 mod size;
+mod slots;
 
 pub(crate) use arena::{Arena, ROW_OVERHEAD_BYTES};
 pub(crate) use codec::{Codec, plain_type};
 pub(crate) use file::{StoredFile, damaged};
+pub(crate) use in_place::Items;
 pub(crate) use loaded::Loaded;
 pub(crate) use portable::{Portable, Unpacker};
 pub(crate) use run::{BlockEnd, Run, Target};
@@ -29,6 +32,15 @@ fn malformed() -> Error {
 
 fn read_u32(bytes: &[u8]) -> Option<usize> {
     bytes.first_chunk().map(|bytes| u32::from_le_bytes(*bytes) as usize)
+}
+
+/// How many rows ahead of its turn the start of a row is asked for.
+const PREFETCH_ROWS: usize = 24;
+
+/// Starts loading the line of the cache in which `bytes` start.
+#[inline(always)]
+fn prefetch_start(bytes: &[u8]) {
+    prefetch(&bytes[..bytes.len().min(1)]);
 }
 
 /// Starts loading the first bytes of a row that is about to be read.

@@ -105,11 +105,50 @@ impl Source {
         Self { nulls: array.nulls().filter(|nulls| nulls.null_count() > 0).cloned(), body }
     }
 
+    /// The numbers of `row`, and their count if it is stored, where nothing here is null or deeper.
+    #[inline(always)]
+    fn flat_row(&self, row: usize) -> Option<(Option<u32>, &[u8])> {
+        let (items, range, count) = match (&self.nulls, &self.body) {
+            (None, Body::List { offsets, items }) => {
+                let range = covered(offsets, &(row..row + 1));
+                (items, range.clone(), Some(range.len() as u32))
+            }
+            (None, Body::FixedList { size, items }) => (items, row * size..(row + 1) * size, None),
+            _ => return None,
+        };
+        let Self { nulls: None, body: Body::Fixed { values, width } } = &**items else {
+            return None;
+        };
+        Some((count, &values[range.start * width..range.end * width]))
+    }
+
+    /// As [`size`](Self::size) for one value, with a short way for the usual lists.
+    #[inline(always)]
+    pub fn row_size(&self, row: usize) -> usize {
+        match self.flat_row(row) {
+            Some((count, numbers)) => 2 + count.map_or(0, |_| 4) + numbers.len(),
+            None => self.size(row..row + 1),
+        }
+    }
+
+    /// As [`write`](Self::write) for one value, with the same short way.
+    #[inline(always)]
+    pub fn write_row(&self, row: usize, out: &mut &mut [u8]) {
+        let Some((count, numbers)) = self.flat_row(row) else {
+            return self.write(row..row + 1, out);
+        };
+        match count.map(u32::to_le_bytes) {
+            Some([a, b, c, d]) => put(out, &[0, a, b, c, d, 0]),
+            None => put(out, &[0, 0]),
+        }
+        put(out, numbers);
+    }
+
     fn nulls_in(&self, range: &Range<usize>) -> Option<&NullBuffer> {
         self.nulls.as_ref().filter(|nulls| range.clone().any(|index| nulls.is_null(index)))
     }
 
-    pub fn size(&self, range: Range<usize>) -> usize {
+    fn size(&self, range: Range<usize>) -> usize {
         let count = range.len();
         let head = 1 + self.nulls_in(&range).map_or(0, |_| count);
         head + match &self.body {
@@ -122,7 +161,7 @@ impl Source {
     }
 
     /// Writes [`size`](Self::size) bytes, and moves `out` past them.
-    pub fn write(&self, range: Range<usize>, out: &mut &mut [u8]) {
+    fn write(&self, range: Range<usize>, out: &mut &mut [u8]) {
         let nulls = self.nulls_in(&range);
         put(out, &[nulls.is_some().into()]);
         if let Some(nulls) = nulls {

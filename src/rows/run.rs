@@ -17,6 +17,8 @@ use crate::work::{Contents, Remote, Work, fetch};
 pub(super) const CHECKSUM_BYTES: usize = 4;
 /// Blocks are gathered and written this much at a time, while they are still in cache.
 const STAGING_BYTES: usize = MIB;
+/// About this much of the coming rows is on its way from memory at any time.
+const PREFETCH_BYTES: usize = 2048;
 
 /// The bytes and rows of a run up to the end of one block.
 #[derive(Clone, Copy, Debug, Default)]
@@ -79,6 +81,7 @@ impl Run {
             }
         };
 
+        let ahead = (PREFETCH_BYTES * rows / total.max(1)).clamp(8, 48);
         let (mut digest, mut flushed, mut start) = (0, 0, BlockEnd::default());
         for (block, &end) in ends.iter().enumerate() {
             let range = start.0 as usize..end.0 as usize;
@@ -96,7 +99,7 @@ impl Run {
             };
             let mut filled = 0;
             for index in start.1 as usize..end.1 as usize {
-                prefetch(row((index + 12).min(rows - 1)));
+                prefetch(row((index + ahead).min(rows - 1)));
                 let row = row(index);
                 copy_row(row, &mut out[filled..filled + row.len()]);
                 filled += row.len();
@@ -125,8 +128,10 @@ impl Run {
         work: &Work,
     ) -> Result<Arc<Self>> {
         let bytes = arena.bytes() * order.len() / arena.rows().max(1);
+        let rows = arena.in_order(order);
         Self::write(
-            |index| arena.row(order[index] as usize),
+            #[inline(always)]
+            move |place| rows.row(place),
             &Self::even_cuts(order.len(), bytes, work),
             target,
             work,

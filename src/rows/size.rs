@@ -14,10 +14,15 @@ pub(crate) fn batch_bytes(batch: &RecordBatch) -> usize {
 
 /// The bytes of each of the `rows` rows of `columns`.
 pub(crate) fn row_bytes(columns: &[ArrayRef], rows: usize) -> Vec<u32> {
-    let fixed: usize =
-        columns.iter().filter_map(|column| column.data_type().primitive_width()).sum();
-    let mut sizes = vec![fixed as u32; rows];
-    for column in columns.iter().filter(|column| column.data_type().primitive_width().is_none()) {
+    let width = |column: &ArrayRef| match column.data_type() {
+        DataType::FixedSizeList(item, size) => {
+            Some(item.data_type().primitive_width()? * *size as usize)
+        }
+        other => other.primitive_width(),
+    };
+    let fixed: usize = columns.iter().filter_map(width).sum();
+    let mut sizes = vec![u32::try_from(fixed).unwrap_or(u32::MAX); rows];
+    for column in columns.iter().filter(|column| width(column).is_none()) {
         for (row, size) in sizes.iter_mut().enumerate() {
             let bytes = u32::try_from(range_bytes(column, row..row + 1)).unwrap_or(u32::MAX);
             *size = size.saturating_add(bytes);

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from reading import assert_same, leaves
+from reading import assert_same, batches_in, leaves
 
 ROWS = 20_000
 
@@ -102,3 +102,94 @@ def test_arithmetic_on_counts_that_are_small_large_negative_and_null(reader):
     gaps = np.where(counts == 7, 10**6, abs(counts - 7))
     assert found["c"] == unless_missing(np.sqrt(1000 // gaps), 0)
     assert found["d"] == unless_missing(np.sqrt(100_000 // abs(counts - 16_001)))
+
+
+def test_arithmetic_on_counts_inside_other_functions(reader):
+    counts = np.random.default_rng(0).lognormal(5, 2.5, ROWS).astype(np.int64)
+    counts[::7] = 0
+    table = pa.table({"n": counts, "id": np.arange(ROWS), "signed": -counts})
+    pq.write_table(table, reader.folder / "t.parquet")
+    found = reader.columns(
+        """SELECT stack(sqrt(n), sqrt(id + 1), n) AS roots, stack(id % 2, n) AS mixed,
+           stack(id, n) AS narrow, stack(id, signed) AS wide,
+           coalesce(CASE WHEN n = 0 THEN id::DOUBLE END, sqrt(90 / n)) AS guarded
+           FROM 't.parquet'""",
+        *("--cache", "cache"),
+    )
+    ids = np.arange(ROWS)
+    assert found["roots"] == np.c_[np.sqrt(counts), np.sqrt(ids + 1), counts].tolist()
+    assert found["mixed"] == np.c_[ids % 2, counts].tolist()
+    assert found["narrow"] == np.c_[ids, counts].tolist()
+    assert found["wide"] == np.c_[ids, -counts].tolist()
+    guarded = np.where(counts == 0, ids, np.sqrt(90 // np.maximum(counts, 1)))
+    assert found["guarded"] == guarded.tolist()
+
+
+# Each type with a bound on its values, which decides how narrow it is stored.
+STORED = [("int64", 1 << bits) for bits in (8, 16, 32, 62)]
+STORED += [("int32", 1 << bits) for bits in (8, 16, 31)]
+STORED += [("int8", 100), ("uint16", 60_000), ("float32", 999), ("float64", 999), ("bool", 2)]
+
+
+def padded_by_hand(rows, dtype, length, side, keep, value):
+    rows = [row[:length] if keep == "first" else row[max(len(row) - length, 0) :] for row in rows]
+    values, mask = np.full((len(rows), length), value, dtype), np.zeros((len(rows), length), bool)
+    for at, row in enumerate(rows):
+        place = slice(len(row)) if side == "right" else slice(length - len(row), length)
+        values[at, place], mask[at, place] = row, True
+    return {"": values, "__mask": mask, "__lengths": mask.sum(1)}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_shuffled_numbers_and_flat_lists_in_every_layout(batches, tmp_path, seed):
+    random, count = np.random.default_rng(seed), 700
+    columns, selected, layouts = {"id": np.arange(count)}, ["id"], {}
+    for at, (dtype, bound) in enumerate(STORED):
+        lengths = random.integers(0, random.choice([2, 9, 400]), count)
+        numbers = random.integers(0, bound, lengths.sum() + 3 * count).astype(dtype)
+        offsets = np.r_[0, lengths.cumsum()].astype(np.int32)
+        # The one batch with a null list goes the long way, between others that do not.
+        nulls = pa.array(np.arange(count) == (5 if seed % 2 else -1))
+        columns[f"l{at}"] = pa.ListArray.from_arrays(offsets, numbers, mask=nulls)
+        columns[f"f{at}"] = pa.FixedSizeListArray.from_arrays(numbers[-3 * count :], 3)
+        columns[f"n{at}"] = numbers[:count]
+        layout = [*map(random.choice, ([1, 4, 50], ["left", "right"], ["first", "last"], [0, 1]))]
+        padded = "pad(l{}, {}, side => '{}', keep => '{}', value => {})".format(at, *layout)
+        selected += [f"l{at}, f{at}, n{at}, {padded} AS p{at}, ragged(l{at}) AS r{at}"]
+        layouts[at] = layout
+    table = pa.table(columns)
+    pq.write_table(table, tmp_path / "t.parquet")
+    sql = f"SELECT {', '.join(selected)} FROM 't.parquet' ORDER BY random()"
+    flags = ["--batch", [33, 64, 150][seed % 3], "--last", "pad", "--tuning", "run_bytes=300000"]
+    seen = []
+    for batch in batches("-c", sql, *flags):
+        rows = table.take(batch["id"]).to_pydict()
+        seen += batch.pop("id")[batch.pop("__real")].tolist()
+        expected = {}
+        for at, (dtype, _) in enumerate(STORED):
+            lists = [row or [] for row in rows[f"l{at}"]]
+            plain = [max(map(len, lists)), "right", "first", 0]
+            for name, layout in {f"l{at}": plain, f"p{at}": layouts[at]}.items():
+                tensors = padded_by_hand(lists, dtype, *layout)
+                expected |= {name + suffix: tensor for suffix, tensor in tensors.items()}
+            expected |= {name: np.array(rows[name], dtype) for name in (f"f{at}", f"n{at}")}
+            expected[f"r{at}__values"] = np.array([it for row in lists for it in row], dtype)
+            expected[f"r{at}__offsets"] = np.cumsum([0, *map(len, lists)])
+        assert sorted(batch) == sorted(expected)
+        for name, tensor in expected.items():
+            np.testing.assert_array_equal(batch[name], tensor, name, strict=True)
+    assert sorted(seen) == list(range(count))
+
+
+@pytest.mark.parametrize("odd", ["number", "item", "embedding"])
+def test_a_null_among_stored_numbers_is_an_error_unless_its_tensor_is_left_out(reader, odd):
+    columns = {"id": [0, 1], "number": [1, 2], "item": [[1], [2, 3]], "embedding": [[1], [2]]}
+    columns[odd][1] = None if odd == "number" else [None]
+    columns["embedding"] = pa.array(columns["embedding"], pa.list_(pa.int64(), 1))
+    pq.write_table(pa.table(columns), reader.folder / "t.parquet")
+    sql = "SELECT * FROM 't.parquet' ORDER BY random()"
+    child = reader.start("-c", sql)
+    reader.finish(child)
+    assert child.returncode == 1 and f'"{odd}"' in reader.messages and "null" in reader.messages
+    (batch,) = batches_in(reader.run("-c", sql, "--tensors", "id", "--out", "-"))
+    assert sorted(batch["id"]) == [0, 1]

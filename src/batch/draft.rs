@@ -1,0 +1,82 @@
+//! A batch whose tensors are being laid out, before its one buffer is taken and filled.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::fill::{Fill, Stretch};
+use super::leaf::Role;
+use super::tensor::Placed;
+use super::{Batch, Batcher, Tally};
+use crate::error::Result;
+use crate::memory::{ALIGNMENT, Buffer, Kind, Pool};
+
+pub(super) struct Draft<'a> {
+    batcher: &'a Batcher,
+    rows: usize,
+    fills: Vec<(usize, Fill<'a>)>,
+    placed: Vec<Placed>,
+    axes: Vec<usize>,
+    bytes: usize,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(batcher: &'a Batcher, rows: usize) -> Self {
+        let tensors = batcher.tensors().len();
+        Self {
+            batcher,
+            rows,
+            fills: Vec::with_capacity(tensors),
+            placed: vec![Placed::default(); tensors],
+            axes: Vec::with_capacity(2 * tensors),
+            bytes: 0,
+        }
+    }
+
+    /// Gives `tensor` the next bytes of the buffer.
+    pub fn place(&mut self, tensor: usize, shape: &[usize]) -> Range<usize> {
+        let width = self.batcher.tensors()[tensor].dtype.size();
+        let len = shape.iter().fold(width, |len, &axis| len.saturating_mul(axis));
+        let bytes = self.bytes..self.bytes.saturating_add(len);
+        let axes = self.axes.len()..self.axes.len() + shape.len();
+        self.placed[tensor] = Placed { axes, bytes: bytes.clone() };
+        self.axes.extend_from_slice(shape);
+        self.bytes = self.bytes.saturating_add(len.div_ceil(ALIGNMENT).saturating_mul(ALIGNMENT));
+        bytes
+    }
+
+    /// Places the tensor of `role`, if it is `wanted`, and notes how to fill it.
+    pub fn add(&mut self, wanted: &[(Role, usize)], role: Role, shape: &[usize], fill: Fill<'a>) {
+        if let Some(&(_, tensor)) = wanted.iter().find(|(each, _)| *each == role) {
+            self.place(tensor, shape);
+            self.fills.push((tensor, fill));
+        }
+    }
+
+    /// Of the rows, the first `real` are real.
+    pub fn finish(mut self, real: usize, tally: &mut Tally, pool: &Arc<Pool>) -> Result<Batch> {
+        let (rows, tensors) = (self.rows, self.batcher.tensors());
+        for &tensor in &self.batcher.real {
+            self.place(tensor, &[rows]);
+            let stretches = [Stretch { from: 0, to: 0, len: real }].into();
+            self.fills.push((tensor, Fill::Flags { stretches, nulls: None }));
+        }
+        let Self { batcher, fills, placed, axes, bytes, .. } = self;
+        let what = format_args!("a batch of {rows} rows");
+        let mut buffer = Buffer::new(pool, Kind::Prefetch, bytes, what).map_err(|error| {
+            let largest =
+                (0..placed.len()).max_by_key(|&tensor| placed[tensor].bytes.len()).unwrap_or(0);
+            let (name, shape) = (&tensors[largest].name, &axes[placed[largest].axes.clone()]);
+            let raise = error.help().unwrap_or_default().to_owned();
+            error.with_help(format!(
+                "{raise}; or lower --batch, or shorten \"{name}\", which is {shape:?}"
+            ))
+        })?;
+        for (tensor, fill) in &fills {
+            fill.write(&mut buffer[placed[*tensor].bytes.clone()], tensors[*tensor].dtype.size());
+        }
+        tally.cut_rows.retain(|&row| row < real);
+        tally.cut_rows.sort_unstable();
+        tally.cut_rows.dedup();
+        Ok(Batch::new(Arc::clone(&batcher.names), buffer, placed, axes, rows))
+    }
+}

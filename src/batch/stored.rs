@@ -1,0 +1,66 @@
+//! The short way to a batch, for columns that are delivered as they are stored: numbers, and flat
+//! lists of them. Each value is copied once, from its row to its tensor.
+
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
+
+use super::convert::needs_no_conversion;
+use super::draft::Draft;
+use super::leaf::{Leaf, Level};
+use super::walk::walk_items;
+use super::{Batch, Batcher, Nulls, Tally};
+use crate::memory::Pool;
+use crate::rows::Codec;
+
+impl Batcher {
+    /// Whether [`Self::make_from_stored`] serves, where each column is that one of `stored`.
+    pub fn can_take_stored(&self, codec: &Codec, stored: &[usize]) -> bool {
+        self.leaves.iter().all(|(leaf, _)| {
+            let plain = &self.columns[leaf.column].1;
+            codec.plain_type(stored[leaf.column]) == plain && is_as_stored(leaf, plain)
+        })
+    }
+
+    /// Gives what [`Self::make`] would. Whatever is unusual, such as a null or a lack of memory,
+    /// gives `None`, and is left to that.
+    pub fn make_from_stored(
+        &self,
+        (codec, rows): (&Codec, &[&[u8]]),
+        stored: &[usize],
+        real: usize,
+        pool: &Arc<Pool>,
+    ) -> Option<(Batch, Tally)> {
+        let (items, mut tally) = (codec.items(rows)?, Tally::default());
+        let (mut draft, mut scalars) = (Draft::new(self, rows.len()), Vec::new());
+        for (leaf, wanted) in &self.leaves {
+            let column = stored[leaf.column];
+            if leaf.levels.is_empty() {
+                scalars.push((column, draft.place(wanted[0].1, &[rows.len()])));
+            } else {
+                walk_items(leaf, &items[column], &mut tally, &mut |role, shape, fill| {
+                    draft.add(wanted, role, shape, fill)
+                });
+            }
+        }
+        let mut batch = draft.finish(real, &mut tally, pool).ok()?;
+        let (mut rest, mut end) = (batch.as_bytes_mut(), 0);
+        let mut outs = Vec::with_capacity(scalars.len());
+        for (column, bytes) in scalars {
+            outs.push((column, &mut rest.split_off_mut(..bytes.end - end)?[bytes.start - end..]));
+            end = bytes.end;
+        }
+        (outs.is_empty() || codec.copy_columns(rows, &mut outs)).then_some((batch, tally))
+    }
+}
+
+fn is_as_stored(leaf: &Leaf, plain: &DataType) -> bool {
+    let item = match (&leaf.levels[..], plain) {
+        ([], _) => plain,
+        ([Level::List], DataType::List(item)) | ([_], DataType::FixedSizeList(item, _)) => {
+            item.data_type()
+        }
+        _ => return false,
+    };
+    leaf.nulls == Nulls::Error && needs_no_conversion(item, leaf.dtype)
+}
