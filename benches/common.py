@@ -54,12 +54,29 @@ def table(name: str, scale: float = 1) -> Path:
     return generated(name, write, scale)
 
 
+def tables_of(query: str) -> list[str]:
+    return [name for name in ("clicks", "sessions", "events", "users") if f"{{{name}}}" in query]
+
+
+def warm(folders: Iterable[Path]) -> None:
+    """Reads the files into the page cache, from which some virtual machines soon drop them."""
+    for path in (path for folder in folders for path in folder.iterdir()):
+        with path.open("rb", buffering=0) as file:
+            while file.read(MIB):
+                pass
+
+
+def shuffled(workload: str) -> str:
+    """A workload's spec, with its files warm."""
+    warm(map(table, tables_of(QUERIES[workload])))
+    return f"{with_tables(QUERIES[workload])} ORDER BY random()"
+
+
 def with_tables(query: str, scale: float = 1) -> str:
     """Puts the quoted glob of a workload's files in place of each `{name}`."""
-    for name in ("clicks", "sessions", "events", "users"):
-        if f"{{{name}}}" in query:
-            glob = str(table(name, scale) / "*.parquet").replace("'", "''")
-            query = query.replace(f"{{{name}}}", f"'{glob}'")
+    for name in tables_of(query):
+        glob = str(table(name, scale) / "*.parquet").replace("'", "''")
+        query = query.replace(f"{{{name}}}", f"'{glob}'")
     return query
 
 

@@ -1,4 +1,4 @@
-"""How far each workload is from what the machine allows, on one and two threads, warm and cold."""
+"""How far each workload is from what the machine allows, warm and cold."""
 
 import argparse
 import os
@@ -16,7 +16,9 @@ from common import (
     print_heading,
     print_row,
     run_loader,
+    shuffled,
     table,
+    tables_of,
     timed,
     with_tables,
 )
@@ -54,14 +56,12 @@ def seconds_to_read(path: Path) -> float:
 
 
 def measure(name: str) -> dict[str, float]:
-    sql, limit = f"{with_tables(QUERIES[name])} ORDER BY random()", ["--memory", "256MiB"]
+    sql, limit = shuffled(name), ["--memory", "256MiB"]
     run = {"decoding": timed([PLAIN_DATAFUSION, with_tables(DECODING[name])]).seconds}
-    for threads in (2, 1):
-        stats = run_loader(sql, *limit, "--epochs", 2, "--threads", threads)
-        run[f"later{threads}"] = stats["epoch_seconds"][1]
-        run[f"first{threads}"] = stats["seconds"] - stats["epoch_seconds"][1]
-    tables = ("clicks", "sessions", "events", "users")
-    forget(*(table(it) for it in tables if f"{{{it}}}" in QUERIES[name]))
+    stats = run_loader(sql, *limit, "--epochs", 2)
+    run["later"] = stats["epoch_seconds"][1]
+    run["first"] = stats["seconds"] - run["later"]
+    forget(*map(table, tables_of(QUERIES[name])))
     run["cold first"] = run_loader(sql, *limit)["seconds"]
     with tempfile.TemporaryDirectory(dir=LOADER.parent) as folder:
         timed([LOADER, "prepare", "-c", sql, *limit, "--cache", folder])
@@ -81,14 +81,13 @@ def main() -> None:
     args = parser.parse_args()
     print_heading(
         *("Workload", "First epoch / decoding", "Later epoch / reading"),
-        *("One thread / two, first", "later", "Cold: first epoch", "later epoch / reading"),
+        *("Cold: first epoch", "later epoch / reading"),
     )
     for name in args.names:
         run = medians(measure(name) for _ in range(args.repeats))
-        pairs = [("first2", "decoding"), ("later2", "reading"), ("first1", "first2")]
-        pairs += [("later1", "later2"), ("cold later", "cold reading")]
+        pairs = [("first", "decoding"), ("later", "reading"), ("cold later", "cold reading")]
         cells = [f"{run[a]:.2f} / {run[b]:.2f} s = {run[a] / run[b]:.1f}" for a, b in pairs]
-        print_row(name, *cells[:4], f"{run['cold first']:.2f} s", cells[4])
+        print_row(name, *cells[:2], f"{run['cold first']:.2f} s", cells[2])
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import distributed_entrants
@@ -18,13 +18,39 @@ import media_entrants
 import numpy as np
 import psutil
 import table_entrants
-from common import MIB, QUERIES, ROOT, TOOLS, medians, print_heading, print_row, with_tables
+from common import (
+    MIB,
+    QUERIES,
+    ROOT,
+    TOOLS,
+    medians,
+    print_heading,
+    print_row,
+    table,
+    tables_of,
+    warm,
+)
 
 HERE = Path(__file__).parent
 # These read files one at a time, and have no joins or aggregates.
 ROW_WISE = {"torch DataLoader", "datasets", "pyarrow, not shuffled", *distributed_entrants.ENTRANTS}
 # For the others, a later epoch is the first again.
-LATER_EPOCHS = {"sql-loader", "DuckDB", "arrays in memory"}
+EPOCHS = {"sql-loader": 3, "DuckDB": 2, "arrays in memory": 2}
+IMPORTS = {
+    "sql-loader": "sql_loader",
+    "DuckDB": "duckdb, pandas, pyarrow.compute",
+    "Polars": "polars, pandas, pyarrow.compute",
+    "DataFusion": "datafusion, pandas, pyarrow.compute",
+    "torch DataLoader": "torch, pandas, pyarrow.parquet, tokenizers, PIL.Image",
+    "datasets": "datasets, torch, tokenizers, PIL.Image",
+    "pyarrow, not shuffled": "pandas, pyarrow.compute, pyarrow.parquet",
+    "arrays in memory": "polars, pandas, pyarrow.compute",
+    "Ray Data": "ray.data",
+    "Daft": "daft",
+    "MosaicML Streaming": "streaming",
+}
+# How long after its time an entrant that has not stopped by itself is killed.
+GRACE_SECONDS = 15
 NO_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"']
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -43,6 +69,13 @@ class Entry:
     name: str
     workload: str
     python: list[str]
+    folders: list[Path]
+
+    def warm(self) -> None:
+        """Brings its data and its libraries into the page cache."""
+        warm(self.folders)
+        command = [*self.python, "-c", f"import numpy, {IMPORTS[self.name]}"]
+        subprocess.run(command, env=os.environ | QUIET, check=True)
 
 
 def isolated_python(requirement: str) -> list[str] | None:
@@ -56,14 +89,14 @@ def isolated_python(requirement: str) -> list[str] | None:
 
 
 def entries(workload: str, args: argparse.Namespace) -> list[Entry]:
+    here = [sys.executable]
     if workload not in QUERIES:
-        media_entrants.folder_of(workload)
-        names = media_entrants.ENTRANTS
-        return [Entry("media_entrants", name, workload, [sys.executable]) for name in names]
-    with_tables(QUERIES[workload])
+        names, folders = media_entrants.ENTRANTS, [media_entrants.folder_of(workload)]
+        return [Entry("media_entrants", name, workload, here, folders) for name in names]
+    folders = [table(name) for name in tables_of(QUERIES[workload])]
     is_row_wise = workload in ("clicks", "sessions")
     names_here = [name for name in table_entrants.ENTRANTS if is_row_wise or name not in ROW_WISE]
-    found = [Entry("table_entrants", name, workload, [sys.executable]) for name in names_here]
+    found = [Entry("table_entrants", name, workload, here, folders) for name in names_here]
     packages = {"Ray Data": "ray[data]", "Daft": "daft", "MosaicML Streaming": "mosaicml-streaming"}
     for name, package in packages.items() if args.distributed and is_row_wise else ():
         if name in args.without:
@@ -71,10 +104,12 @@ def entries(workload: str, args: argparse.Namespace) -> list[Entry]:
         if not (python := isolated_python(package)):
             print(f"{name} does not install here", file=sys.stderr)
             continue
+        own = folders
         if name == "MosaicML Streaming":
             convert = f"import distributed_entrants as it; it.shards({workload!r})"
             subprocess.run([*python, "-c", convert], cwd=HERE, env=os.environ | QUIET, check=True)
-        found.append(Entry("distributed_entrants", name, workload, python))
+            own = [distributed_entrants.shards(workload)]
+        found.append(Entry("distributed_entrants", name, workload, python, own))
     return found
 
 
@@ -87,12 +122,12 @@ def shared_fairly_mib(process: psutil.Process) -> float:
 
 
 def run_once(entry: Entry, ids: str, timeout: float) -> dict[str, float]:
-    epochs = 1 if entry.name not in LATER_EPOCHS else 2 if entry.name == "DuckDB" else 3
-    words = [entry.module, entry.name, entry.workload, str(epochs), str(time.time()), ids]
+    numbers = [EPOCHS.get(entry.name, 1), time.time(), timeout]
+    words = [entry.module, entry.name, entry.workload, *map(str, numbers), ids]
     with tempfile.TemporaryFile("w+") as output:
         command = [*entry.python, str(HERE / "entrant.py"), *words]
         child = psutil.Popen(command, stdout=output, env=os.environ | QUIET, start_new_session=True)
-        deadline, peak = time.monotonic() + timeout, 0.0
+        deadline, peak = time.monotonic() + timeout + GRACE_SECONDS, 0.0
         try:
             while child.poll() is None and time.monotonic() < deadline:
                 time.sleep(0.5)
@@ -107,7 +142,7 @@ def run_once(entry: Entry, ids: str, timeout: float) -> dict[str, float]:
         output.seek(0)
         run = json.loads(next(line for line in output if line.startswith('{"first_batch"')))
     ends = run.pop("ends")
-    later = (ends[-1] - ends[0]) / (epochs - 1) if epochs > 1 else 0
+    later = (ends[-1] - ends[0]) / max(len(ends) - 1, 1)
     return {**run, "first": ends[0], "later": later, "peak_mib": max(peak, run["peak_mib"])}
 
 
@@ -120,6 +155,33 @@ def shuffle_score(ids: str, workload: str) -> str:
     )
     figures = " / ".join(f"{figure:,.2f}" for _, figure, _ in checks[1:])
     return f"{'passes' if all(holds for *_, holds in checks) else 'fails'}: {figures}"
+
+
+@dataclass
+class Outcome:
+    runs: list[dict[str, float]] = field(default_factory=list)
+    shuffle: str = ""
+    failure: str = ""
+
+
+def compete(workload: str, args: argparse.Namespace) -> dict[str, Outcome]:
+    """The entrants take turns, so that a slow spell of the machine falls on them all."""
+    entered = [entry for entry in entries(workload, args) if entry.name not in args.without]
+    outcomes = {entry.name: Outcome() for entry in entered}
+    for entry in entered * args.repeats:
+        outcome = outcomes[entry.name]
+        if outcome.failure or any(run["first"] > args.once_over for run in outcome.runs[:1]):
+            continue
+        entry.warm()
+        with tempfile.NamedTemporaryFile() as ids:
+            try:
+                outcome.runs.append(run_once(entry, "" if outcome.runs else ids.name, args.timeout))
+            except RuntimeError as failure:
+                outcome.failure = str(failure)
+                continue
+            if len(outcome.runs) == 1 and not outcome.runs[0]["is_cut"]:
+                outcome.shuffle = shuffle_score(ids.name, workload)
+    return outcomes
 
 
 def draw(results: dict[str, dict[str, dict[str, float]]], path: Path) -> None:
@@ -146,7 +208,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=[*QUERIES, "text", "images"])
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--once-over", type=float, default=15, help="seconds: do not repeat it")
+    parser.add_argument("--once-over", type=float, default=45, help="seconds: do not repeat it")
     parser.add_argument("--without", action="append", default=[], help="an entrant to leave out")
     parser.add_argument("--distributed", action="store_true", help="add Ray, Daft and MosaicML")
     parser.add_argument("--timeout", type=float, default=120, help="seconds for each run")
@@ -160,29 +222,24 @@ def main() -> None:
     )
     for workload in args.workloads:
         runs = results[workload] = {}
-        for entry in entries(workload, args):
-            if entry.name in args.without:
+        for name, outcome in compete(workload, args).items():
+            if outcome.failure:
+                print_row(workload, name, "", outcome.failure, *[""] * 5)
                 continue
-            with tempfile.NamedTemporaryFile() as ids:
-                try:
-                    tries = [run_once(entry, ids.name, args.timeout)]
-                    more = args.repeats - 1 if tries[0]["first"] < args.once_over else 0
-                    tries += [run_once(entry, "", args.timeout) for _ in range(more)]
-                    run = medians(tries)
-                except RuntimeError as failure:
-                    print_row(workload, entry.name, "", failure, *[""] * 5)
-                    continue
-                runs[entry.name] = run
-                print_row(
-                    workload,
-                    entry.name + (", one run" if len(tries) < args.repeats else ""),
-                    *(f"{run[key]:.2f} s" for key in ("first_batch", "first")),
-                    f"{run['rows'] / run['first']:,.0f}",
-                    f"{run['first'] / runs.get('sql-loader', run)['first']:.2f}",
-                    f"{run['later']:.2f} s" if run["later"] else "",
-                    f"{run['peak_mib']:,.0f}",
-                    shuffle_score(ids.name, workload),
-                )
+            run = runs[name] = medians(outcome.runs)
+            rate, ours = run["rows"] / run["first"], runs.get("sql-loader", run)
+            cut = f"cut at {run['rows']:,.0f} rows, " if run["is_cut"] else ""
+            print_row(
+                workload,
+                name + (", one run" if len(outcome.runs) < args.repeats else ""),
+                f"{run['first_batch']:.2f} s",
+                f"{cut}{run['first']:.2f} s",
+                f"{rate:,.0f}",
+                f"{ours['rows'] / ours['first'] / rate:.2f}",
+                f"{run['later']:.2f} s" if run["later"] else "",
+                f"{run['peak_mib']:,.0f}",
+                outcome.shuffle,
+            )
     if args.chart:
         draw(results, args.chart)
 

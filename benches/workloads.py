@@ -11,6 +11,7 @@ from common import (
     print_heading,
     print_row,
     run_loader,
+    shuffled,
     timed,
     with_tables,
 )
@@ -21,7 +22,7 @@ SCANNED = ("clicks", "sessions", "join")
 
 def measure(name: str, memory: str) -> dict[str, float]:
     query = with_tables(QUERIES[name])
-    stats = run_loader(f"{query} ORDER BY random()", "--memory", memory, "--epochs", 3)
+    stats = run_loader(shuffled(name), "--memory", memory, "--epochs", 3)
     later = stats["epoch_seconds"][1:]
     return {
         "rows": stats["rows"] / 3,
@@ -34,7 +35,7 @@ def measure(name: str, memory: str) -> dict[str, float]:
 
 
 def warm_cache(name: str, memory: str, repeats: int) -> float:
-    sql = f"{with_tables(QUERIES[name])} ORDER BY random()"
+    sql = shuffled(name)
     with tempfile.TemporaryDirectory(dir=LOADER.parent) as cache:
         flags = ["--memory", memory, "--cache", cache]
         timed([LOADER, "prepare", "-c", sql, *flags])
