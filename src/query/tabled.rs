@@ -77,7 +77,13 @@ impl Tabled {
         let schema = Arc::new(Schema::new(vec![field.as_ref().clone().with_nullable(true)]));
         let field = Field::new(format!("__tabled{number}"), alone.data_type(&schema).ok()?, true);
         let is_float = matches!(field.data_type(), DataType::Float32 | DataType::Float64);
-        is_float.then(|| Self { field, column, alone, schema, table: OnceLock::new() })
+        (is_float && !input.has_column_with_unqualified_name(field.name())).then(|| Self {
+            field,
+            column,
+            alone,
+            schema,
+            table: OnceLock::new(),
+        })
     }
 
     pub fn evaluate(&self, batch: &RecordBatch) -> Result<ArrayRef> {

@@ -125,6 +125,12 @@ def test_arithmetic_on_counts_inside_other_functions(reader):
     assert found["guarded"] == guarded.tolist()
 
 
+def test_a_column_may_have_the_name_that_stands_for_a_look_up(reader):
+    pq.write_table(pa.table({"n": [4, 9], "__tabled0": [1, 2]}), reader.folder / "t.parquet")
+    found = reader.columns("SELECT sqrt(n) AS root, __tabled0 AS own FROM 't.parquet'")
+    assert found == {"root": [2, 3], "own": [1, 2]}
+
+
 # Each type with a bound on its values, which decides how narrow it is stored.
 STORED = [("int64", 1 << bits) for bits in (8, 16, 32, 62)]
 STORED += [("int32", 1 << bits) for bits in (8, 16, 31)]
