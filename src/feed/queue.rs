@@ -16,6 +16,10 @@ const PREFETCH_BYTES: usize = 8 * MIB;
 const MAX_PREFETCHED: usize = 256;
 /// How soon a waiting worker notices a stop that nobody announced.
 const STOP_POLL: Duration = Duration::from_millis(50);
+/// Waking the caller costs a fair share of a small batch, so one that has run out sleeps this
+/// long, and then takes several.
+const NAP: Duration = Duration::from_micros(200);
+const SMALL_BATCH_BYTES: usize = MIB;
 
 #[derive(Default)]
 pub(crate) struct Queue {
@@ -33,6 +37,9 @@ struct State {
     bytes: usize,
     /// No more jobs may be claimed in this attempt.
     halted: bool,
+    /// The caller is asleep for [`NAP`], and is woken sooner only to make room.
+    is_napping: bool,
+    last_was_small: bool,
     ended: Option<Result<()>>,
     waker: Option<Waker>,
 }
@@ -60,6 +67,9 @@ impl Queue {
                 state.slots.push_back(None);
                 return Ok(Some(state.first + state.slots.len() as u64 - 1));
             }
+            if std::mem::take(&mut state.is_napping) {
+                self.ready.notify_one();
+            }
             self.room.wait_for(&mut state, STOP_POLL);
         }
     }
@@ -69,7 +79,7 @@ impl Queue {
         let Some(index) = slot.checked_sub(state.first) else { return };
         state.bytes += made.batch.bytes();
         state.slots[index as usize] = Some(made);
-        if index == 0 {
+        if index == 0 && !state.is_napping {
             self.announce(state);
         }
     }
@@ -115,10 +125,20 @@ impl Queue {
     /// The next batch, if it comes by `deadline`. If not, `waker` is woken when it does.
     pub fn take(&self, deadline: Option<Instant>, waker: Option<&Waker>) -> Taken {
         let mut state = self.state.lock();
+        if let Some(deadline) = deadline
+            && state.last_was_small
+            && state.ended.is_none()
+            && state.slots.front().is_none_or(Option::is_none)
+        {
+            state.is_napping = true;
+            self.ready.wait_until(&mut state, deadline.min(Instant::now() + NAP));
+            state.is_napping = false;
+        }
         loop {
             if let Some(Some(made)) = state.slots.pop_front_if(|slot| slot.is_some()) {
                 state.first += 1;
                 state.bytes -= made.batch.bytes();
+                state.last_was_small = made.batch.bytes() <= SMALL_BATCH_BYTES;
                 // Workers are woken for several batches at a time, since waking one costs about one.
                 if state.slots.len() <= 2
                     || state.bytes <= PREFETCH_BYTES / 2 && state.slots.len() <= MAX_PREFETCHED / 2
