@@ -54,7 +54,7 @@ def padded(lists, shape, dtype=np.int64):
 
 
 def tokenizer_at(path):
-    return Tokenizer.from_file(str(path)).compile()
+    return Tokenizer.from_file(str(path))
 
 
 def chat(messages, tokenizer, template):
