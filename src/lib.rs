@@ -32,6 +32,7 @@ mod source;
 mod spec;
 mod tuning;
 mod value;
+mod warning;
 mod work;
 
 pub use batch::{Batch, DType, Element, Tensor, TensorInfo, Text};

@@ -1,20 +1,29 @@
 //! Watching and stopping a loader from another thread.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use crate::error::printable;
+use crate::error::{Error, Result, printable};
+use crate::warning::{Policy, Warning};
 
 /// A handle on a loader's progress and warnings, which can also stop it.
 ///
 /// Give one to [`Builder::monitor`](crate::Builder::monitor) to watch the files being inspected,
 /// before there is a loader to ask.
 #[derive(Clone, Debug, Default)]
-pub struct Monitor(Arc<Shared>);
+pub struct Monitor(Arc<Shared>, Arc<Judge>);
+
+/// Each loader's own, since several may share a monitor.
+#[derive(Debug, Default)]
+struct Judge {
+    policy: Policy,
+    /// The first warning that `strict` made an error of.
+    refused: OnceLock<Error>,
+}
 
 #[derive(Debug, Default)]
 struct Shared {
@@ -76,9 +85,31 @@ impl Monitor {
         self.0.stopped.load(Ordering::Relaxed)
     }
 
-    /// Warns once: the same words again are dropped.
-    pub(crate) fn warn(&self, warning: impl std::fmt::Display) {
-        let warning = printable(&warning.to_string());
+    /// A handle on the same monitor, whose warnings follow `policy`.
+    pub(crate) fn with_policy(&self, policy: Policy) -> Self {
+        Self(Arc::clone(&self.0), Arc::new(Judge { policy, refused: OnceLock::new() }))
+    }
+
+    /// Under `strict`, the work fails at its next [`check_warnings`](Self::check_warnings).
+    pub(crate) fn warn(&self, kind: Warning, message: impl std::fmt::Display) {
+        let (Judge { policy, refused }, name) = (&*self.1, kind.name());
+        if policy.allowed.contains(&kind) {
+            return;
+        }
+        if !policy.strict {
+            return self.tell(format!("{} [{name}]", printable(&message.to_string())));
+        }
+        let help =
+            format!("strict makes this warning an error; if it is meant, add {name} to allow");
+        let _ = refused.set(Error::data(format_args!("{message} [{name}]")).with_help(help));
+    }
+
+    pub(crate) fn check_warnings(&self) -> Result<()> {
+        self.1.refused.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// The same words again are dropped.
+    pub(crate) fn tell(&self, warning: String) {
         let mut warnings = self.0.warnings.lock();
         if !warnings.all.contains(&warning) {
             tracing::warn!("{warning}");

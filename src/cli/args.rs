@@ -123,7 +123,12 @@ fn program() -> clap::Command {
 
 pub fn setting_flags(is_wanted: fn(&str) -> bool) -> impl Iterator<Item = Arg> {
     let flags = Setting::ALL.iter().filter(move |setting| is_wanted(setting.name)).map(|setting| {
-        Arg::new(setting.name)
+        let is_switch = setting.placeholder == "BOOL";
+        let flag = match is_switch {
+            true => Arg::new(setting.name).num_args(0..=1).require_equals(true),
+            false => Arg::new(setting.name),
+        };
+        flag.default_missing_values(is_switch.then_some("true"))
             .long(setting.name.replace('_', "-"))
             .value_name(setting.placeholder)
             .allow_negative_numbers(true)

@@ -15,6 +15,7 @@ use crate::error::{Error, Result};
 use crate::memory::{Kind, Reservation};
 use crate::query::{Relation, batch_of};
 use crate::rows::batch_bytes;
+use crate::warning::Warning;
 use crate::work::{CHUNK_BYTES, SCRATCH_BYTES, Work, guarded, thread};
 
 #[derive(Clone)]
@@ -150,7 +151,7 @@ impl Feed for PieceFeed {
             return Ok(None);
         }
         if steps.is_some() && self.cursor.piece >= lap as u64 {
-            work.monitor.warn("steps_per_epoch is more than this rank has rows for, so some rows come twice in an epoch");
+            work.monitor.warn(Warning::RepeatedRows, "steps_per_epoch is more than this rank has rows for, so some rows come twice in an epoch");
         }
         let first = self.pieces.first_position + self.cursor.step * batch as u64;
         self.cursor.step += 1;

@@ -16,6 +16,7 @@ use super::{Definition, Need, Takes, Timing, lists};
 use crate::batch::LABEL_MARK;
 use crate::error::{Error, Result};
 use crate::monitor::Monitor;
+use crate::warning::Warning;
 
 pub(super) const DEFINITION: Definition = Definition {
     name: "tokenize_chat",
@@ -112,7 +113,7 @@ impl TokenizeChat {
             .map(|at| self.template.span(messages, at, &text))
             .collect::<Result<Vec<_>>>()?;
         if spans.is_empty() {
-            self.monitor.warn(format_args!(
+            self.monitor.warn(Warning::NoLabels, format_args!(
                 "tokenize_chat met a conversation with no message from '{role}', whose labels are all -100"
             ));
         }

@@ -16,6 +16,7 @@ use crate::plan::{Extensions, Plan};
 use crate::query::MemoryTable;
 use crate::spec::{Params, Script, Settings, Text, with_settings};
 use crate::value::Value;
+use crate::warning::Policy;
 use crate::work::{Work, on_own_thread};
 
 /// Collects a spec, its parameters and settings. What is set here wins over the spec's `SET`.
@@ -174,13 +175,16 @@ impl Builder {
         let stage = work.monitor.enter("planning");
         let plan = Plan::new(script, text, &params, &settings, &self.extensions, &work)?;
         params.refuse_unused(plan.params.keys().chain(in_settings.keys()))?;
+        work.monitor.check_warnings()?;
         drop(stage);
         Core::new(text.clone(), settings, plan, work)
     }
 
     pub(super) fn work(&self, settings: &Settings) -> Work {
         self.on_limit.inspect(|notify| notify(settings.memory));
-        let (tuning, monitor) = (settings.tuning, self.monitor.clone().unwrap_or_default());
+        let policy = Policy { allowed: settings.allow.clone(), strict: settings.strict };
+        let monitor = self.monitor.clone().unwrap_or_default().with_policy(policy);
+        let tuning = settings.tuning;
         Work {
             pool: Pool::new(
                 settings.memory,

@@ -17,6 +17,7 @@ use crate::feed::{Made, Timers};
 use crate::memory::{Budget, MemoryReport, show_bytes};
 use crate::snapshot::Snapshot;
 use crate::spec::Shuffle;
+use crate::warning::Warning;
 
 pub(super) const MAKING_BATCHES: &str = "making batches";
 
@@ -201,7 +202,7 @@ impl Core {
             let bytes = self.memory().held.current_bytes;
             counts.warned_of_hoarding = bytes > self.settings.memory / 2;
             if counts.warned_of_hoarding {
-                self.work.monitor.warn(format_args!(
+                self.work.monitor.warn(Warning::HeldBatches, format_args!(
                     "the caller holds {batches} batches ({}), which the memory limit does not cover; \
                      drop each batch when done with it, and copy any tensor that is to be kept",
                     show_bytes(bytes as u64)

@@ -19,7 +19,7 @@ impl Fault {
     pub fn strikes(&self) -> bool {
         let strikes = self.nth != 0 && self.calls.fetch_add(1, Ordering::Relaxed) + 1 == self.nth;
         if strikes {
-            self.monitor.warn("a fault was injected");
+            self.monitor.tell("a fault was injected".into());
         }
         strikes
     }

@@ -20,6 +20,7 @@ use super::{Depot, Snapshot};
 use crate::error::{Error, ErrorKind, Result};
 use crate::rows::{StoredFile, Target, damaged};
 use crate::source::Shelf;
+use crate::warning::Warning;
 use crate::work::Work;
 
 const BEAT: Duration = Duration::from_secs(4);
@@ -136,7 +137,10 @@ impl Bucket<'_> {
                 if self.shelf.note(&name, work)? == Some(head) {
                     self.shelf.remove(&[&name], work)?;
                 }
-                work.monitor.warn(format_args!("{}; building it again", error.message()));
+                work.monitor.warn(
+                    Warning::DamagedCache,
+                    format_args!("{}; building it again", error.message()),
+                );
                 Ok(None)
             }
             opened => opened.map(Some),

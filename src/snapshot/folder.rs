@@ -18,6 +18,7 @@ use super::format::{self, HEADER_BYTES, Home, MAGIC, Stored};
 use super::{Depot, Snapshot};
 use crate::error::{Error, ErrorKind, Result};
 use crate::rows::{StoredFile, Target};
+use crate::warning::Warning;
 use crate::work::Work;
 
 const POLL: Duration = Duration::from_millis(50);
@@ -58,7 +59,10 @@ pub(super) fn open_or_build(
         {
             match open(&Arc::new(stored)) {
                 Err(error) if error.kind() == ErrorKind::State && !path.exists() => {
-                    work.monitor.warn(format_args!("{}; building it again", error.message()));
+                    work.monitor.warn(
+                        Warning::DamagedCache,
+                        format_args!("{}; building it again", error.message()),
+                    );
                 }
                 opened => return opened.map(|snapshot| (snapshot, false)),
             }

@@ -12,6 +12,7 @@ use super::list::Listed;
 use super::options::Options;
 use super::{Cut, blobs, csv, ipc, json, lines, npy, parquet, schema, text};
 use crate::error::{Error, Result};
+use crate::warning::Warning;
 use crate::work::{Batches, Work};
 
 /// The files of one table, inspected. They are known by their place in the list that was opened.
@@ -249,13 +250,16 @@ pub(super) fn choose(
         }
         let more =
             if others.len() > 1 { format!(" and {} more", others.len() - 1) } else { "".into() };
-        work.monitor
-            .warn(format_args!("passed over {file}{more}: not named like the data beside it"));
+        work.monitor.warn(
+            Warning::SkippedFile,
+            format_args!("passed over {file}{more}: not named like the data beside it"),
+        );
     }
     if let Some(Listed { file, .. }) =
         empty.first().filter(|_| !matches!(kind, Kind::Csv | Kind::Json | Kind::Text))
     {
-        work.monitor.warn(format_args!("passed over {file}, which has no bytes"));
+        work.monitor
+            .warn(Warning::SkippedFile, format_args!("passed over {file}, which has no bytes"));
     }
     Ok((kind, data.into_iter().map(|listed| listed.file).collect()))
 }

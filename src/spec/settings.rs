@@ -11,6 +11,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{MIB, MIN_LIMIT_BYTES, system};
 use crate::tuning::Tuning;
 use crate::value::Value;
+use crate::warning::Warning;
 
 /// Calls `$then!` with the table. A row is its help, then
 /// `name(what the builder takes) "placeholder" "default in words" who: type = default, parser;`.
@@ -67,6 +68,10 @@ macro_rules! with_settings {
             spill_dir(impl Into<Value>) "DIR" "a temporary folder on a real disk" caller: Option<PathBuf> = None, path;
             /// The most disk that spilling may use.
             max_spill(impl Into<Value>) "SIZE" "the free space" anyone: Option<u64> = None, |value| size(value).map(Some);
+            /// The names of warnings that are meant, and so are not given: `integer_division, fixed_draw`.
+            allow(impl Into<Value>) "LIST" "none" anyone: Vec<Warning> = Vec::new(), warnings;
+            /// Makes an error of each warning that is not in `allow`.
+            strict(bool) "BOOL" "false" anyone: bool = false, |value| value.as_bool().ok_or_else(|| "true or false".into());
         }
     };
 }
@@ -274,6 +279,25 @@ fn choice<T: Copy>(value: &Value, choices: &[(&str, T)]) -> Parsed<T> {
         .find(|(word, _)| value.as_text().is_some_and(|text| text.eq_ignore_ascii_case(word)));
     let words = || choices.iter().map(|(word, _)| *word).collect::<Vec<_>>().join(", ");
     chosen.map(|(_, choice)| *choice).ok_or_else(|| format!("one of {}", words()))
+}
+
+/// A list of names, or text with commas between them.
+fn warnings(value: &Value) -> Parsed<Vec<Warning>> {
+    let wanted = || {
+        let names: Vec<_> = Warning::ALL.iter().map(|warning| warning.name()).collect();
+        format!("names from: {}", names.join(", "))
+    };
+    let names: Vec<_> = match value {
+        Value::List(names) => names.iter().map(Value::as_text).collect(),
+        Value::Text(text) => text.split(',').map(|name| Some(name.trim())).collect(),
+        _ => vec![None],
+    };
+    let named = |name: Option<&str>| {
+        let mut all = Warning::ALL.iter().copied();
+        all.find(|it| name.is_some_and(|name| it.name().eq_ignore_ascii_case(name)))
+    };
+    let names = names.into_iter().filter(|name| *name != Some(""));
+    names.map(|name| named(name).ok_or_else(wanted)).collect()
 }
 
 fn size(value: &Value) -> Parsed<u64> {

@@ -93,7 +93,7 @@ impl Work {
         if self.monitor.is_stopped() || self.stops.iter().any(|stop| stop.load(Ordering::Relaxed)) {
             return Err(Error::closed());
         }
-        Ok(())
+        self.monitor.check_warnings()
     }
 
     /// The threads that the pool has room for.

@@ -15,6 +15,7 @@ use crate::error::{Error, Result};
 use crate::source::file::{Files, SourceFile, each_file};
 use crate::source::schema::MAX_COLUMNS;
 use crate::source::text::{Input, Sample, line_at};
+use crate::warning::Warning;
 use crate::work::Work;
 
 pub(super) struct Inspector<'a> {
@@ -164,7 +165,7 @@ impl Inspector<'_> {
         }
         let warn = |position: u64, warning: &str| {
             let line = line_at(&file.open(work)?, found.coding, position)?;
-            work.monitor.warn(format_args!("{file}, line {line}: {warning}"));
+            work.monitor.warn(Warning::CsvRows, format_args!("{file}, line {line}: {warning}"));
             Ok::<_, Error>(())
         };
         if let Some(position) = survey.suspect_row.filter(|_| settings.quote.is_none()) {
@@ -180,9 +181,10 @@ impl Inspector<'_> {
             )?;
         }
         if survey.header_rows > 0 {
-            work.monitor.warn(format_args!(
-                "{file} repeats its header among its rows; the repeats are skipped"
-            ));
+            work.monitor.warn(
+                Warning::CsvRows,
+                format_args!("{file} repeats its header among its rows; the repeats are skipped"),
+            );
         }
         found.checkpoints = std::mem::take(&mut survey.checkpoints);
         Ok((found, survey))

@@ -35,6 +35,7 @@ use super::text::{self, Coding, Input, Sample};
 use crate::error::{Error, Result};
 use crate::memory::{Kind, Reservation};
 use crate::monitor::Monitor;
+use crate::warning::Warning;
 use crate::work::{Batches, CHUNK_BYTES, Work};
 
 pub(super) fn looks_like(sample: &Sample, is_likely_prose: bool) -> bool {
@@ -196,7 +197,7 @@ impl Format for Csv {
     fn check_column(&self, field: &Field) -> Result<()> {
         let name = field.name().to_lowercase();
         if let Some(warning) = self.warnings.get(&name) {
-            self.monitor.warn(warning);
+            self.monitor.warn(Warning::CsvValues, warning);
         }
         self.doubts
             .get(&name)

@@ -26,6 +26,7 @@ use super::{Cut, chunk};
 use crate::error::{Error, Result};
 use crate::memory::{KIB, Kind};
 use crate::monitor::Monitor;
+use crate::warning::Warning;
 use crate::work::{Batches, CHUNK_BYTES, CHUNK_ROWS, Work};
 
 pub(super) const OPTIONS: &[&str] = &["format", "records", "types", "encoding", "compression"];
@@ -169,7 +170,7 @@ impl Json {
         let columns = shape.columns(&mut self.mixed);
         self.are_objects = columns.is_some();
         if !self.are_objects && shape.has_objects() {
-            self.monitor.warn("some JSON records are objects and some are not, so all are text in one column, \"value\"");
+            self.monitor.warn(Warning::JsonKinds, "some JSON records are objects and some are not, so all are text in one column, \"value\"");
         }
         let value =
             || vec![Field::new(VALUE, shape.data_type(VALUE, &mut self.mixed), true)].into();
@@ -202,7 +203,7 @@ impl Format for Json {
             path.strip_prefix(field.name()).is_some_and(|it| it.is_empty() || it.starts_with('.'))
         };
         if let Some(path) = self.mixed.iter().find(is_inside) {
-            self.monitor.warn(format_args!(
+            self.monitor.warn(Warning::JsonKinds, format_args!(
                 "\"{path}\" holds JSON values of several kinds, so all are read as text; read_json takes types"
             ));
         }
@@ -240,10 +241,10 @@ impl Format for Json {
         Ok(Box::new(until_error(move || {
             let mut other = |key: &[u8]| {
                 if only_keys.take_if(|keys| !keys.contains(key)).is_some() {
-                    monitor.warn(format_args!(
-                        "{file} has the key {}, which types leaves out",
-                        shown(key)
-                    ));
+                    monitor.warn(
+                        Warning::JsonKeys,
+                        format_args!("{file} has the key {}, which types leaves out", shown(key)),
+                    );
                 }
             };
             meter.bytes = 0;

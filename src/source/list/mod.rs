@@ -12,6 +12,7 @@ use super::{Request, is_url};
 use crate::error::{Error, Result};
 use crate::memory::{Kind, Reservation};
 use crate::secrets::hide_secrets;
+use crate::warning::Warning;
 use crate::work::Work;
 
 /// What a listed file takes beside its name, here and in the parts of a scan.
@@ -83,7 +84,7 @@ pub(super) fn list(
         let Finder { mut entries, log, .. } = finder;
         if let Some(log) = log.filter(|_| !loose_files) {
             entries.retain(|entry| log != "Iceberg" || !entry.name.starts_with("metadata/"));
-            work.monitor.warn(format_args!(
+            work.monitor.warn(Warning::TableLog, format_args!(
                 "'{path}' belongs to a table in {log} format, whose log is not read: its files are \
                  taken as they lie, so rows that were deleted or rewritten may come back or come twice"
             ));

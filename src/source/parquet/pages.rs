@@ -16,6 +16,7 @@ use super::weigh::{sections, uses_dictionary};
 use crate::error::{Error, Result};
 use crate::memory::Reservation;
 use crate::source::file::{Handle, Stretch, counted};
+use crate::warning::Warning;
 
 /// A header is longer than the first guess only when it holds the statistics of long values.
 const HEADER_GUESSES: [u64; 4] = [256, 16 << 10, 1 << 20, 32 << 20];
@@ -155,7 +156,7 @@ impl Pages {
                 ))
                 .with_help("leave out int96 => 'ns', to read microseconds"));
             } else if self.int96 != TimeUnit::Nanosecond && nanoseconds % 1000 != 0 {
-                work.monitor.warn(format_args!(
+                work.monitor.warn(Warning::TimePrecision, format_args!(
                     "the times of {self} are cut to microseconds; read_parquet(…, int96 => 'ns') keeps nanoseconds"
                 ));
                 break;

@@ -12,6 +12,7 @@ pub(super) use self::coding::{Coding, Overrides};
 use super::file::{Handle, SourceFile};
 use crate::error::{Error, Result};
 use crate::memory::{KIB, MIB, Reservation};
+use crate::warning::Warning;
 use crate::work::{CHUNK_BYTES, Work};
 
 const WINDOW_BYTES: usize = 256 * KIB;
@@ -293,10 +294,13 @@ impl Charset {
                 "mend the line, or name the file's encoding, as in encoding => 'windows-1252'",
             ));
         }
-        handle.work.monitor.warn(format_args!(
-            "{} is not UTF-8, and is read as Windows-1252; the option encoding names another",
-            handle.file
-        ));
+        handle.work.monitor.warn(
+            Warning::Encoding,
+            format_args!(
+                "{} is not UTF-8, and is read as Windows-1252; the option encoding names another",
+                handle.file
+            ),
+        );
         Ok(true)
     }
 }

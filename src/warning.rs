@@ -1,0 +1,62 @@
+//! The kinds of warning, by the names that `allow` takes.
+
+macro_rules! warnings {
+    ($($variant:ident $name:literal,)*) => {
+        /// `docs/warnings.md` says what each means.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum Warning {
+            $($variant,)*
+        }
+
+        impl Warning {
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+        }
+    };
+}
+
+warnings! {
+    IntegerDivision "integer_division",
+    Xor "xor",
+    FixedDraw "fixed_draw",
+    CachedTime "cached_time",
+    HashedType "hashed_type",
+    ColumnOrder "column_order",
+    SharedState "shared_state",
+    EarlierRevision "earlier_revision",
+    NoLabels "no_labels",
+    RepeatedRows "repeated_rows",
+    HeldBatches "held_batches",
+    DamagedCache "damaged_cache",
+    SkippedFile "skipped_file",
+    TableLog "table_log",
+    Encoding "encoding",
+    CsvRows "csv_rows",
+    CsvValues "csv_values",
+    JsonKinds "json_kinds",
+    JsonKeys "json_keys",
+    TimePrecision "time_precision",
+}
+
+/// What the settings `allow` and `strict` ask for.
+#[derive(Debug, Default)]
+pub(crate) struct Policy {
+    pub allowed: Vec<Warning>,
+    pub strict: bool,
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_manual_lists_every_warning() {
+        let manual = include_str!("../docs/warnings.md");
+        for warning in super::Warning::ALL {
+            assert!(manual.contains(&format!("| `{}` |", warning.name())), "{warning:?}");
+        }
+    }
+}
