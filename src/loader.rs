@@ -6,6 +6,7 @@ mod iterate;
 #[cfg(feature = "cluster")]
 mod on_cluster;
 mod report;
+mod turns;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -93,7 +94,18 @@ impl Loader {
     /// This blocks until the snapshot is built. It is `None` only for the streaming shuffle
     /// without `steps_per_epoch`.
     pub fn steps(&self, epoch: u64) -> Result<Option<u64>> {
-        self.core().blocking(|core, work| core.steps(epoch, work))
+        self.core().blocking(|core, work| core.steps(epoch, core.start_of(epoch), work))
+    }
+
+    /// Like [`steps`](Self::steps), but for the whole epoch, wherever a resumed state stands.
+    pub fn whole_steps(&self, epoch: u64) -> Result<Option<u64>> {
+        self.core().blocking(|core, work| core.steps(epoch, Default::default(), work))
+    }
+
+    /// The settings `world` and `batch`, which the Python package reports to trainers.
+    #[doc(hidden)]
+    pub fn division(&self) -> (usize, usize) {
+        (self.core().settings.world, self.core().settings.batch)
     }
 
     /// Builds the snapshot, or opens it from the cache, and gives its number of rows.
@@ -102,8 +114,14 @@ impl Loader {
     }
 
     /// Where the run stands, after the last batch that was delivered.
+    ///
+    /// With several [`Epoch`]s open, it describes the one that last started or gave a batch, and
+    /// any older one then ends with an error, since this is no checkpoint of it. An epoch that was
+    /// dropped after one batch or none, while another was open, leaves no trace.
     pub fn state(&self) -> State {
-        self.core().state()
+        let state = self.core().state();
+        self.core().position.lock().turns.note_state_taken(&state.place);
+        state
     }
 
     /// Goes to where `state` stopped, which may have been on another number of ranks.

@@ -87,7 +87,7 @@ impl Loader {
     fn start(&self) -> PyResult<Epoch> {
         let loader = self.get()?;
         let epoch = loader.epoch(loader.epochs().start).map_err(raise)?;
-        Ok(Epoch { running: Owned::new((epoch, loader.clone())), layout: None })
+        Ok(Epoch { running: Owned::new((epoch, loader.clone())), layout: None, rows: (0, 0) })
     }
 
     /// The current epoch, and the one after the last that the settings ask for.
@@ -102,6 +102,15 @@ impl Loader {
 
     fn steps(&self, show: &Bound<PyAny>) -> PyResult<Option<u64>> {
         self.wait_for(show, |loader| loader.steps(loader.epochs().start))
+    }
+
+    fn whole_steps(&self, epoch: u64, show: &Bound<PyAny>) -> PyResult<Option<u64>> {
+        self.wait_for(show, move |loader| loader.whole_steps(epoch))
+    }
+
+    /// The settings `world` and `batch`.
+    fn division(&self) -> PyResult<(usize, usize)> {
+        Ok(self.get()?.division())
     }
 
     fn prepare(&self, show: &Bound<PyAny>) -> PyResult<u64> {
@@ -165,6 +174,7 @@ fn let_go(loader: sql_loader::Loader) {
 pub struct Epoch {
     running: Owned<(sql_loader::Epoch, sql_loader::Loader)>,
     layout: Option<Layout>,
+    rows: (usize, usize),
 }
 
 #[pymethods]
@@ -184,11 +194,17 @@ impl Epoch {
             }
         };
         let Some(batch) = next.transpose().map_err(raise)? else { return Ok(None) };
+        self.rows = (batch.rows(), epoch.real_rows());
         let layout = match &self.layout {
             Some(layout) => layout,
             None => self.layout.insert(Layout::of(py, &batch, loader.tensors())?),
         };
         layout.dict(py, batch).map(Some)
+    }
+
+    /// The rows of the last batch, and how many of them are real.
+    fn rows(&self) -> (usize, usize) {
+        self.rows
     }
 }
 

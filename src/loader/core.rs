@@ -5,14 +5,15 @@ use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, MutexGuard, RwLock};
 
 use super::Closed;
 use super::report::Counters;
+use super::turns::Turns;
 use crate::batch::TensorInfo;
 use crate::epoch::{Batching, Cursor, Division, Origin, Place, Schedule, State, Stint};
 use crate::error::{Error, Result};
-use crate::feed::{Queue, Share};
+use crate::feed::{Pieces, Queue, Share};
 use crate::memory::system;
 use crate::plan::{Plan, Purpose};
 use crate::rows::Target;
@@ -29,6 +30,8 @@ pub(super) struct Core {
     pub counters: Counters,
     /// The threads of the epochs that were started and not yet joined.
     pub passes: Mutex<Vec<Pass>>,
+    /// What the query gave each open pass that has no snapshot, so that a pause does not lose it.
+    pub results: Mutex<BTreeMap<u64, Option<Pieces>>>,
     /// `None` once closed.
     plan: RwLock<Option<Arc<Plan>>>,
     origin: Origin,
@@ -50,6 +53,7 @@ pub(super) struct Position {
     if_rows_differ: Option<Error>,
     /// The files were touched since the state was saved, so only the rows can tell.
     pub must_compare_rows: bool,
+    pub turns: Turns,
 }
 
 pub(super) struct Pass {
@@ -70,9 +74,11 @@ impl Core {
                 rows: None,
                 if_rows_differ: None,
                 must_compare_rows: false,
+                turns: Turns::default(),
             }),
             counters: Counters::default(),
             passes: Mutex::default(),
+            results: Mutex::default(),
             origin: plan.origin()?,
             function_files: plan.function_files.clone(),
             plan: RwLock::new(Some(Arc::new(plan))),
@@ -183,6 +189,17 @@ impl Core {
     }
 
     pub fn set_epoch(&self, epoch: u64) -> Result<()> {
+        self.go_to(epoch)?.turns.disown();
+        Ok(())
+    }
+
+    /// Gives the position to a new pass over `epoch`, and that pass its id.
+    pub fn start_turn(&self, epoch: u64) -> Result<u64> {
+        let position = &mut *self.go_to(epoch)?;
+        Ok(position.turns.start(position.place.clone()))
+    }
+
+    fn go_to(&self, epoch: u64) -> Result<MutexGuard<'_, Position>> {
         self.work.check()?;
         if epoch > 1 << 56 {
             return Err(Error::setting(format!("epoch {epoch} is over the limit of 2^56")));
@@ -191,7 +208,7 @@ impl Core {
         if !(position.resumed && position.place.epoch == epoch) {
             (position.place, position.resumed) = (Place { epoch, ..Place::default() }, false);
         }
-        Ok(())
+        Ok(position)
     }
 
     /// Where `epoch` would start: the stints that are over, and the next batch of this division.
@@ -248,8 +265,12 @@ impl Core {
         })
     }
 
-    pub fn steps(&self, epoch: u64, work: &Work) -> Result<Option<u64>> {
-        let (earlier, start) = self.start_of(epoch);
+    pub fn steps(
+        &self,
+        epoch: u64,
+        (earlier, start): (Vec<Stint>, Cursor),
+        work: &Work,
+    ) -> Result<Option<u64>> {
         let steps = match self.settings.shuffle {
             Shuffle::Streaming => self.settings.steps_per_epoch,
             Shuffle::Global => Some(self.share(epoch, &earlier, work)?.schedule.steps),
@@ -301,12 +322,15 @@ impl Core {
                 "if it calls now() or a function of your own, keep its rows with --cache",
             )
         }));
-        *self.position.lock() = Position {
+        let mut position = self.position.lock();
+        position.turns.disown();
+        *position = Position {
             place: state.place.clone(),
             resumed: true,
             rows: state.rows.clone(),
             if_rows_differ,
             must_compare_rows,
+            turns: std::mem::take(&mut position.turns),
         };
         Ok(())
     }
@@ -325,7 +349,8 @@ impl Core {
         self.work.stop();
         self.end_threads();
         let _no_calls = self.calls.write();
-        let held = (self.plan.write().take(), self.snapshot.lock().take());
+        let results = std::mem::take(&mut *self.results.lock());
+        let held = (self.plan.write().take(), self.snapshot.lock().take(), results);
         if held.0.is_some() {
             // A plan is freed by recursion, which may be deeper than the caller's stack.
             let _ = on_own_thread(|| {

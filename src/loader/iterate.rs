@@ -17,7 +17,7 @@ use crate::feed::{
 };
 use crate::plan::Purpose;
 use crate::spec::Shuffle;
-use crate::work::{Work, guarded, thread};
+use crate::work::{Work, guarded, on_own_thread, thread};
 
 /// A long wait is counted in slices, each under the stage that the loader was then in.
 const WAIT_SLICE: Duration = Duration::from_millis(50);
@@ -27,6 +27,8 @@ const WAIT_SLICE: Duration = Duration::from_millis(50);
 /// It ends after the first error.
 pub struct Epoch {
     loader: Loader,
+    /// Tells this pass from the loader's others.
+    id: u64,
     queue: Arc<Queue>,
     work: Work,
     number: u64,
@@ -38,22 +40,26 @@ pub struct Epoch {
     end: Arc<OnceLock<u64>>,
     /// The epoch began without a snapshot, so after a pause it goes on without one.
     unstored: Arc<AtomicBool>,
+    real_rows: usize,
     finished: bool,
 }
 
 impl Epoch {
     pub(super) fn start(loader: Loader, number: u64) -> Result<Self> {
-        loader.core().set_epoch(number)?;
+        let id = loader.core().start_turn(number)?;
+        loader.core().results.lock().insert(id, None);
         let (earlier, next) = loader.core().start_of(number);
         let mut epoch = Self {
             queue: Arc::default(),
             work: loader.core().work.scope(),
             loader,
+            id,
             number,
             earlier,
             next,
             end: Arc::default(),
             unstored: Arc::default(),
+            real_rows: 0,
             finished: false,
         };
         epoch.start_thread()?;
@@ -74,6 +80,7 @@ impl Epoch {
             queue: Arc::clone(&queue),
             end: Arc::clone(&self.end),
             unstored: Arc::clone(&self.unstored),
+            id: self.id,
             number: self.number,
             earlier: self.earlier.clone(),
             start: self.next,
@@ -114,6 +121,11 @@ impl Epoch {
         self.end.get().copied()
     }
 
+    /// The rows of the last batch that are not copies made by `last = pad`. They come first.
+    pub fn real_rows(&self) -> usize {
+        self.real_rows
+    }
+
     /// The same batches as a `Stream`, for any async runtime. Waiting for one blocks no thread.
     pub fn into_stream(self) -> BatchStream {
         BatchStream(self)
@@ -126,6 +138,11 @@ impl Epoch {
     ) -> Poll<Option<Result<Batch>>> {
         if self.finished {
             return Poll::Ready(None);
+        }
+        let may_go_on = self.loader.core().position.lock().turns.check(self.id);
+        if let Err(error) = may_go_on {
+            self.finish();
+            return Poll::Ready(Some(Err(error)));
         }
         let mut outcome = match self.work.check().map(|()| self.queue.take(deadline, waker)) {
             Ok(Taken::NotYet) => return Poll::Pending,
@@ -141,17 +158,17 @@ impl Epoch {
                 return self.poll(deadline, waker);
             }
         }
-        self.finished = true;
         if outcome.is_ok() {
             self.move_to(Place { epoch: self.number + 1, ..Place::default() });
         }
+        self.finish();
         Poll::Ready(outcome.err().map(|error| Err(self.loader.core().placed(error))))
     }
 
     fn deliver(&mut self, mut made: Made) -> Batch {
         let core = self.loader.core();
         core.note_delivery(&mut made);
-        self.next = made.next;
+        (self.next, self.real_rows) = (made.next, made.real);
         self.move_to(match self.steps() {
             Some(end) if made.next.step >= end => {
                 Place { epoch: self.number + 1, ..Place::default() }
@@ -168,7 +185,27 @@ impl Epoch {
 
     fn move_to(&self, place: Place) {
         let mut position = self.loader.core().position.lock();
+        position.turns.note_batch(self.id, &place);
         (position.place, position.resumed) = (place, false);
+    }
+
+    fn finish(&mut self) {
+        let core = self.loader.core();
+        self.finished = true;
+        self.work.stop();
+        self.queue.abandon();
+        let result = core.results.lock().remove(&self.id).flatten();
+        if result.is_some() {
+            // It is freed by recursion, which may be deeper than the caller's stack.
+            let _ = on_own_thread(|| {
+                drop(result);
+                Ok(())
+            });
+        }
+        let mut position = core.position.lock();
+        if let Some(place) = position.turns.end(self.id, self.number) {
+            (position.place, position.resumed) = (place, false);
+        }
     }
 }
 
@@ -186,8 +223,7 @@ impl Iterator for Epoch {
 
 impl Drop for Epoch {
     fn drop(&mut self) {
-        self.work.stop();
-        self.queue.abandon();
+        self.finish();
     }
 }
 
@@ -232,6 +268,7 @@ struct Maker {
     queue: Arc<Queue>,
     end: Arc<OnceLock<u64>>,
     unstored: Arc<AtomicBool>,
+    id: u64,
     number: u64,
     earlier: Vec<Stint>,
     start: Cursor,
@@ -272,6 +309,9 @@ impl Maker {
     /// The query's pieces, if this epoch needs no snapshot.
     fn unstored_pieces(&self, work: &Work) -> Result<Option<Pieces>> {
         let (core, plan, settings) = (&self.core, self.core.plan()?, &self.core.settings);
+        if let Some(Some(pieces)) = core.results.lock().get(&self.id) {
+            return Ok(Some(pieces.clone()));
+        }
         let streams = settings.shuffle == Shuffle::Streaming;
         let once = !plan.ending.shuffled
             && settings.world == 1
@@ -302,7 +342,7 @@ impl Maker {
                 work,
             )?;
         }
-        Ok(Some(Pieces {
+        let pieces = Pieces {
             rows,
             batch: settings.batch,
             last: settings.last,
@@ -310,6 +350,11 @@ impl Maker {
             lap,
             first_position: (settings.rank as u64) << 48,
             dropped: Arc::clone(&core.counters.dropped_rows),
-        }))
+        };
+        // There is no entry if the pass has been dropped meanwhile.
+        if let Some(result) = core.results.lock().get_mut(&self.id) {
+            *result = Some(pieces.clone());
+        }
+        Ok(Some(pieces))
     }
 }

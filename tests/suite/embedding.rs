@@ -1,6 +1,8 @@
 //! What a trainer or a binding does with the library, beyond iterating.
 
-use sql_loader::{Batch, Builder, Loader, Result};
+use sql_loader::{Batch, Builder, ErrorKind, Loader, Result};
+
+use crate::support::{Scratch, id_table};
 
 fn spec(sql: &str) -> Builder {
     Loader::builder().spec(sql).batch(7).threads(3)
@@ -86,4 +88,41 @@ fn candle_gets_every_value_or_an_error() {
     }
     let error = convert("9223372036854775808", "UInt64", "").unwrap_err();
     assert!(error.message().contains("holds 9223372036854775808"), "{error}");
+}
+
+#[test]
+fn a_pause_does_not_run_a_one_pass_query_again() {
+    let scratch = Scratch::new();
+    let path = scratch.write_parquet("ids.parquet", &id_table(0..100), 10);
+    let sql = format!("SELECT id FROM '{}' ORDER BY id DESC", path.display());
+    let loader = spec(&sql).build().unwrap();
+    let mut epoch = loader.epoch(0).unwrap();
+    let mut seen = ids(epoch.next().unwrap());
+    std::fs::remove_file(path).unwrap();
+    loader.pause();
+    seen.extend(ids(epoch.next().unwrap()));
+    assert_eq!(seen, (86..100).rev().collect::<Vec<_>>());
+    assert_eq!(loader.stats().snapshot_bytes, 0);
+    loader.pause();
+    assert_eq!(loader.close().other_bytes, 0);
+}
+
+#[test]
+fn a_state_describes_the_pass_that_goes_on() {
+    let loader = spec("SELECT value AS id FROM range(100) ORDER BY random()").build().unwrap();
+    let mut outer = loader.epoch(0).unwrap();
+    assert_eq!(outer.by_ref().take(3).count(), 3);
+    loader.epoch(4).unwrap().next();
+    assert_eq!((loader.state().epoch(), loader.state().step()), (0, 3));
+
+    // A whole pass in between does no harm while nobody takes its state.
+    assert_eq!(loader.epoch(0).unwrap().count(), 15);
+    ids(outer.next().unwrap());
+    assert_eq!((loader.state().epoch(), loader.state().step()), (0, 4));
+
+    let mut inner = loader.epoch(0).unwrap();
+    ids(inner.next().unwrap());
+    assert_eq!(loader.state().step(), 1);
+    assert_eq!(outer.next().unwrap().unwrap_err().kind(), ErrorKind::State);
+    assert_eq!(inner.map(ids).count(), 14);
 }
