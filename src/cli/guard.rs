@@ -6,15 +6,16 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
-use std::io::Write;
+use std::fs::File;
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGURG, SIGXFSZ};
 use sql_loader::Monitor;
 
 use crate::trim::{trim_code, trim_heap};
@@ -26,8 +27,11 @@ const CHECK_EVERY_BYTES: usize = MIB;
 const MARGIN_BYTES: usize = 6 * MIB;
 /// How long a stopped run may take to tidy up before it is ended anyway.
 const GRACE: Duration = Duration::from_millis(500);
+const WAKE_UPS: u32 = 10;
 
 static LIMIT_BYTES: AtomicUsize = AtomicUsize::new(usize::MAX);
+/// Half of the grace has gone, so a write that still waits must fail.
+static IS_OVERDUE: AtomicBool = AtomicBool::new(false);
 static STATM: OnceLock<std::fs::File> = OnceLock::new();
 /// The output file that is half written, which must not outlive the program.
 pub static UNFINISHED: Mutex<Option<PathBuf>> = Mutex::new(None);
@@ -162,6 +166,8 @@ pub struct Interrupts(Arc<AtomicI32>);
 pub fn watch_signals(monitor: &Monitor) -> Interrupts {
     let (received, monitor) = (Arc::new(AtomicI32::new(0)), monitor.clone());
     let interrupts = Interrupts(Arc::clone(&received));
+    // SAFETY: the call takes nothing and cannot fail.
+    let main_thread = unsafe { libc::pthread_self() } as usize;
     // With SIGXFSZ handled, a file that outgrows `ulimit -f` is an error and not a crash. SIGHUP is
     // left alone if it is ignored, as under nohup.
     let hangup = (!is_ignored(SIGHUP)).then_some(SIGHUP);
@@ -172,11 +178,47 @@ pub fn watch_signals(monitor: &Monitor) -> Interrupts {
             let Some(signal) = signals.forever().find(|&signal| signal != SIGXFSZ) else { return };
             received.store(signal, Ordering::Relaxed);
             monitor.stop();
-            std::thread::sleep(GRACE);
+            std::thread::sleep(GRACE / 2);
+            IS_OVERDUE.store(true, Ordering::Relaxed);
+            // More than once, since the thread may be just about to wait.
+            for _ in 0..WAKE_UPS {
+                wake(main_thread as libc::pthread_t);
+                std::thread::sleep(GRACE / 2 / WAKE_UPS);
+            }
             end_now(128 + signal)
         });
     }
     interrupts
+}
+
+/// Makes the system call that `thread` is waiting in return, with a signal that does nothing else.
+fn wake(thread: libc::pthread_t) {
+    extern "C" fn ignore(_: i32) {}
+    // SAFETY: all zeros is a valid `sigaction`, here without SA_RESTART, and its handler does
+    // nothing. The thread is the main one, which lives as long as the process.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        action.sa_sigaction = ignore as extern "C" fn(i32) as usize;
+        libc::sigaction(SIGURG, &action, std::ptr::null_mut());
+        libc::pthread_kill(thread, SIGURG);
+    }
+}
+
+/// A pipe whose reader may have stopped reading. After a signal, writing to it fails in time for
+/// the run to save its state.
+pub struct Interruptible(pub File);
+
+impl Write for Interruptible {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match IS_OVERDUE.load(Ordering::Relaxed) {
+            true => Err(io::Error::other("interrupted")),
+            false => self.0.write(bytes),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 fn is_ignored(signal: i32) -> bool {

@@ -20,7 +20,7 @@ pub enum Format {
 
 pub enum Output {
     Nowhere,
-    Stream(BufWriter<File>),
+    Stream(BufWriter<guard::Interruptible>),
     Folder { dir: PathBuf, format: Format, written: u64 },
 }
 
@@ -56,7 +56,10 @@ impl Output {
         unsafe {
             libc::fcntl(std::os::fd::AsRawFd::as_raw_fd(&stdout), libc::F_SETPIPE_SZ, 1 << 20);
         }
-        Ok(Self::Stream(BufWriter::with_capacity(BUFFER_BYTES, stdout.into())))
+        Ok(Self::Stream(BufWriter::with_capacity(
+            BUFFER_BYTES,
+            guard::Interruptible(stdout.into()),
+        )))
     }
 
     fn folder(dir: &Path, format: Format) -> Result<Self, Failure> {

@@ -148,6 +148,30 @@ fn ctrl_c_leaves_whole_files_and_a_state_that_follows_them() {
 
 #[cfg(target_os = "linux")]
 #[test]
+fn a_signal_that_finds_the_pipe_full_saves_the_state_of_the_whole_batches() {
+    let scratch = Scratch::new();
+    let mut child = scratch
+        .command(&["-c", ENDLESS, "--batch", "10000", "--out", "-", "--save-state", "state"])
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut pipe = child.stdout.take().unwrap();
+    let is_asleep = || {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", child.id())).unwrap();
+        stat.contains(") S ")
+    };
+    wait_until(|| rustix::io::ioctl_fionread(&pipe).unwrap() > 900_000 && is_asleep());
+    signal(&child, rustix::process::Signal::TERM);
+    assert_eq!(child.wait().unwrap().code(), Some(143));
+    let mut bytes = Vec::new();
+    pipe.read_to_end(&mut bytes).unwrap();
+    let batch_bytes = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize + 80_000;
+    assert_eq!(scratch.json("state")["taken"][0]["steps"], bytes.len() / batch_bytes);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
 fn spill_files_have_no_name_so_they_vanish_after_sigkill() {
     let scratch = Scratch::new();
     let sql = format!("{ENDLESS} ORDER BY random()");
