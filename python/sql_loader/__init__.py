@@ -1,6 +1,6 @@
 """A training-data loader: SQL in, shuffled and padded tensors out, inside a memory limit.
 
-`Loader` serves any framework. `sql_loader.torch` and `sql_loader.keras` adapt it to their trainers.
+`Loader` serves any framework. The modules `torch`, `huggingface` and `keras` adapt it to trainers.
 """
 
 import importlib
@@ -38,6 +38,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("keras", "torch"):
+    if name in ("huggingface", "keras", "torch"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

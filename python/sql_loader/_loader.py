@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 from . import _fork, _native, _ranks
 from ._errors import ClosedError, Error, SettingError, StateError
 from ._frameworks import Batch, Convert, Framework, converters
+from ._lightning import Fit
+from ._pace import Pace, check_not_dealt
 from ._progress import Progress, is_watched, warn
 from ._recipe import Recipe
 
@@ -52,8 +54,8 @@ class Loader:
         recipe = Recipe(
             spec, {} if params is None else params, {} if tables is None else tables, settings
         )
-        self.__setstate__((recipe, framework, progress, {}, None, None))
-        self._current()
+        self.__setstate__((recipe, framework, progress, {}, None, None, Pace(0), None))
+        self._pace.first_epoch = self.epoch
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._recipe: Recipe = state[0]
@@ -64,6 +66,8 @@ class Loader:
         # Where the next pass starts, should the native loader have to be opened again.
         self._epoch: int | None = state[4]
         self._loaded_state: str | None = state[5]
+        self._pace: Pace = state[6] if state[6:] else Pace(0)
+        self._override: _ranks.Override | None = state[7] if state[7:] else None
         self._native: _native.Loader | None = None
         self._opened_with: dict[str, int] | None = None
         self._converters: dict[str, Convert] = {}
@@ -77,17 +81,19 @@ class Loader:
     def __getstate__(self) -> tuple[Any, ...]:
         self._note_place()
         made_from = (self._recipe, self._framework, self._shows_progress)
-        return (*made_from, self._defaults, self._epoch, self._loaded_state)
+        place = (self._defaults, self._epoch, self._loaded_state, self._pace, self._override)
+        return (*made_from, *place)
 
     def __iter__(self) -> Iterator[Batch]:
-        return _Pass(self)
+        with self._lock:
+            if (epoch := self._pace.epoch_for_pass(self)) != self.epoch:
+                self._go_to(epoch)
+            return _Pass(self)
 
     def __len__(self) -> int:
         """The batches that the next pass gives, on every rank. This builds the snapshot."""
-        steps = self._wait(_native.Loader.steps)
-        if steps is None:
-            raise TypeError("the streaming shuffle has no length without steps_per_epoch")
-        return steps
+        # Lightning takes the length once, for every epoch.
+        return self._whole_steps(self.epoch) if Fit.calling() else self._steps_left()
 
     def __bool__(self) -> bool:
         return True
@@ -118,13 +124,8 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next pass give `epoch`. A loaded state of that epoch keeps its place."""
-        epoch = operator.index(epoch)
-        if not 0 <= epoch < 1 << 48:
-            raise SettingError(f"epoch must be a whole number from 0 to 2^48, not {epoch}")
-        native = self._current()
-        if epoch != self.epoch:
-            self._loaded_state = None
-        native.set_epoch(epoch)
+        self._go_to(epoch)
+        self._pace.is_told = True
 
     def state_dict(self) -> dict[str, Any]:
         """Where the run stands, after the last batch given: the JSON of `loader --save-state`."""
@@ -139,7 +140,7 @@ class Loader:
                 f"this is not a loader's state: {cause}\nhelp: pass what state_dict() gave"
             ) from None
         self._current().resume(text)
-        self._loaded_state = text
+        self._loaded_state, self._pace.has_loaded = text, True
 
     def prepare(self) -> int:
         """Builds the snapshot, or opens it from the cache, and gives its number of rows."""
@@ -178,6 +179,30 @@ class Loader:
             return {"held_batches": 0, "held_bytes": 0, "other_bytes": 0}
         return dict(json.loads(self._native.close()))
 
+    def _go_to(self, epoch: int) -> None:
+        epoch = operator.index(epoch)
+        if not 0 <= epoch < 1 << 48:
+            raise SettingError(f"epoch must be a whole number from 0 to 2^48, not {epoch}")
+        native = self._current()
+        if epoch != self.epoch:
+            self._loaded_state = None
+        native.set_epoch(epoch)
+
+    def _steps_left(self) -> int:
+        return _known(self._wait(_native.Loader.steps))
+
+    def _whole_steps(self, epoch: int) -> int:
+        return _known(self._wait(lambda native, show: native.whole_steps(epoch, show)))
+
+    def _division(self) -> tuple[int, int]:
+        """The settings `world` and `batch`."""
+        return self._current().division()
+
+    def _take_place(self, place: _ranks.Place) -> None:
+        """A trainer's rank and world win over the launcher's, for as long as those stay."""
+        launched = _ranks.launched()
+        self._override = None if place == (launched or (0, 1)) else (launched, place)
+
     def _latest(self) -> _native.Loader:
         """A native loader to ask for its position and counts, even if it was stopped."""
         return self._native or self._current()
@@ -188,7 +213,7 @@ class Loader:
             if self._is_closed:
                 raise ClosedError("the loader is closed")
             if not _ranks.data_loader_worker() or self._epoch is None:
-                self._defaults = _ranks.defaults(self._recipe.settings)
+                self._defaults = _ranks.defaults(self._recipe.settings, self._override)
             if self._native is None or self._opened_with != self._defaults:
                 self._note_place()
                 self._native = self._open()
@@ -230,7 +255,7 @@ class Loader:
         if self._native is not None:
             self._epoch = self.epoch
         if not _ranks.data_loader_worker():
-            self._defaults = _ranks.defaults(self._recipe.settings)
+            self._defaults = _ranks.defaults(self._recipe.settings, self._override)
 
     def _before_fork(self) -> None:
         self._lock.acquire()
@@ -254,7 +279,11 @@ class _Pass(Iterator[Batch]):
         self._loader = loader
         with loader._lock:
             self._native = loader._current()
+            check_not_dealt(self._native.division()[0])
             self._epoch: _native.Epoch | None = self._native.start()
+        self._process = os.getpid()
+        # The rows of the last batch, and how many of them are not copies.
+        self.rows = 0, 0
         self._is_finished = False
         self._since = time.perf_counter()
         worker = _ranks.data_loader_worker()
@@ -264,14 +293,27 @@ class _Pass(Iterator[Batch]):
             )
 
     def __next__(self) -> Batch:
+        with self._loader._lock:
+            batch = self._take()
+        for name, convert in self._loader._converters.items():
+            if name in batch:
+                batch[name] = convert(batch[name])
+        return batch
+
+    def _take(self) -> Batch:
         loader = self._loader
         if self._is_finished:
             raise StopIteration
         if self._epoch is None:
             raise ClosedError("this pass ended with an error or an interrupt; start a new loop")
         try:
-            with loader._lock:
-                batch = self._epoch.next(loader._progress)
+            if self._native is not loader._native and self._process == os.getpid():
+                raise ClosedError(
+                    "the loader was opened again since this pass began, for a new rank or after "
+                    "an interrupt\nhelp: start a new loop"
+                )
+            batch = self._epoch.next(loader._progress)
+            self.rows = self._epoch.rows()
         except BaseException:
             # A traceback may keep this object for long, and the work must stop now.
             self._epoch = None
@@ -286,10 +328,13 @@ class _Pass(Iterator[Batch]):
         if batch is None:
             self._epoch, self._is_finished = None, True
             raise StopIteration
-        for name, convert in loader._converters.items():
-            if name in batch:
-                batch[name] = convert(batch[name])
         return batch
+
+
+def _known(steps: int | None) -> int:
+    if steps is None:
+        raise TypeError("the streaming shuffle has no length without steps_per_epoch")
+    return steps
 
 
 if Loader.__doc__:

@@ -1,23 +1,32 @@
-"""A loader as a PyTorch `IterableDataset`."""
+"""A loader as a PyTorch `DataLoader`, and as an `IterableDataset`."""
 
 import os
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from . import _fork
+from . import _callers, _fork
+from ._data_loader import DataLoader
 from ._errors import SettingError, StateError
 from ._frameworks import Batch
+from ._lightning import Fit
 from ._loader import Loader
-from ._shapes import Names, join_ragged, split
+from ._pace import CURE, check_not_batched, check_not_dealt
+from ._shapes import Names
+from ._tensors import Device, Form, Former
 
-__all__ = ["Dataset"]
+__all__ = ["DataLoader", "Dataset"]
+
+# Accelerate's wrappers, which are a batch ahead of the loop, and the passes that they have open.
+_READ_AHEAD = ("DataLoaderDispatcher", "DataLoaderShard")
+_read_ahead: "weakref.WeakKeyDictionary[_Batches, Dataset]" = weakref.WeakKeyDictionary()
 
 
 class Dataset(IterableDataset[Any]):
-    """Whole batches, for `DataLoader(dataset, batch_size=None)`.
+    """Whole batches, for torch's `DataLoader(dataset, batch_size=None)`.
 
     The loader has threads of its own, so it needs no workers. If there are any, the first reads and
     the rest stay idle: the batches, their order and the memory limit are as with none.
@@ -35,7 +44,7 @@ class Dataset(IterableDataset[Any]):
         self,
         spec: str | os.PathLike[str],
         *,
-        device: str | int | torch.device | None = None,
+        device: Device = None,
         nested: bool = False,
         tensordict: bool = False,
         features: Names = None,
@@ -44,9 +53,7 @@ class Dataset(IterableDataset[Any]):
     ) -> None:
         if arguments.pop("framework", "torch") != "torch":
             raise SettingError("a Dataset gives torch tensors\nhelp: use sql_loader.Loader")
-        self._device = _usable(device)
-        self._nested, self._tensordict = nested or tensordict, tensordict
-        self._features, self._label = features, label
+        self._form = Form(device, nested, tensordict, features, label)
         self._loader = Loader(spec, framework="torch", **arguments)
         self._shared = _SharedEpoch(self._loader.epoch)
 
@@ -55,6 +62,7 @@ class Dataset(IterableDataset[Any]):
 
     def __len__(self) -> int:
         """The batches that the next pass gives, on every rank."""
+        self._loader._pace.check_workers(self, self.epoch)
         return len(self.loader)
 
     def __bool__(self) -> bool:
@@ -70,7 +78,7 @@ class Dataset(IterableDataset[Any]):
     def loader(self) -> Loader:
         """This process's loader, brought to the epoch that the workers have reached."""
         if self._loader.epoch != self.epoch:
-            self._loader.set_epoch(self.epoch)
+            self._loader._go_to(self.epoch)
         return self._loader
 
     @property
@@ -84,11 +92,24 @@ class Dataset(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next pass give `epoch`, in workers too. A finished pass moves on by itself."""
+        if _callers.accelerate(*_READ_AHEAD) is not None:
+            check_not_dealt(self._loader._division()[0])
+            check_not_batched()
+            if self._loader._pace.has_loaded and epoch < self.epoch:
+                raise StateError(
+                    f"the loaded state has reached epoch {self.epoch}, and Accelerate is going "
+                    f"back to epoch {epoch}\n{CURE}"
+                )
         self.loader.set_epoch(epoch)
         self._shared.set(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the run stands. With workers, ask torchdata's `StatefulDataLoader` instead."""
+        is_ahead = any(each is self for each in _read_ahead.values())
+        if is_ahead and _callers.accelerate(*_READ_AHEAD) is None:
+            raise StateError(
+                f"Accelerate has read a batch ahead, which this state would skip\n{CURE}"
+            )
         return {} if _is_idle() else self.loader.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -120,29 +141,43 @@ class _Batches(Iterator[Any]):
         self._batches: Iterator[Batch] | None = None
         # The last batch was given, but the loop has not ended.
         self._is_spent = _is_idle()
-        self._epoch = dataset.epoch
-        self._request = dataset._shared.request()
-        self._mover = _Mover(dataset._device)
 
     def __next__(self) -> Any:
         dataset = self._dataset
-        if self._batches is None:
-            if self._is_spent:
-                raise StopIteration
-            dataset._shared.check_loads()
-            self._batches = iter(dataset.loader)
-        try:
-            batch = next(self._batches)
-        finally:
-            reached = dataset._loader.epoch
-            if reached != self._epoch:
-                self._is_spent = True
-                dataset._shared.reach(self._request, reached)
-        batch = self._mover.move(batch)
-        if dataset._nested:
-            batch = join_ragged(batch, self._mover.nest, max_levels=1)
-        group = self._as_tensordict if dataset._tensordict else dict
-        return split(batch, dataset._features, dataset._label, group)
+        with dataset._loader._lock:
+            if self._batches is None:
+                self._batches = self._start()
+            try:
+                batch = next(self._batches)
+            except StopIteration:
+                _read_ahead.pop(self, None)
+                raise
+            finally:
+                reached = dataset._loader.epoch
+                if reached != self._epoch:
+                    self._is_spent = True
+                    dataset._shared.reach(self._request, reached)
+        return self._former(batch)
+
+    def _start(self) -> Iterator[Batch]:
+        dataset = self._dataset
+        fit = None if get_worker_info() else Fit.calling()
+        if fit and fit.step > 0 and fit.is_over:
+            dataset._loader._pace.note_epoch_over(fit.epoch)
+            raise StopIteration
+        # Lightning goes straight on to the next epoch, with the iterator of the last.
+        if self._is_spent and not (fit and fit.step == 0):
+            raise StopIteration
+        dataset._shared.check_loads()
+        self._is_spent, self._request = False, dataset._shared.request()
+        self._former = Former(dataset._form)
+        batches = iter(dataset.loader)
+        self._epoch = dataset._loader.epoch
+        if self._epoch != dataset.epoch:
+            dataset._shared.reach(self._request, self._epoch)
+        if _callers.accelerate(*_READ_AHEAD) is not None:
+            _read_ahead[self] = dataset
+        return batches
 
     # After the last batch, the loader's state is that of the next epoch. These two let a
     # StatefulDataLoader that was saved then finish its loop first.
@@ -151,61 +186,6 @@ class _Batches(Iterator[Any]):
 
     def load_state_dict(self, state: Mapping[str, bool]) -> None:
         self._is_spent = state["is_spent"]
-
-    def _as_tensordict(self, batch: Batch) -> Any:
-        from ._tensordict import as_tensordict
-
-        return as_tensordict(batch, self._dataset._device)
-
-
-class _Mover:
-    """Moves batches to a device."""
-
-    def __init__(self, device: torch.device | None) -> None:
-        self._device = device
-        self._stream: Any = None
-        # The offsets of this batch as they were on the CPU, by the `id` of their copies.
-        self._originals: dict[int, torch.Tensor] = {}
-
-    def move(self, batch: Batch) -> Batch:
-        if self._device is None:
-            return batch
-        if get_worker_info():
-            raise SettingError(
-                f"a worker cannot send tensors on {self._device}\n"
-                "help: use num_workers=0, or leave out device and pass pin_memory=True"
-            )
-        tensors = {name: each for name, each in batch.items() if isinstance(each, torch.Tensor)}
-        if self._device.type == "cuda":
-            moved = self._to_cuda(tensors)
-        else:
-            moved = {name: tensor.to(self._device) for name, tensor in tensors.items()}
-        self._originals = {
-            id(moved[name]): tensors[name].clone() for name in moved if name.endswith("__offsets")
-        }
-        return batch | moved
-
-    def _to_cuda(self, tensors: Batch) -> Batch:
-        """The copies overlap the kernels that the trainer has queued, and block no thread."""
-        trainer = torch.cuda.current_stream(self._device)
-        if self._stream is None:
-            self._stream = torch.cuda.Stream(self._device)
-        with torch.cuda.stream(self._stream):
-            moved = {
-                name: tensor.pin_memory().to(self._device, non_blocking=True)
-                for name, tensor in tensors.items()
-            }
-        trainer.wait_stream(self._stream)
-        for tensor in moved.values():
-            tensor.record_stream(trainer)
-        return moved
-
-    def nest(self, values: torch.Tensor, levels: list[torch.Tensor]) -> torch.Tensor:
-        # Given the shortest and longest, attention kernels need not wait for the device to tell.
-        lengths = self._originals.get(id(levels[0]), levels[0]).diff()
-        return torch.nested.nested_tensor_from_jagged(
-            values, levels[0], min_seqlen=int(lengths.min()), max_seqlen=int(lengths.max())
-        )
 
 
 class _SharedEpoch:
@@ -273,18 +253,3 @@ class _SharedEpoch:
 def _is_idle() -> bool:
     worker = get_worker_info()
     return worker is not None and worker.id > 0
-
-
-def _usable(device: str | int | torch.device | None) -> torch.device | None:
-    """`None` for the CPU, where the tensors already are."""
-    if device is None:
-        return None
-    try:
-        found = torch.empty(0, device=device).device
-    except (AssertionError, ImportError, RuntimeError, TypeError) as cause:
-        reason = str(cause).partition("\n")[0]
-        raise SettingError(
-            f"the device {device!r} is not available: {reason}\n"
-            "help: leave out device to keep the tensors on the CPU"
-        ) from cause
-    return None if found.type == "cpu" else found

@@ -5,6 +5,7 @@ import pickle
 import random
 import struct
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 
@@ -100,6 +101,42 @@ def test_a_state_resumes_at_every_step():
             resumed.set_epoch(epoch)
             seen += ids(resumed)
         assert seen == expected
+
+
+def test_a_state_belongs_to_the_loop_that_goes_on():
+    loader, resumed = Loader(SHUFFLED, batch=8), Loader(SHUFFLED, batch=8)
+    loop = iter(loader)
+    ids(islice(loop, 3))
+    next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    assert ids(islice(loop, 2)) == ids(islice(resumed, 2))
+    # Nothing tells which of these two loops the caller means, so the older must not go on.
+    newer = iter(loader)
+    next(newer)
+    assert loader.state_dict()["taken"][0]["steps"] == 1
+    with pytest.raises(sql_loader.StateError, match="a newer loop"):
+        next(loop)
+    assert len(ids(newer)) == 92
+
+
+def test_a_loop_ends_when_the_rank_changes_under_it(monkeypatch):
+    loader = Loader(SHUFFLED, batch=8)
+    loop = iter(loader)
+    next(loop)
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert len(loader) == 7
+    with pytest.raises(sql_loader.ClosedError, match="for a new rank"):
+        next(loop)
+
+
+def test_threads_share_an_iterator_to_its_end():
+    loader = Loader("SELECT value AS id FROM range(300) ORDER BY random()", batch=1)
+    with ThreadPoolExecutor(8) as threads:
+        for epoch in range(20):
+            assert loader.epoch == epoch
+            parts = threads.map(ids, [iter(loader)] * 8)
+            assert sorted(id for part in parts for id in part) == list(range(300))
 
 
 def test_the_program_and_the_package_share_batches_states_and_messages():

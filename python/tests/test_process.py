@@ -195,6 +195,17 @@ def test_forks_in_the_middle_of_a_pass_disturb_neither_side(ending, settings):
     assert (loader.stats()["snapshot_bytes"] > 0) == (bool(ending) and not settings)
 
 
+def test_a_fork_does_not_run_a_one_pass_query_again():
+    pq.write_table(pa.table({"id": np.arange(5000)}), "ids.parquet")
+    batches = iter(Loader("SELECT id FROM 'ids.parquet' GROUP BY id ORDER BY id", batch=10))
+    next(batches)
+    os.remove("ids.parquet")
+    if (child := os.fork()) == 0:
+        os._exit(0)
+    os.waitpid(child, 0)
+    assert [id for batch in batches for id in batch["id"]] == list(range(10, 5000))
+
+
 def test_numpy_is_the_only_import(python):
     script = """
         import sys

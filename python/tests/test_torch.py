@@ -1,9 +1,11 @@
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
 import pytest
+import sql_loader.torch
 import torch
 from sql_loader import Loader, SettingError, StateError
 from sql_loader.torch import Dataset
@@ -128,6 +130,65 @@ def test_devices():
             Dataset(MIXED, device=device)
     with pytest.raises(SettingError, match="num_workers=0"):
         list(DataLoader(Dataset(MIXED, device="meta"), batch_size=None, num_workers=1))
+
+
+@pytest.mark.parametrize("make", [Dataset, sql_loader.torch.DataLoader])
+def test_cuda_is_the_device_that_is_current_when_a_pass_starts(make, monkeypatch):
+    current, used = [0], []
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
+    monkeypatch.setattr("torch.cuda.current_device", lambda: current[0])
+    monkeypatch.setattr(
+        "sql_loader._tensors.Former._to_cuda", lambda self, _: used.append(str(self._device)) or {}
+    )
+    anywhere, fixed = (make(SHUFFLED, batch=50, device=name) for name in ("cuda", "cuda:1"))
+    for current[0] in (2, 3):
+        for _ in anywhere:
+            current[0] = 0
+    next(iter(fixed))
+    assert used == ["cuda:2", "cuda:2", "cuda:3", "cuda:3", "cuda:1"]
+
+
+@pytest.mark.parametrize("make", [Dataset, sql_loader.torch.DataLoader])
+def test_threads_and_stray_looks_leave_a_pass_alone(make, epochs):
+    loader, resumed = make(SHUFFLED, batch=16), make(SHUFFLED, batch=16)
+    loop = iter(loader)
+    seen = ids(islice(loop, 3))
+    next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    assert seen + ids(resumed) == seen + ids(loop) == epochs[0]
+    with ThreadPoolExecutor(8) as threads:
+        parts = list(threads.map(ids, [iter(loader)] * 8))
+    assert sorted(id for part in parts for id in part) == list(range(100)) and loader.epoch == 2
+
+
+@pytest.mark.parametrize("steps", [0, 3, 6, 7])
+def test_our_data_loader_resumes_and_keeps_its_length(epochs, steps):
+    stopped, resumed = (sql_loader.torch.DataLoader(SHUFFLED, batch=16, epochs=3) for _ in "ab")
+    assert isinstance(stopped, DataLoader)
+    seen = ids(stopped) + ids(islice(stopped, steps))
+    resumed.load_state_dict(stopped.state_dict())
+    resumed = pickle.loads(pickle.dumps(resumed))
+    assert len(resumed) == 7
+    if steps != 6:
+        next(iter(resumed))
+    for epoch in resumed.epochs():
+        resumed.set_epoch(epoch)
+        seen += ids(resumed)
+    assert seen == epochs[0] + epochs[1] + epochs[2]
+
+
+def test_our_data_loader_takes_a_dataset_s_options_and_explains_torch_s():
+    loader = sql_loader.torch.DataLoader(
+        MIXED, label="y", nested=True, num_workers=0, collate_fn=lambda pair: pair[::-1]
+    )
+    ((label, features),) = loader
+    assert label.tolist() == [0, 1, 2] and features["xs"].layout == torch.jagged
+    for option, cure in [("batch_size", "pass batch"), ("num_workers", "threads")]:
+        with pytest.raises(SettingError, match=cure):
+            sql_loader.torch.DataLoader(MIXED, **{option: 2})
+    for state in ({}, 5, {"stream": [1], "taken": [{"world": "x"}]}):
+        with pytest.raises(StateError):
+            loader.load_state_dict(state)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
