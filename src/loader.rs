@@ -15,9 +15,10 @@ use std::sync::Arc;
 use self::core::Core;
 use crate::batch::TensorInfo;
 use crate::epoch::State;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::MemoryReport;
 use crate::monitor::Monitor;
+use crate::warning::Warning;
 pub use builder::Builder;
 pub use iterate::{BatchStream, Epoch};
 #[cfg(feature = "cluster")]
@@ -106,6 +107,15 @@ impl Loader {
     #[doc(hidden)]
     pub fn division(&self) -> (usize, usize) {
         (self.core().settings.world, self.core().settings.batch)
+    }
+
+    /// Gives a warning of the Python package's, by its name, under `allow` and `strict`.
+    #[doc(hidden)]
+    pub fn warn(&self, name: &str, message: &str) -> Result<()> {
+        let kind = Warning::ALL.iter().find(|kind| kind.name() == name);
+        let kind = kind.ok_or_else(|| Error::internal(format!("no warning is named {name}")))?;
+        self.core().work.monitor.warn(*kind, message);
+        self.core().work.monitor.check_warnings()
     }
 
     /// Builds the snapshot, or opens it from the cache, and gives its number of rows.

@@ -32,6 +32,7 @@ warnings! {
     NoLabels "no_labels",
     RepeatedRows "repeated_rows",
     HeldBatches "held_batches",
+    TrainerArguments "trainer_arguments",
     DamagedCache "damaged_cache",
     SkippedFile "skipped_file",
     TableLog "table_log",

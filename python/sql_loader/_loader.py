@@ -198,6 +198,11 @@ class Loader:
         """The settings `world` and `batch`."""
         return self._current().division()
 
+    def _warn(self, name: str, message: str) -> None:
+        native = self._current()
+        native.warn(name, message)
+        warn(native.take_warnings())
+
     def _take_place(self, place: _ranks.Place) -> None:
         """A trainer's rank and world win over the launcher's, for as long as those stay."""
         launched = _ranks.launched()
@@ -288,8 +293,9 @@ class _Pass(Iterator[Batch]):
         self._since = time.perf_counter()
         worker = _ranks.data_loader_worker()
         if worker and worker.id > 0 and "rank" not in loader._recipe.settings:
-            warn(
-                ["each worker of this DataLoader gives the same rows: use sql_loader.torch.Dataset"]
+            loader._warn(
+                "repeated_rows",
+                "each worker of this DataLoader gives the same rows: use sql_loader.torch.Dataset",
             )
 
     def __next__(self) -> Batch:

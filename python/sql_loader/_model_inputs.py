@@ -48,9 +48,15 @@ def model_inputs(batch: Any, is_wanted: Callable[[str], bool]) -> Batch:
     return kept
 
 
-def first_rows(batch: Batch, rows: int, count: int) -> Batch:
-    """The batch as it is, if any of its tensors does not have one entry for each of its `rows`."""
-    if all(isinstance(each, list) or getattr(each, "ndim", 0) for each in batch.values()):
-        if all(len(each) == rows for each in batch.values()):
-            return {name: each[:count] for name, each in batch.items()}
-    return batch
+def without_copies(inputs: Batch, rows: int, real_rows: int) -> Batch:
+    """A batch of `rows` whose loss leaves out the copies that follow its real ones."""
+    if all(isinstance(each, list) or getattr(each, "ndim", 0) for each in inputs.values()):
+        if all(len(each) == rows for each in inputs.values()):
+            return {name: each[:real_rows] for name, each in inputs.items()}
+    # Offsets into the whole batch, as a packed one has, forbid cutting it.
+    labels = inputs.get("labels")
+    if labels is None or labels.is_floating_point() or len(labels) != rows:
+        return inputs
+    labels = labels.long().clone()
+    labels[real_rows:] = _IGNORED_LABEL
+    return inputs | {"labels": labels}

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 from . import _callers, _ranks
 from ._errors import SettingError, StateError
 from ._lightning import Fit
-from ._progress import warn
 
 if TYPE_CHECKING:
     from ._loader import Loader
@@ -26,14 +25,17 @@ def check_not_dealt(world: int) -> None:
         )
 
 
-def check_not_batched() -> None:
+def check_not_batched(loader: "Loader") -> None:
     """transformers' `Trainer` takes each batch for a row, and hands its collator several."""
     wrapper = _callers.accelerate("DataLoaderDispatcher", "DataLoaderShard")
     if wrapper is None or not any(_callers.frames("transformers.trainer")):
         return
     if (wrapper.batch_size or 1) > 1:
-        what = f"the Trainer gives its collator {wrapper.batch_size} batches at a time"
-        warn([f"{what}, so one that keeps only the first loses the rest\n{CURE}"])
+        loader._warn(
+            "trainer_arguments",
+            f"the Trainer gives its collator {wrapper.batch_size} batches at a time, so one that "
+            "keeps only the first loses the rest: use sql_loader.huggingface.Trainer",
+        )
 
 
 class Pace:

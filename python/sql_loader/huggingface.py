@@ -6,6 +6,7 @@ import inspect
 import json
 import math
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +16,7 @@ import transformers
 from ._accelerate import Step
 from ._errors import SettingError, StateError
 from ._frameworks import Batch
-from ._model_inputs import UNDECLARED, first_rows, model_inputs
-from ._progress import warn
+from ._model_inputs import UNDECLARED, model_inputs, without_copies
 from .torch import DataLoader
 
 __all__ = ["Trainer", "TrainerMixin"]
@@ -42,7 +42,7 @@ _UNUSED = {
 }
 
 if TYPE_CHECKING:
-    _Base = transformers.Trainer
+    from transformers import Trainer as _Base
 else:
     _Base = object
 
@@ -76,14 +76,15 @@ class TrainerMixin(_Base):
         self._warn_of_unused(given, loader)
 
     def _warn_of_unused(self, given: Mapping[str, Any], loader: DataLoader) -> None:
+        warn = partial(loader.loader._warn, "trainer_arguments")
         defaults = {field.name: field.default for field in dataclasses.fields(self.args)}
         for name, ours in _UNUSED.items():
             value = given.get(name, getattr(self.args, name, None))
             if value is not None and value is not False and value != defaults.get(name):
-                warn([f"{name} has no effect, since the loader makes the batches: use {ours}"])
+                warn(f"{name} has no effect, since the loader makes the batches: use {ours}")
         asked, batch = self.args.per_device_train_batch_size, loader.loader._division()[1]
         if asked not in (batch, defaults["per_device_train_batch_size"]):
-            warn([f"per_device_train_batch_size is {asked}, and the loader's batch, {batch}, wins"])
+            warn(f"per_device_train_batch_size is {asked}, and the loader's batch, {batch}, wins")
         # Logs and DeepSpeed go by these.
         self.args.per_device_train_batch_size = self._train_batch_size = batch
 
@@ -111,12 +112,12 @@ class TrainerMixin(_Base):
             step = Step.active()
             if is_training or step is None or not 0 < step.real_rows < step.rows:
                 return inputs
-            return first_rows(inputs, step.rows, step.real_rows)
+            return without_copies(inputs, step.rows, step.real_rows)
 
         view = copy.copy(dataset)
         view.collate_fn = collate
         if is_training:
-            vars(view)["set_epoch"] = dataset._epochs.set_count
+            view.set_epoch = dataset._epochs.set_count  # type: ignore[assignment,method-assign]
         else:
             # Every evaluation is of the same batches, so that their metrics can be compared.
             dataset._epochs.set_epoch(dataset._epochs.first_epoch)
@@ -235,7 +236,7 @@ class _Position(transformers.TrainerCallback):
 
     def plan(self, args: Any) -> tuple[int, int]:
         """The epochs and the updates of the whole run, those before its checkpoint too."""
-        epochs, per_update = self._epochs, args.gradient_accumulation_steps
+        epochs, per_update = self._epochs, int(args.gradient_accumulation_steps)
         self._go_to_start()
         self.state, self._batches_left = epochs.state_dict(), epochs.steps_left()
         whole = len(epochs)

@@ -94,7 +94,7 @@ class Dataset(IterableDataset[Any]):
         """Makes the next pass give `epoch`, in workers too. A finished pass moves on by itself."""
         if _callers.accelerate(*_READ_AHEAD) is not None:
             check_not_dealt(self._loader._division()[0])
-            check_not_batched()
+            check_not_batched(self._loader)
             if self._loader._pace.has_loaded and epoch < self.epoch:
                 raise StateError(
                     f"the loaded state has reached epoch {self.epoch}, and Accelerate is going "

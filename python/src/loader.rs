@@ -141,6 +141,10 @@ impl Loader {
         Ok(json!(self.get()?.stats()).to_string())
     }
 
+    fn warn(&self, name: &str, message: &str) -> PyResult<()> {
+        self.get()?.warn(name, message).map_err(raise)
+    }
+
     fn take_warnings(&self) -> PyResult<Vec<String>> {
         Ok(self.get()?.monitor().take_warnings())
     }

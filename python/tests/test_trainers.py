@@ -1,6 +1,7 @@
 """Runs the tests in trainers/ on one rank and on two. Every rank runs all of them, in step."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -14,6 +15,8 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 
 @pytest.mark.parametrize("world", [1, 2])
 def test_the_trainers(world, tmp_path):
+    # A whole suite needs more than one test's patience.
+    signal.alarm(1200)
     command = [sys.executable, "-m", "pytest", "-xq", "-p", "no:cacheprovider", FOLDER]
     ranks, logs = [], [tmp_path / f"{rank}.log" for rank in range(world)]
     for rank, log in enumerate(logs):

@@ -22,7 +22,7 @@ from ranks import (
     from_all,
     joined,
 )
-from sql_loader import Loader, LoaderWarning, SettingError, StateError
+from sql_loader import DataError, Loader, LoaderWarning, SettingError, StateError
 from sql_loader.huggingface import Trainer, TrainerMixin
 from sql_loader.torch import DataLoader, Dataset
 
@@ -242,6 +242,9 @@ def test_batches_go_to_the_trainer_s_device(monkeypatch):
 def test_mistakes_say_why():
     with pytest.warns(LoaderWarning, match="the loader's batch, 4, wins"):
         line_trainer(per_device_train_batch_size=16)
+    line_trainer(settings={"allow": "trainer_arguments"}, per_device_train_batch_size=16)
+    with pytest.raises(DataError, match="trainer_arguments"):
+        line_trainer(settings={"strict": True}, dataloader_drop_last=True)
     with pytest.warns(LoaderWarning, match="packing has no effect"):
         sft_trainer(packing=True)
     for spec, settings, words in [
