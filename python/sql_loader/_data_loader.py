@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 from . import _callers
+from ._adapter import Adapter
 from ._epochs import Batches, Epochs
 from ._errors import SettingError
 from ._loader import Loader
@@ -30,7 +31,7 @@ _TORCH_OPTIONS = {
 }
 
 
-class DataLoader(torch.utils.data.DataLoader[Any]):
+class DataLoader(Adapter, torch.utils.data.DataLoader[Any]):
     """Whole batches, for a loop of your own or for Lightning, Accelerate or transformers.
 
     Each rank gets its share of the rows, each epoch has its own order, and a trainer's checkpoint
@@ -60,14 +61,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         if not isinstance(epochs, Epochs):
             form = Form(device, nested, tensordict, features, label)
             epochs = Epochs(Loader(spec, framework="torch", **_ours(arguments)), form)
-        # With a generator, no copy of this loader draws from the one that dropout uses.
-        super().__init__(
-            epochs,
-            batch_size=None,
-            collate_fn=collate_fn or _unchanged,
-            generator=torch.Generator(),
-        )
-        self.spec, self._epochs = spec, epochs
+        super().__init__(epochs, batch_size=None, collate_fn=collate_fn or _unchanged)
+        self.spec, self._epochs, self._loader = spec, epochs, epochs.loader
         self.sampler.set_epoch = epochs.set_count
 
     def __iter__(self) -> Iterator[Any]:
@@ -77,20 +72,23 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         """The batches of a whole epoch, on every rank, wherever a loaded state stands."""
         return len(self._epochs)
 
-    def __bool__(self) -> bool:
-        return True
-
-    def __enter__(self) -> "DataLoader":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def __getitems__(self, indices: list[int]) -> NoReturn:
         raise SettingError(
             "a sql_loader.torch.DataLoader gives whole batches, and is being used as a dataset\n"
             "help: loop over it directly; with transformers, use sql_loader.huggingface.Trainer"
         )
+
+    @property
+    def generator(self) -> torch.Generator:
+        """For Accelerate's copies of this loader, which would draw from the one that dropout uses.
+
+        It is not kept, since one cannot be sent to a spawned process.
+        """
+        return torch.Generator()
+
+    @generator.setter
+    def generator(self, _: object) -> None:
+        pass
 
     @property
     def _is_accelerate_prepared(self) -> bool:
@@ -119,7 +117,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     @property
     def loader(self) -> Loader:
         """The `Loader` beneath, for its `tensors`, `describe` and `prepare`."""
-        return self._epochs.loader
+        return self._loader
 
     @property
     def epoch(self) -> int:
@@ -141,22 +139,6 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next loop go on from `state`."""
         self._epochs.load_state_dict(state)
-
-    def vocabulary_sizes(self) -> dict[str, int]:
-        """For each fitted vocabulary, by name, the rows that its embedding table needs."""
-        return self.loader.vocabulary_sizes()
-
-    def stats(self) -> dict[str, Any]:
-        """As `Loader.stats`."""
-        return self.loader.stats()
-
-    def memory(self) -> dict[str, Any]:
-        """As `Loader.memory`."""
-        return self.loader.memory()
-
-    def close(self) -> dict[str, int]:
-        """As `Loader.close`."""
-        return self.loader.close()
 
 
 def _ours(arguments: dict[str, Any]) -> dict[str, Any]:

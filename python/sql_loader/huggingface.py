@@ -14,10 +14,11 @@ import torch
 import transformers
 
 from ._accelerate import Step
-from ._errors import SettingError, StateError
+from ._errors import DataError, SettingError, StateError
 from ._frameworks import Batch
+from ._loader import Loader
 from ._model_inputs import UNDECLARED, model_inputs, without_copies
-from .torch import DataLoader
+from .torch import DataLoader, Dataset
 
 __all__ = ["Trainer", "TrainerMixin"]
 
@@ -98,6 +99,11 @@ class TrainerMixin(_Base):
         super()._reject_skip_prepare_without_labels(others, *args)
 
     def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(dataset, Dataset | Loader):
+            raise SettingError(
+                f"the Trainer would take each batch of a {type(dataset).__name__} for one row\n"
+                "help: pass sql_loader.torch.DataLoader, which has the same arguments"
+            )
         if not isinstance(dataset, DataLoader):
             return super()._get_dataloader(dataset, *args, **kwargs)
         if self.get_sp_size() > 1:
@@ -155,8 +161,13 @@ class TrainerMixin(_Base):
             self.remove_callback(self._position)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
+        if self._position is not None and len(dataloader) == 0:
+            raise DataError(
+                "the training loader has no batches\n"
+                'help: check the query\'s filter, and with last="drop" lower batch'
+            )
         epochs, updates, *rest, max_steps = super().set_initial_training_values(args, dataloader)
-        if self._position is not None and len(dataloader):
+        if self._position is not None:
             epochs, max_steps = self._position.plan(args)
         return epochs, updates, *rest, max_steps
 

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from . import _callers, _fork
+from ._adapter import Adapter
 from ._data_loader import DataLoader
 from ._errors import SettingError, StateError
 from ._frameworks import Batch
@@ -25,7 +26,7 @@ _READ_AHEAD = ("DataLoaderDispatcher", "DataLoaderShard")
 _read_ahead: "weakref.WeakKeyDictionary[_Batches, Dataset]" = weakref.WeakKeyDictionary()
 
 
-class Dataset(IterableDataset[Any]):
+class Dataset(Adapter, IterableDataset[Any]):
     """Whole batches, for torch's `DataLoader(dataset, batch_size=None)`.
 
     The loader has threads of its own, so it needs no workers. If there are any, the first reads and
@@ -64,15 +65,6 @@ class Dataset(IterableDataset[Any]):
         """The batches that the next pass gives, on every rank."""
         self._loader._pace.check_workers(self, self.epoch)
         return len(self.loader)
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __enter__(self) -> "Dataset":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     @property
     def loader(self) -> Loader:
@@ -117,22 +109,6 @@ class Dataset(IterableDataset[Any]):
         if not _is_idle():
             self._loader.load_state_dict(state)
             self._shared.set(self._loader.epoch, is_load=True)
-
-    def vocabulary_sizes(self) -> dict[str, int]:
-        """For each fitted vocabulary, by name, the rows that its embedding table needs."""
-        return self._loader.vocabulary_sizes()
-
-    def stats(self) -> dict[str, Any]:
-        """`Loader.stats` for this process, which does not cover workers."""
-        return self._loader.stats()
-
-    def memory(self) -> dict[str, Any]:
-        """`Loader.memory` for this process, which does not cover workers."""
-        return self._loader.memory()
-
-    def close(self) -> dict[str, int]:
-        """Closes this process's loader."""
-        return self._loader.close()
 
 
 class _Batches(Iterator[Any]):

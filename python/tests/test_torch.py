@@ -177,6 +177,14 @@ def test_our_data_loader_resumes_and_keeps_its_length(epochs, steps):
     assert seen == epochs[0] + epochs[1] + epochs[2]
 
 
+def test_our_data_loader_can_be_sent_to_a_spawned_rank():
+    loader = sql_loader.torch.DataLoader(SHUFFLED)
+    rank = torch.multiprocessing.get_context("spawn").Process(target=list, args=[loader])
+    rank.start()
+    rank.join()
+    assert rank.exitcode == 0
+
+
 def test_our_data_loader_takes_a_dataset_s_options_and_explains_torch_s():
     loader = sql_loader.torch.DataLoader(
         MIXED, label="y", nested=True, num_workers=0, collate_fn=lambda pair: pair[::-1]

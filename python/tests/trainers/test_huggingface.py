@@ -254,6 +254,10 @@ def test_mistakes_say_why():
     ]:
         with pytest.raises(SettingError, match=words):
             line_trainer(spec, settings).train()
+    with pytest.raises(DataError, match="no batches"):
+        line_trainer(f"{ORDERED} WHERE value < 0").train()
+    with pytest.raises(SettingError, match=r"sql_loader\.torch\.DataLoader"):
+        Trainer(Line(), arguments(), None, Dataset(SHUFFLED)).train()
     stock = transformers.Trainer(Line(), arguments(), None, DataLoader(SHUFFLED, **SETTINGS))
     with pytest.raises(SettingError, match=r"sql_loader\.huggingface\.Trainer"):
         stock.train()
