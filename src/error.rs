@@ -5,6 +5,7 @@ use std::fmt;
 use arrow::error::ArrowError;
 use datafusion::error::DataFusionError;
 
+use crate::message::{foreign, printable};
 use crate::secrets::hide_secrets;
 
 /// The result of anything in this crate that can fail.
@@ -55,6 +56,9 @@ pub(crate) struct Span {
 
 /// Characters of a long line that are shown on each side of an error's column.
 const EXCERPT_REACH: usize = 70;
+/// What is shown of another library's message about the spec, and about a value.
+const SPEC_CHARACTERS: usize = 800;
+const DATA_CHARACTERS: usize = 300;
 
 macro_rules! constructors {
     ($($name:ident => $kind:ident),*) => {$(
@@ -185,19 +189,6 @@ impl Error {
     }
 }
 
-/// Escapes control characters, so that names and values from files cannot drive a terminal.
-pub(crate) fn printable(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for c in text.chars() {
-        if c.is_control() && !matches!(c, '\n' | '\t') {
-            shown.extend(c.escape_default());
-        } else {
-            shown.push(c);
-        }
-    }
-    shown
-}
-
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.message)?;
@@ -221,7 +212,7 @@ fn ours(error: &(dyn std::error::Error + 'static)) -> Option<Error> {
 
 impl From<ArrowError> for Error {
     fn from(error: ArrowError) -> Self {
-        ours(&error).unwrap_or_else(|| Self::data(error))
+        ours(&error).unwrap_or_else(|| Self::data(foreign(&error.to_string(), DATA_CHARACTERS)))
     }
 }
 
@@ -231,14 +222,17 @@ impl From<DataFusionError> for Error {
             return error;
         }
         let root = error.find_root();
+        let about = |characters| foreign(&root.message(), characters);
         match root {
             DataFusionError::Plan(_)
             | DataFusionError::SQL(..)
-            | DataFusionError::SchemaError(..) => Self::spec(root.message()),
-            DataFusionError::NotImplemented(what) => Self::spec(format!("not supported: {what}")),
-            DataFusionError::ResourcesExhausted(what) => Self::memory(what),
-            DataFusionError::Internal(what) => Self::internal(what),
-            _ => Self::data(root.message()),
+            | DataFusionError::SchemaError(..) => Self::spec(about(SPEC_CHARACTERS)),
+            // DataFusion also calls it internal when it is given types that it has no code for.
+            DataFusionError::NotImplemented(_) | DataFusionError::Internal(_) => {
+                Self::spec(format_args!("not supported: {}", about(SPEC_CHARACTERS)))
+            }
+            DataFusionError::ResourcesExhausted(_) => Self::memory(about(SPEC_CHARACTERS)),
+            _ => Self::data(about(DATA_CHARACTERS)),
         }
     }
 }

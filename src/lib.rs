@@ -19,6 +19,7 @@ mod functions;
 mod fuzz;
 mod loader;
 mod memory;
+mod message;
 mod monitor;
 mod plan;
 mod query;

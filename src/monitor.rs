@@ -7,7 +7,8 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use crate::error::{Error, Result, printable};
+use crate::error::{Error, Result};
+use crate::message::printable;
 use crate::warning::{Policy, Warning};
 
 /// A handle on a loader's progress and warnings, which can also stop it.

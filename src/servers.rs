@@ -12,8 +12,9 @@ use ballista_scheduler::scheduler_process::{create_scheduler, start_grpc_service
 use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
 
 use crate::cluster::{Codec, Host, reach, release, resolve};
-use crate::error::{Error, Result, printable};
+use crate::error::{Error, Result};
 use crate::loader::{Builder, build_as_replica};
+use crate::message::printable;
 use crate::tuning::Tuning;
 use crate::value::Value;
 use crate::work::on_own_thread;

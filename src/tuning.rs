@@ -18,6 +18,8 @@ pub(crate) struct Tuning {
     pub piece_bytes: usize,
     /// Stored rows stay in memory only up to this.
     pub resident_bytes: usize,
+    /// Off, only the rules that a plan cannot run without are applied.
+    pub optimizes: bool,
     pub fail_reservation: u64,
     pub fail_spill_write: u64,
     /// Pretends to be a later release, to a cluster.
@@ -32,6 +34,7 @@ impl Default for Tuning {
             part_bytes: 12 * MIB,
             piece_bytes: 32 * MIB,
             resident_bytes: usize::MAX,
+            optimizes: true,
             fail_reservation: 0,
             fail_spill_write: 0,
             later_protocol: 0,
@@ -54,6 +57,7 @@ impl Tuning {
                 "part_bytes" => tuning.part_bytes = size,
                 "piece_bytes" => tuning.piece_bytes = size,
                 "resident_bytes" => tuning.resident_bytes = value as usize,
+                "optimizes" => tuning.optimizes = value != 0,
                 "fail_reservation" => tuning.fail_reservation = value.into(),
                 "fail_spill_write" => tuning.fail_spill_write = value.into(),
                 "later_protocol" => tuning.later_protocol = value.into(),

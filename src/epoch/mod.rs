@@ -9,4 +9,4 @@ mod state;
 pub(crate) use deal::deal;
 pub(crate) use schedule::{Batching, Division, Last, Schedule, Step};
 pub use state::State;
-pub(crate) use state::{Cursor, Origin, Place, SourceStamp, Stint};
+pub(crate) use state::{Cursor, FITTED, Origin, Place, SourceStamp, Stint};

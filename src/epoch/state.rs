@@ -23,7 +23,16 @@ pub struct State {
     origin: Origin,
     /// A hash of the snapshot's rows, if there was one.
     pub(crate) rows: Option<String>,
+    /// The revision of results that those rows have.
+    #[serde(default)]
+    pub(crate) revision: u32,
+    /// A hash of the fitted state that the run learned and saved, so that it can resume by loading it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) saved_fitted: Option<String>,
 }
+
+/// The entry of `order` for a fitted state that is loaded.
+pub(crate) const FITTED: &str = "the hash of the fitted state";
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub(crate) struct Place {
@@ -66,6 +75,9 @@ pub(crate) struct SourceStamp {
     pub listing: String,
     /// A hash of their times of change, which copying them also changes.
     pub versions: String,
+    /// A hash of all three, for only the files in partitions that the query reads.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub read: Option<String>,
 }
 
 impl State {
@@ -113,8 +125,9 @@ impl State {
         order: BTreeMap<String, String>,
         origin: Origin,
         rows: Option<String>,
+        revision: u32,
     ) -> Self {
-        Self { version: VERSION, place, order, origin, rows }
+        Self { version: VERSION, place, order, origin, rows, revision, saved_fitted: None }
     }
 
     /// Checks that this saved state belongs to the run that gives `now`. If files were touched but
@@ -143,9 +156,13 @@ impl State {
         if let Some(name) = first_difference(&self.origin.params, &now.origin.params) {
             return Err(changed(format!("the parameter ${name} has changed")));
         }
-        if let Some(name) = first_difference(&self.order, &now.order) {
+        let mut order = self.order.clone();
+        if let Some(saved) = self.saved_fitted.as_ref().filter(|_| now.order.contains_key(FITTED)) {
+            order.entry(FITTED.into()).or_insert_with(|| saved.clone());
+        }
+        if let Some(name) = first_difference(&order, &now.order) {
             let [then, now] =
-                [self, now].map(|state| state.order.get(name).map_or("not set", String::as_str));
+                [&order, &now.order].map(|all| all.get(name).map_or("not set", String::as_str));
             return Err(changed(format!("{name} was {then}, and is now {now}")));
         }
         if self.origin.sources.len() != now.origin.sources.len() {
@@ -153,6 +170,9 @@ impl State {
         }
         let mut touched = None;
         for (then, now) in self.origin.sources.iter().zip(&now.origin.sources) {
+            if then.read.is_some() && then.read == now.read {
+                continue;
+            }
             let what = format!("the files of {} have changed", now.name);
             if then.listing != now.listing {
                 let sizes = format!(

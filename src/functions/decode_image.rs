@@ -22,6 +22,8 @@ use crate::value::Value;
 /// Above what cameras make, and refused from the header alone.
 const MAX_PIXELS: u64 = 1 << 28;
 const MAX_SIDE: i128 = 1 << 14;
+/// For a PNG's inflated metadata, and its buffers of a line each.
+const PNG_HEADER_BYTES: u64 = 4 << 20;
 
 pub(super) const DEFINITION: Definition = Definition {
     name: "decode_image",
@@ -130,7 +132,16 @@ impl DecodeImage {
         let format = image::guess_format(bytes)
             .map_err(|_| damaged(&"it is not a JPEG, PNG or WebP file"))?;
         let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
-        reader.limits(image::Limits::default());
+        let mut limits = image::Limits::default();
+        // A PNG's colour profile is inflated as its header is read. One over the limit is passed over.
+        limits.max_alloc = limits.max_alloc.map(|most| {
+            if format == ImageFormat::Png {
+                PNG_HEADER_BYTES + 2 * bytes.len() as u64
+            } else {
+                most
+            }
+        });
+        reader.limits(limits);
         let decoder = reader.into_decoder().map_err(|cause| damaged(&cause))?;
         let (width, height) = decoder.dimensions();
         let pixels = u64::from(width) * u64::from(height);

@@ -107,6 +107,37 @@ impl KeyType {
     }
 }
 
+/// What a date or a time counts. As keys, only those of one unit can be compared.
+pub(super) fn time_unit(data_type: &DataType) -> Option<&'static str> {
+    match data_type {
+        DataType::Date32 => Some("days"),
+        DataType::Timestamp(unit, _) => {
+            Some(["seconds", "milliseconds", "microseconds", "nanoseconds"][*unit as usize])
+        }
+        _ => None,
+    }
+}
+
+/// Refuses to compare times of one unit, which `what` has, with those of another.
+pub(super) fn check_units(
+    what: impl std::fmt::Display,
+    has: Option<&str>,
+    given: Option<&str>,
+) -> Result<()> {
+    let Some((has, given)) = has.zip(given).filter(|(has, given)| has != given) else {
+        return Ok(());
+    };
+    let cure = match has {
+        "days" => "x::DATE".into(),
+        unit => format!(
+            "to_timestamp_{}(x)",
+            unit.strip_suffix("econds").filter(|it| it.len() > 1).unwrap_or(unit)
+        ),
+    };
+    Err(Error::spec(format_args!("{what} has times whose unit is {has}, and is given {given}"))
+        .with_help(format_args!("convert them, as in {cure}")))
+}
+
 fn bits_of(key: &[u8]) -> u64 {
     key.first_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes))
 }

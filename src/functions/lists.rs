@@ -16,7 +16,7 @@ pub(super) fn item(data_type: DataType) -> FieldRef {
 }
 
 /// The type of the values inside any lists.
-pub(super) fn leaf_type(data_type: &DataType) -> &DataType {
+pub(crate) fn leaf_type(data_type: &DataType) -> &DataType {
     match data_type {
         DataType::List(item) | DataType::FixedSizeList(item, _) => leaf_type(item.data_type()),
         leaf => leaf,

@@ -79,6 +79,7 @@ pub(super) struct Table {
     plan: LogicalPlan,
     /// `None` where the key is the row's number.
     key_type: Option<KeyType>,
+    key_unit: Option<&'static str>,
     /// The columns after the key, if there are several.
     fields: Option<Fields>,
     /// Of the one column of values.
@@ -119,6 +120,7 @@ impl Table {
         let value_type = fields.clone().map_or(values[0].data_type().clone(), DataType::Struct);
         let table = Arc::new(Self {
             key_type: key.map(|key| KeyType::of(key.data_type())).transpose()?,
+            key_unit: key.and_then(|key| keys::time_unit(key.data_type())),
             codec: Codec::new(&Arc::new(Schema::new(vec![Field::new("value", value_type, true)])))?,
             loaded: OnceLock::new(),
             name,
@@ -333,6 +335,11 @@ impl Kernel for Lookup {
     fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
         let (ours, theirs) =
             (self.table.key_type.unwrap_or(KeyType::Signed), lists::leaf_type(&arguments[0]));
+        keys::check_units(
+            format_args!("'{}'", self.table.name),
+            self.table.key_unit,
+            keys::time_unit(theirs),
+        )?;
         if !ours.meets(KeyType::of(theirs)?) {
             let name = &self.table.name;
             return Err(Error::spec(format!(

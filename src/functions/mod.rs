@@ -17,6 +17,7 @@ mod keys;
 mod label_encode;
 mod lists;
 mod lookup;
+mod markers;
 mod mix;
 mod negatives;
 mod quantile_bucket;
@@ -37,7 +38,8 @@ use datafusion::logical_expr::ScalarUDF;
 
 pub(crate) use call::{Call, Need, is_late};
 pub(crate) use definition::{Definition, Takes, Timing};
-pub(crate) use lists::compact;
+pub(crate) use lists::{compact, leaf_type};
+pub(crate) use markers::{NAMED, UNNEST, WHOLE};
 pub(crate) use mix::COPIES;
 pub use reference::function_reference;
 pub(crate) use site::{Shared, Site};
@@ -64,5 +66,5 @@ pub(crate) const DEFINITIONS: &[&Definition] = &[
 
 /// The functions that are the same wherever they are called.
 pub(crate) fn all() -> Vec<Arc<ScalarUDF>> {
-    vec![Arc::new(random::function())]
+    markers::functions().into_iter().chain([random::function()]).map(Arc::new).collect()
 }

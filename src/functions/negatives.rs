@@ -189,6 +189,11 @@ impl Kernel for Negatives {
         if let [exclude, _] = arguments {
             let one =
                 lists::item_of(exclude).map_or(exclude.clone(), |item| item.data_type().clone());
+            keys::check_units(
+                format_args!("'{name}'"),
+                keys::time_unit(id_type),
+                keys::time_unit(&one),
+            )?;
             if !key_type.meets(KeyType::of(&one)?) {
                 return Err(Error::spec(format!(
                     "'{name}' has {id_type} ids, and exclude is {exclude}"

@@ -26,7 +26,9 @@ pub(crate) struct Shared {
     pub files: BTreeMap<String, String>,
     /// Whether the spec calls `tokenize_chat`.
     pub has_labels: bool,
-    pub(super) states: BTreeMap<String, Arc<State>>,
+    /// The columns that each `stack(COLUMNS(…))` stands for.
+    pub stacks: Vec<Vec<String>>,
+    pub states: BTreeMap<String, Arc<State>>,
     pub(super) tokenizers: BTreeMap<PathBuf, Arc<Tokenizer>>,
     pub(super) tables: Vec<Arc<Table>>,
 }
@@ -38,6 +40,7 @@ impl Shared {
             base: base.into(),
             files: BTreeMap::new(),
             has_labels: false,
+            stacks: Vec::new(),
             states: BTreeMap::new(),
             tokenizers: BTreeMap::new(),
             tables: Vec::new(),

@@ -19,6 +19,7 @@ use crate::plan::{Plan, Purpose};
 use crate::rows::Target;
 use crate::snapshot::{Arrangement, Buckets, Snapshot, Windows, cache};
 use crate::spec::{Settings, Shuffle, Text};
+use crate::warning::Warning;
 use crate::work::{Work, on_own_thread};
 
 pub(super) struct Core {
@@ -37,6 +38,8 @@ pub(super) struct Core {
     origin: Origin,
     /// Hashes of the tokenizers and fitted state that the functions read.
     function_files: BTreeMap<String, String>,
+    /// The revision of results that the rows have.
+    revision: u32,
     /// Locked for as long as the snapshot takes to build.
     snapshot: Mutex<Option<Arc<Snapshot>>>,
     /// Read-locked by each call that works on the caller's thread, so that `close` can wait for it.
@@ -49,11 +52,17 @@ pub(super) struct Position {
     pub resumed: bool,
     /// The hash of the snapshot's rows: our own or, until that is built, a saved state's.
     rows: Option<String>,
-    /// What to say if the two differ.
-    if_rows_differ: Option<Error>,
+    /// What to do if the two differ.
+    if_rows_differ: Option<OtherRows>,
     /// The files were touched since the state was saved, so only the rows can tell.
     pub must_compare_rows: bool,
     pub turns: Turns,
+}
+
+enum OtherRows {
+    Refuse(Error),
+    /// The state is from before results were corrected, which is reason enough.
+    Warn,
 }
 
 pub(super) struct Pass {
@@ -81,6 +90,7 @@ impl Core {
             results: Mutex::default(),
             origin: plan.origin()?,
             function_files: plan.function_files.clone(),
+            revision: plan.revision,
             plan: RwLock::new(Some(Arc::new(plan))),
             snapshot: Mutex::default(),
             calls: RwLock::default(),
@@ -133,13 +143,18 @@ impl Core {
             None => Arc::clone(slot.insert(Arc::new(self.build_snapshot(work)?))),
         };
         let (mut position, rows) = (self.position.lock(), snapshot.digest());
-        if let Some(error) = position
-            .if_rows_differ
-            .as_ref()
-            .filter(|_| position.rows.as_ref().is_some_and(|saved| *saved != rows))
-        {
-            return Err(error.clone());
+        let differ = position.rows.as_ref().is_some_and(|saved| *saved != rows);
+        match position.if_rows_differ.as_ref().filter(|_| differ) {
+            Some(OtherRows::Refuse(error)) => return Err(error.clone()),
+            Some(OtherRows::Warn) => work.monitor.warn(
+                Warning::EarlierRevision,
+                "the state is from an earlier release, whose rows for this query were not the same; \
+                 the run goes on from its step, so the rest of this epoch may repeat or miss rows; \
+                 to avoid that, start the epoch afresh with --epoch",
+            ),
+            None => {}
         }
+        work.monitor.check_warnings()?;
         (position.rows, position.if_rows_differ, position.must_compare_rows) =
             (Some(rows), None, false);
         Ok(snapshot)
@@ -183,6 +198,8 @@ impl Core {
         if is_new {
             // What the readers freed would otherwise stay resident beside the epoch's windows.
             system::trim_heap();
+        } else {
+            plan.warn_of_cached_time(work);
         }
         self.counters.note_snapshot(&snapshot, is_new);
         Ok(snapshot)
@@ -301,8 +318,12 @@ impl Core {
         let mut order: BTreeMap<_, _> =
             order.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect();
         order.extend(self.function_files.clone());
-        let position = self.position.lock();
-        State::new(position.place.clone(), order, self.origin.clone(), position.rows.clone())
+        let saved_fitted = self.plan().ok().and_then(|plan| plan.needs.saved_digest());
+        let Position { place, rows, .. } = &*self.position.lock();
+        let mut state =
+            State::new(place.clone(), order, self.origin.clone(), rows.clone(), self.revision);
+        state.saved_fitted = saved_fitted;
+        state
     }
 
     pub fn resume(&self, state: &State) -> Result<()> {
@@ -317,10 +338,14 @@ impl Core {
         }
         let must_compare_rows = touched.is_some();
         // Within an epoch, other rows would be lost or repeated, even if no file has changed.
-        let if_rows_differ = touched.or((state.step() > 0).then(|| {
-            Error::state("the state cannot be resumed: the query now gives other rows").with_help(
+        let if_rows_differ = touched.map(OtherRows::Refuse).or((state.step() > 0).then(|| {
+            if state.revision < self.revision {
+                return OtherRows::Warn;
+            }
+            let error = Error::state("the state cannot be resumed: the query now gives other rows");
+            OtherRows::Refuse(error.with_help(
                 "if it calls now() or a function of your own, keep its rows with --cache",
-            )
+            ))
         }));
         let mut position = self.position.lock();
         position.turns.disown();

@@ -144,7 +144,10 @@ impl Epoch {
             self.finish();
             return Poll::Ready(Some(Err(error)));
         }
-        let mut outcome = match self.work.check().map(|()| self.queue.take(deadline, waker)) {
+        let taken = self.work.check().map(|()| self.queue.take(deadline, waker));
+        // Making this very batch may have raised a warning.
+        let taken = taken.and_then(|taken| self.work.monitor.check_warnings().map(|()| taken));
+        let mut outcome = match taken {
             Ok(Taken::NotYet) => return Poll::Pending,
             Ok(Taken::Batch(made)) => return Poll::Ready(Some(Ok(self.deliver(made)))),
             Ok(Taken::End(outcome)) => outcome,
@@ -277,6 +280,9 @@ struct Maker {
 impl Maker {
     fn run(&self, work: &Work) -> Result<()> {
         let (core, plan) = (&self.core, self.core.plan()?);
+        if core.settings.epochs > 1 || self.number > 0 {
+            plan.warn_of_fixed_draw(work);
+        }
         let late = plan.late.clone().seeded(core.settings.seed, Some(self.number));
         let deliver = |open: &dyn Fn(Cursor, Effort) -> Result<Box<dyn Feed>>, stage| {
             plan.needs.provide(Purpose::Batches, work)?;

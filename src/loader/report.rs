@@ -12,9 +12,10 @@ use serde::Serialize;
 
 use super::Core;
 use crate::batch::TensorInfo;
-use crate::error::{Result, printable};
+use crate::error::Result;
 use crate::feed::{Made, Timers};
 use crate::memory::{Budget, MemoryReport, show_bytes};
+use crate::message::printable;
 use crate::snapshot::Snapshot;
 use crate::spec::Shuffle;
 use crate::warning::Warning;

@@ -12,7 +12,7 @@ use super::buffer::{Pages, Spare};
 use super::system::Resident;
 use super::trim::{trim_code, trim_heap};
 use super::{Budget, Fault, MIB, show_bytes};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 /// What a reservation is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,6 +113,7 @@ pub(crate) struct Pool {
 
 /// Spare buffers are searched one by one, so their number is bounded.
 const MAX_SPARE_BUFFERS: usize = 256;
+const MAX_VALUE_BYTES: usize = 1 << 30;
 
 impl Pool {
     pub fn new(limit_bytes: usize, process: Option<Resident>, fault: Fault) -> Arc<Self> {
@@ -207,11 +208,15 @@ impl Pool {
             };
             let hopeless = injected || bytes > self.budget.pool_bytes;
             if hopeless || !(self.free_a_spare() || self.evict_one()?) {
-                return Err(self.refusal(
-                    own.saturating_add(bytes),
-                    used.saturating_sub(own),
-                    what,
-                ));
+                let (bytes, others) = (own.saturating_add(bytes), used.saturating_sub(own));
+                let error = self.refusal(bytes, others, what);
+                return Err(match kind {
+                    // The caller holds one batch while the next is made.
+                    Kind::Prefetch => {
+                        error.with_help(self.cure(bytes.saturating_mul(2).saturating_add(others)))
+                    }
+                    _ => error,
+                });
             }
         }
     }
@@ -232,8 +237,6 @@ impl Pool {
     }
 
     pub fn refusal(&self, bytes: usize, others: usize, what: &dyn fmt::Display) -> Error {
-        let at_least = Budget::limit_for(self.budget.pool_bytes);
-        let would_do = Budget::limit_for(bytes.saturating_add(others)).max(at_least);
         Error::memory(format!(
             "{what} needs {}, which does not fit in the memory limit of {} (its pool is {}, of which other work holds {})",
             show_bytes(bytes as u64),
@@ -241,7 +244,23 @@ impl Pool {
             show_bytes(self.budget.pool_bytes as u64),
             show_bytes(others as u64),
         ))
-        .with_help(format!("raise the limit: --memory {}MiB would do", would_do / MIB))
+        .with_help(self.cure(bytes.saturating_add(others)))
+    }
+
+    /// If `error` is the refusal of one value of `bytes`, names a limit that takes it all the way.
+    pub fn cure_for_value(&self, error: Error, bytes: usize) -> Error {
+        /// A row is copied as it is stored, read and decoded, and into a tensor that the caller holds.
+        const COPIES: usize = 6;
+        if error.kind() != ErrorKind::Memory {
+            return error;
+        }
+        let others = self.budget.pool_bytes.saturating_sub(self.free_bytes());
+        error.with_help(self.cure(bytes.saturating_mul(COPIES).saturating_add(others)))
+    }
+
+    fn cure(&self, pool_bytes: usize) -> String {
+        let would_do = Budget::limit_for(pool_bytes.max(self.budget.pool_bytes));
+        format!("raise the limit: --memory {}MiB would do", would_do / MIB)
     }
 
     fn free_a_spare(&self) -> bool {
@@ -331,6 +350,23 @@ impl Reservation {
     /// Grows to `bytes` if it is smaller.
     pub fn cover(&mut self, bytes: usize, what: impl fmt::Display) -> Result<()> {
         if bytes > self.bytes { self.resize(bytes, what) } else { Ok(()) }
+    }
+
+    /// Covers `copies` of one value of `bytes`, which is yet to be built.
+    pub fn cover_value(
+        &mut self,
+        bytes: usize,
+        copies: usize,
+        what: impl fmt::Display,
+    ) -> Result<()> {
+        if bytes > MAX_VALUE_BYTES {
+            let size = show_bytes(bytes as u64);
+            return Err(Error::data(format_args!(
+                "{what} would take {size}, and the limit for a row is 1 GiB"
+            ))
+            .with_help("make it smaller, or spread it over several rows"));
+        }
+        self.cover(copies * bytes, what).map_err(|error| self.pool.cure_for_value(error, bytes))
     }
 
     pub fn change_kind(&mut self, kind: Kind) {

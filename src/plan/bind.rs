@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, SchemaError};
@@ -13,8 +14,12 @@ use sqlparser::ast::{self, Query, Statement};
 
 use super::catalog::Catalog;
 use crate::error::{Error, Result, Span};
+use crate::message::as_sql;
 use crate::query::{Input, InputKind};
-use crate::spec::{Calls, Item, KnownNames, Params, Script, Use, each_expr, respell, span_of};
+use crate::spec::{
+    Calls, Host, Item, KnownNames, Params, Script, Use, clarify, each_expr, mark_unnests, respell,
+    span_of, unmark_unnests,
+};
 
 /// Views that each read the one before twice would double the plan each time.
 const MAX_PLAN_NODES: usize = 20_000;
@@ -110,7 +115,29 @@ impl Catalog {
         })
     }
 
+    /// A query that DataFusion refuses is tried again with more spelled out, and then with its keys.
     fn analyzed(&self, query: &mut Query) -> Result<LogicalPlan> {
+        let (refusal, hide_keys) = match (self.analyzed_as_written(query), &self.hide_keys) {
+            (Err(refusal), Some(hide_keys)) => (refusal, hide_keys),
+            (outcome, _) => return outcome,
+        };
+        let mut clearer = query.clone();
+        if clarify(&mut clearer)
+            && let Ok(plan) = self.analyzed_as_written(&mut clearer)
+        {
+            return Ok(plan);
+        }
+        if !hide_keys.has_hidden.load(Ordering::Relaxed) {
+            return Err(refusal);
+        }
+        hide_keys.keeps_sound.store(true, Ordering::Relaxed);
+        let with_keys = self.analyzed_as_written(query);
+        hide_keys.keeps_sound.store(false, Ordering::Relaxed);
+        with_keys.map_err(|_| refusal)
+    }
+
+    fn analyzed_as_written(&self, query: &mut Query) -> Result<LogicalPlan> {
+        self.shared.work.check()?;
         let plan = self.planned(query)?;
         let mut nodes = 0;
         plan.apply_with_subqueries(|_| {
@@ -130,8 +157,20 @@ impl Catalog {
         self.analyze(plan).map_err(|error| self.explain(error, query))
     }
 
-    /// Plans `query`, respelling each column that is in scope under another letter case.
     fn planned(&self, query: &mut Query) -> Result<LogicalPlan> {
+        if self.corrects() && mark_unnests(query) {
+            let plan = self.respelled(query).and_then(|plan| Ok(super::unnest::expand(plan)?));
+            unmark_unnests(query);
+            self.note_correction();
+            if plan.is_ok() {
+                return plan;
+            }
+        }
+        self.respelled(query)
+    }
+
+    /// Plans `query`, respelling each column that is in scope under another letter case.
+    fn respelled(&self, query: &mut Query) -> Result<LogicalPlan> {
         let mut attempts = 0;
         loop {
             let statement = Statement::Query(Box::new(query.clone()));
@@ -174,7 +213,7 @@ impl Catalog {
             };
             let known = valid.iter().filter(|other| !other.name.starts_with("__")).map(spelled);
             return match spellings.len() {
-                0 | 1 => Error::spec(format!("unknown column \"{}\"", column.flat_name()))
+                0 | 1 => Error::spec(format!("unknown column \"{}\"", as_sql(&column.flat_name())))
                     .suggest(&column.flat_name(), known),
                 _ => Error::spec(format!(
                     "column \"{name}\" is ambiguous: it could be {}",
@@ -212,10 +251,7 @@ impl Catalog {
                 .with_help("rename one with AS");
         }
         let place = place.or_else(|| named_call(query, message));
-        // DataFusion appends a plea to report a bug to some plain type errors.
-        let message =
-            message.split("\nThis issue was likely caused by a bug").next().unwrap_or(message);
-        let plain = Error::spec(message.trim_end());
+        let plain = Error::spec(message);
         error.help().into_iter().fold(plain, Error::with_help).at(place)
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::alias::AliasGenerator;
@@ -10,19 +11,20 @@ use datafusion::common::{DFSchemaRef, TableReference};
 use datafusion::config::ConfigOptions;
 use datafusion::execution::SessionStateDefaults;
 use datafusion::logical_expr::execution_props::ExecutionProps;
-use datafusion::logical_expr::planner::{ContextProvider, ExprPlanner};
+use datafusion::logical_expr::planner::{ContextProvider, ExprPlanner, RelationPlanner};
 use datafusion::logical_expr::registry::{FunctionRegistry, MemoryFunctionRegistry};
 use datafusion::logical_expr::{
     AggregateUDF, EmptyRelation, Expr, HigherOrderUDF, LogicalPlan, Projection, ScalarUDF,
     TableSource, WindowUDF,
 };
-use datafusion::optimizer::simplify_expressions::SimplifyExpressions;
-use datafusion::optimizer::{Analyzer, Optimizer, OptimizerConfig};
+use datafusion::optimizer::{Analyzer, OptimizerConfig};
 use sqlparser::ast::Query;
 
+use super::dependencies::HideKeys;
+use super::{coercion, optimizer};
 use crate::error::{Error, Result};
 use crate::query::{Input, InputKind, MemoryTable, Series};
-use crate::spec::{Params, TableRequest, replace_tables};
+use crate::spec::{Host, Params, TableRequest, replace_tables};
 use crate::work::Work;
 use crate::{functions, source};
 
@@ -49,11 +51,16 @@ pub(super) struct Catalog {
     /// The files and the caller's tables, in the order that they were named.
     inputs: Vec<Arc<Input>>,
     pub shared: functions::Shared,
+    pub counts_lengths: bool,
     pub scalars: HashMap<String, Arc<ScalarUDF>>,
     higher_order: HashMap<String, Arc<HigherOrderUDF>>,
     aggregates: HashMap<String, Arc<AggregateUDF>>,
     windows: HashMap<String, Arc<WindowUDF>>,
     planners: Vec<Arc<dyn ExprPlanner>>,
+    /// `None` where the spec is read as revision 0 read it.
+    pub hide_keys: Option<Arc<HideKeys>>,
+    relation_planners: Vec<Arc<dyn RelationPlanner>>,
+    pub has_corrected: AtomicBool,
     options: Arc<ConfigOptions>,
     started: chrono::DateTime<chrono::Utc>,
     aliases: Arc<AliasGenerator>,
@@ -96,10 +103,15 @@ impl Catalog {
             // Registering in memory cannot fail.
             let _ = registry.register_udaf(function);
         }
+        let hide_keys = Arc::new(HideKeys::default());
         Self {
+            relation_planners: vec![Arc::clone(&hide_keys) as _],
+            hide_keys: Some(hide_keys),
+            has_corrected: AtomicBool::new(false),
             inputs: tables.values().cloned().collect(),
             tables,
             shared,
+            counts_lengths: extensions.counts_lengths,
             scalars: by_name!(
                 SessionStateDefaults::default_scalar_functions(),
                 functions::all(),
@@ -162,8 +174,26 @@ impl Catalog {
         })
     }
 
-    pub fn into_inputs(self) -> Vec<Arc<Input>> {
-        self.inputs
+    pub fn inputs(&self) -> Vec<Arc<Input>> {
+        self.inputs.clone()
+    }
+
+    /// If revision 0 made another plan of the spec, a catalog of the same files that plans as it did.
+    pub fn uncorrected(&self, extensions: &Extensions) -> Option<Self> {
+        let has_hidden = self.hide_keys.as_ref()?.has_hidden.load(Ordering::Relaxed);
+        (has_hidden || self.has_corrected.load(Ordering::Relaxed)).then(|| {
+            let mut tables = self.tables.clone();
+            tables.retain(|_, table| self.inputs.iter().any(|input| Arc::ptr_eq(input, table)));
+            let fresh =
+                Self::new(extensions, functions::Shared::new(&self.shared.base, &self.shared.work));
+            Self {
+                tables,
+                inputs: self.inputs(),
+                hide_keys: None,
+                relation_planners: Vec::new(),
+                ..fresh
+            }
+        })
     }
 
     pub fn function_names(&self) -> Vec<String> {
@@ -182,12 +212,17 @@ impl Catalog {
     }
 
     /// Checks types, and casts where SQL does.
-    pub fn analyze(&self, plan: LogicalPlan) -> datafusion::error::Result<LogicalPlan> {
+    pub fn analyze(&self, mut plan: LogicalPlan) -> datafusion::error::Result<LogicalPlan> {
+        if self.corrects() {
+            let corrected = coercion::correct(plan)?;
+            corrected.transformed.then(|| self.note_correction());
+            plan = corrected.data;
+        }
         Analyzer::new().execute_and_check(plan, &self.options, |_, _| {})
     }
 
     pub fn optimize(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
-        Ok(Optimizer::new().optimize(plan, self, |_, _| {})?)
+        Ok(optimizer::optimize(plan, self, &self.shared.work)?)
     }
 
     /// Folds constants. Some functions, such as `coalesce`, can run only after this.
@@ -199,13 +234,8 @@ impl Catalog {
         let named =
             exprs.into_iter().enumerate().map(|(index, expr)| expr.alias(format!("late{index}")));
         let plan = LogicalPlan::Projection(Projection::try_new(named.collect(), Arc::new(input))?);
-        let simplifier = Optimizer::with_rules(vec![Arc::new(SimplifyExpressions::new())]);
-        Ok(simplifier
-            .optimize(plan, self, |_, _| {})?
-            .expressions()
-            .into_iter()
-            .map(Expr::unalias)
-            .collect())
+        let simplified = optimizer::simplify(plan, self, &self.shared.work)?;
+        Ok(simplified.expressions().into_iter().map(Expr::unalias).collect())
     }
 
     pub fn props(&self) -> ExecutionProps {
@@ -281,6 +311,10 @@ impl ContextProvider for Catalog {
 
     fn get_expr_planners(&self) -> &[Arc<dyn ExprPlanner>] {
         &self.planners
+    }
+
+    fn get_relation_planners(&self) -> &[Arc<dyn RelationPlanner>] {
+        &self.relation_planners
     }
 
     fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {

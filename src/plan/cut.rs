@@ -19,6 +19,35 @@ pub(super) struct Cut {
     pub late: Vec<Expr>,
 }
 
+impl Cut {
+    /// What each column that the cut has named holds, over the query's own columns.
+    pub fn definitions(&self) -> HashMap<String, Expr> {
+        let mut found = HashMap::new();
+        let mut selects = Vec::new();
+        let mut step = &self.once;
+        while selects.len() < 2
+            && matches!(
+                step,
+                LogicalPlan::Projection(_) | LogicalPlan::Sort(_) | LogicalPlan::Limit(_)
+            )
+        {
+            selects.extend(matches!(step, LogicalPlan::Projection(_)).then(|| step.expressions()));
+            step = step.inputs()[0];
+        }
+        for expr in selects.into_iter().rev().flatten() {
+            if let Expr::Alias(alias) = expr
+                && ["early", "stored", "key"].iter().any(|it| {
+                    alias.name.strip_prefix(it).is_some_and(|rest| rest.parse::<usize>().is_ok())
+                })
+            {
+                let known = alias.expr.try_as_col().and_then(|it| found.get(&it.name)).cloned();
+                found.insert(alias.name, known.unwrap_or(*alias.expr));
+            }
+        }
+        found
+    }
+}
+
 /// A plan, and expressions over its columns that give the original plan's columns.
 struct Halves {
     once: LogicalPlan,
@@ -186,12 +215,12 @@ fn rename(parts: Vec<Expr>, exprs: Vec<Expr>, prefix: &str) -> Result<(Vec<Expr>
 }
 
 /// Replaces each column of `schema` in `expr` with the expression in its place in `values`.
-fn substitute(expr: &Expr, schema: &DFSchema, values: &[Expr]) -> Result<Expr> {
-    let replaced = expr.clone().transform_up(|part| match &part {
-        Expr::Column(column) => {
-            Ok(Transformed::yes(values[schema.index_of_column(column)?].clone()))
-        }
-        _ => Ok(Transformed::no(part)),
+pub(super) fn substitute(expr: &Expr, schema: &DFSchema, values: &[Expr]) -> Result<Expr> {
+    let replaced = expr.clone().transform_up(|part| {
+        Ok(match part.try_as_col().and_then(|column| schema.maybe_index_of_column(column)) {
+            Some(index) => Transformed::yes(values[index].clone()),
+            None => Transformed::no(part),
+        })
     });
     Ok(replaced.data()?)
 }

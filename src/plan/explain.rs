@@ -1,12 +1,15 @@
 //! The plan in words, for `describe`.
 
 use std::fmt::Write;
+use std::sync::LazyLock;
 
 use datafusion::logical_expr::{Expr, LogicalPlan};
+use regex::{Captures, Regex};
 
 use super::Plan;
 use crate::memory::show_bytes;
-use crate::query::{Input, InputKind, RANDOM};
+use crate::message::as_sql;
+use crate::query::{Input, InputKind};
 
 /// The longest line that a step is given, in characters.
 const MAX_STEP_WIDTH: usize = 240;
@@ -39,14 +42,29 @@ impl Plan {
         let mut lines = Vec::new();
         lines.extend(self.packing.as_ref().map(|packing| packing.line()));
         step_lines(&self.once, lines.len(), &mut lines, &mut Vec::new());
-        lines
+        lines.iter().map(|line| self.readable(line)).collect()
     }
 
     /// The columns that are computed for each batch.
     pub fn late_lines(&self) -> Vec<String> {
         let columns = self.batcher.column_names().zip(&self.late_exprs);
         let computed = columns.filter(|(_, expr)| !matches!(expr, Expr::Column(_)));
-        computed.map(|(name, expr)| shorten(format!("{name} = {}", expr.human_display()))).collect()
+        computed
+            .map(|(name, expr)| self.readable(&format!("{name} = {}", expr.human_display())))
+            .collect()
+    }
+
+    /// With what the cut's own names stand for in their place.
+    fn readable(&self, line: &str) -> String {
+        static NAME: LazyLock<Option<Regex>> =
+            LazyLock::new(|| Regex::new(r"( AS )?\b([a-z]+\d+)\b").ok());
+        let defined = |found: &Captures| match self.definitions.get(&found[2]) {
+            Some(_) if found.get(1).is_some() => String::new(),
+            Some(expr @ Expr::BinaryExpr(_)) => format!("({})", expr.human_display()),
+            Some(expr) => expr.human_display().to_string(),
+            None => found[0].into(),
+        };
+        shorten(NAME.as_ref().map_or(line.into(), |name| name.replace_all(line, defined).into()))
     }
 
     pub fn notes(&self) -> &[String] {
@@ -58,7 +76,9 @@ fn step_lines(step: &LogicalPlan, depth: usize, lines: &mut Vec<String>, shown: 
     let mut line = "  ".repeat(depth);
     let mut inputs = step.inputs();
     match step {
-        LogicalPlan::SubqueryAlias(alias) => return step_lines(&alias.input, depth, lines, shown),
+        LogicalPlan::SubqueryAlias(_) | LogicalPlan::Extension(_) => {
+            return step_lines(inputs[0], depth, lines, shown);
+        }
         LogicalPlan::TableScan(scan) => {
             let Some(input) = Input::of(&scan.source) else { return };
             let columns: Vec<_> =
@@ -73,12 +93,12 @@ fn step_lines(step: &LogicalPlan, depth: usize, lines: &mut Vec<String>, shown: 
         }
         other => _ = write!(line, "{}", other.display()),
     }
-    lines.push(shorten(line));
+    lines.push(line);
     inputs.into_iter().for_each(|input| step_lines(input, depth + 1, lines, shown));
 }
 
 pub(super) fn shorten(line: String) -> String {
-    let line = line.replace(RANDOM, "random").replace('\n', " ");
+    let line = as_sql(&line).replace('\n', " ");
     match line.char_indices().nth(MAX_STEP_WIDTH) {
         Some((end, _)) => format!("{}…", &line[..end]),
         None => line,

@@ -1,6 +1,7 @@
 //! The catalog, as the pass that resolves our functions' calls sees it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use datafusion::logical_expr::planner::ContextProvider;
 use datafusion::logical_expr::{LogicalPlan, ScalarUDF};
@@ -10,6 +11,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::catalog::Catalog;
 use crate::error::Result;
 use crate::functions::{Call, Shared};
+use crate::query::InputKind;
 use crate::spec::{Host, Params};
 
 impl Host for Catalog {
@@ -25,6 +27,21 @@ impl Host for Catalog {
         let (base, work) = (self.shared.base.clone(), self.shared.work.clone());
         self.open_tables(&mut query, params, &base, &work)?;
         self.bind(&mut query, params)
+    }
+
+    fn differ_in_order(&self, columns: &[String]) -> bool {
+        self.tables.values().any(|input| {
+            let InputKind::Files(table) = &input.kind else { return false };
+            columns.iter().filter(|column| table.disagreements().order.contains(column)).count() > 1
+        })
+    }
+
+    fn corrects(&self) -> bool {
+        self.hide_keys.is_some()
+    }
+
+    fn note_correction(&self) {
+        self.has_corrected.store(true, Ordering::Relaxed);
     }
 
     /// The planner copies the name into the plan. So equal calls get one name, for `GROUP BY` to

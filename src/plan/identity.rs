@@ -1,5 +1,6 @@
 //! What tells one plan, and one set of files, from another.
 
+use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use xxhash_rust::xxh3::Xxh3;
 
@@ -7,7 +8,8 @@ use super::Plan;
 use super::inspect::{visit_exprs, visit_steps};
 use crate::epoch::{Origin, SourceStamp};
 use crate::error::Result;
-use crate::query::{Input, InputKind};
+use crate::query::{Input, InputKind, scan_filter};
+use crate::source::Table;
 use crate::value::Value;
 
 #[derive(Default)]
@@ -70,11 +72,41 @@ pub(super) fn key(plan: &LogicalPlan, settings: &str) -> Result<u128> {
 }
 
 impl Plan {
+    /// For each file of `table`, whether any scan of `input` has to open it.
+    fn files_read(&self, input: &Input, table: &dyn Table) -> Result<Vec<bool>> {
+        let mut read = vec![false; table.files().len()];
+        let (mut waiting, mut seen): (Vec<_>, _) =
+            (self.needs.plans().chain([&self.once]).cloned().collect(), Vec::new());
+        while let Some(plan) = waiting.pop() {
+            plan.apply_with_subqueries(|step| {
+                let LogicalPlan::TableScan(scan) = step else {
+                    return Ok(TreeNodeRecursion::Continue);
+                };
+                match Input::of(&scan.source) {
+                    Some(own) if std::ptr::eq(own, input) => {
+                        let passing = table.files_passing(scan_filter(scan, &self.props))?;
+                        read.iter_mut().zip(passing).for_each(|(read, passes)| *read |= passes);
+                    }
+                    Some(Input { label, kind: InputKind::Computed { optimized, .. }, .. })
+                        if !seen.contains(label) =>
+                    {
+                        seen.push(label.clone());
+                        waiting.push(optimized.clone());
+                    }
+                    _ => {}
+                }
+                Ok(TreeNodeRecursion::Continue)
+            })?;
+        }
+        Ok(read)
+    }
+
     /// What a saved state must have come from, as hashes, so that it holds no secret.
     pub fn origin(&self) -> Result<Origin> {
         let mut sources = Vec::new();
         for input in &self.inputs {
             let (mut listing, mut versions) = (Hash::default(), Hash::default());
+            let mut read = None;
             let (files, bytes) = match &input.kind {
                 InputKind::Files(table) => {
                     let files = table.files();
@@ -82,6 +114,13 @@ impl Plan {
                         listing.add(&file.name).add(file.bytes);
                         versions.add(&file.version);
                     }
+                    let mut own = Hash::default();
+                    for (file, _) in
+                        files.iter().zip(self.files_read(input, &**table)?).filter(|it| it.1)
+                    {
+                        own.add(&file.name).add(file.bytes).add(&file.version);
+                    }
+                    read = Some(own.hex());
                     (files.len(), files.iter().map(|file| file.bytes).sum())
                 }
                 InputKind::Memory(table) => {
@@ -96,6 +135,7 @@ impl Plan {
                 bytes,
                 listing: listing.hex(),
                 versions: versions.hex(),
+                read,
             });
         }
         // The program passes every parameter as text, so 5 and '5' are one value.

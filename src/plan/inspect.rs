@@ -15,6 +15,8 @@ pub(super) struct Facts {
     blocking: Option<&'static str>,
     /// A function that differs from run to run, where it could change which rows exist.
     unsteady: Option<String>,
+    /// Such a function, anywhere.
+    pub changing: Option<String>,
     pub notes: Vec<String>,
 }
 
@@ -82,6 +84,7 @@ pub(super) fn inspect(plan: &LogicalPlan) -> Result<Facts> {
                     "{}() differs from run to run; a cache keeps its first values",
                     call.name()
                 ));
+                facts.changing = facts.changing.take().or(Some(call.name().into()));
                 facts.unsteady = facts.unsteady.take().or((!at_top).then(|| call.name().into()));
             }
             Expr::AggregateFunction(call)
@@ -105,6 +108,18 @@ pub(super) fn inspect(plan: &LogicalPlan) -> Result<Facts> {
         })
     })?;
     Ok(facts)
+}
+
+/// Whether `plan` draws at random, other than in a `CREATE TABLE … AS`, which asks for one draw.
+pub(super) fn repeats_draw(plan: &LogicalPlan) -> Result<bool> {
+    let mut draws = false;
+    plan.apply_with_subqueries(|step| {
+        visit_exprs(step, |expr| {
+            draws |= matches!(expr, Expr::ScalarFunction(call) if call.name() == RANDOM)
+        })?;
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    Ok(draws)
 }
 
 fn is_sorted(plan: &LogicalPlan) -> bool {

@@ -2,32 +2,41 @@
 
 mod bind;
 mod catalog;
+mod coercion;
 mod cut;
+mod dependencies;
 mod explain;
 mod host;
 mod identity;
 mod inspect;
+mod lineage;
 mod needs;
+mod optimizer;
 mod pack;
+mod unnest;
 mod widths;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, SchemaRef};
+use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::logical_expr::execution_props::ExecutionProps;
-use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, cast};
 
 use crate::batch::{Batcher, Column};
 use crate::error::{Error, Result};
 use crate::functions::Shared;
+use crate::memory::{KIB, Kind, MIB, Reservation};
 use crate::query::{Exprs, Input, Lowering, Relation};
+use crate::snapshot::cache;
 use crate::source::Cut;
 use crate::spec::{
     Ending, Item, Params, Rewriter, Script, Settings, Shuffle, Text, expand_mixes, expand_samples,
     take_ending, take_items,
 };
 use crate::value::Value;
+use crate::warning::Warning;
 use crate::work::Work;
 use catalog::Catalog;
 pub(crate) use catalog::Extensions;
@@ -54,10 +63,20 @@ pub(crate) struct Plan {
     pub inputs: Vec<Arc<Input>>,
     /// What SQL leaves open in this spec.
     notes: Vec<String>,
+    /// What the columns that the cut has named hold.
+    definitions: HashMap<String, Expr>,
+    repeats_draw: bool,
+    /// A function of the once-only half that differs from run to run.
+    changing: Option<String>,
     /// Equal for plans whose once-only halves give the same rows from the same files.
     pub key: u128,
+    /// The revision of results that `key` stands for.
+    pub revision: u32,
+    /// It reads the spec as revision 0 did, only to open that snapshot.
+    is_uncorrected: bool,
     pub spec_digest: u64,
     pub params: BTreeMap<String, Value>,
+    _memory: Reservation,
 }
 
 impl Plan {
@@ -69,7 +88,7 @@ impl Plan {
         extensions: &Extensions,
         work: &Work,
     ) -> Result<Self> {
-        let mut ending = take_ending(&mut script.query, params)?;
+        let ending = take_ending(&mut script.query, params)?;
         let items = take_items(&mut script.query, params)?;
         let mut catalog = Catalog::new(extensions, Shared::new(&text.base, work));
         let mut rewriter = Rewriter::default();
@@ -80,19 +99,66 @@ impl Plan {
             expand_samples(query, params)?;
             rewriter.rewrite(query, index == last)?;
         }
-        let whole = catalog.bind_script(&mut script, &items, params)?;
+        let unbound = settings.cache.as_ref().map(|dir| (dir, script.clone()));
+        let bind = |script, catalog: &mut _| {
+            Self::bound(script, (ending, &items), text, params, settings, catalog)
+        };
+        let mut plan = bind(script, &mut catalog)?;
+        let (used, own_key) = (params.take_used(), plan.key);
+        plan.key = cache::revised(own_key);
+        if let Some((dir, script)) = unbound {
+            let uncorrected = catalog.uncorrected(extensions);
+            let earlier = match uncorrected.filter(|_| !cache::holds(dir, plan.key, work)) {
+                Some(mut catalog) => {
+                    bind(script, &mut catalog).ok().filter(|earlier| earlier.key != own_key)
+                }
+                None => None,
+            };
+            let earlier_key = earlier.as_ref().map_or(own_key, |earlier| earlier.key);
+            if cache::key_in(dir, earlier_key, work) == earlier_key {
+                let is_uncorrected = earlier.is_some();
+                plan = Self {
+                    key: earlier_key,
+                    revision: 0,
+                    is_uncorrected,
+                    ..earlier.unwrap_or(plan)
+                };
+            }
+        }
+        Ok(Self { params: used, ..plan })
+    }
+
+    /// `script`'s tables are open in `catalog`. The result has the plan's own key, and no parameters.
+    fn bound(
+        mut script: Script,
+        (mut ending, items): (Ending, &[Item]),
+        text: &Text,
+        params: &Params,
+        settings: &Settings,
+        catalog: &mut Catalog,
+    ) -> Result<Self> {
+        let work = &catalog.shared.work.clone();
+        let whole = catalog.bind_script(&mut script, items, params)?;
+        let lineages = lineage::Tracer::new(&work.monitor).columns(&whole);
         let at_query = |error: Error| error.at(script.query_span);
 
-        let mut needs = Needs::find(&whole, &catalog, settings, &text.name, work)?;
-        let mut columns = output_columns(&whole, &items);
+        let mut needs = Needs::find(&whole, catalog, settings, &text.name, work)?;
+        let mut columns = output_columns(&whole, items);
         let mut cut = cut::cut(whole, ending.shuffled && ending.sorted).map_err(at_query)?;
         let pack = |length| Packing::new(length, &ending, &cut.stored, &mut columns, &mut cut.late);
         let packing = settings.pack.map(pack).transpose()?;
         packing.iter().for_each(|packing| cut.stored = Arc::clone(&packing.stored));
+        let definitions = cut.definitions();
+        for (late, _) in cut.late.iter_mut().zip(lineages).filter(|(_, lineage)| lineage.is_whole())
+        {
+            let whole = lineage::as_whole(&late.get_type(&cut.stored)?);
+            whole.into_iter().for_each(|whole| *late = cast(late.clone(), whole));
+        }
         let late_exprs = catalog.simplify(cut.late, &cut.stored).map_err(at_query)?;
         let props = catalog.props();
-        let late = Exprs::compile(&late_exprs, &cut.stored, &props).map_err(at_query)?;
-        let options = settings.tensor_options(catalog.shared.has_labels, extensions.counts_lengths);
+        let late =
+            Exprs::compile(&late_exprs, &cut.stored, &props).map_err(at_query)?.within(&work.pool);
+        let options = settings.tensor_options(catalog.shared.has_labels, catalog.counts_lengths);
         let batcher = Batcher::new(&late.schema, &columns, &options)?;
         let bucket = settings
             .bucket_by
@@ -112,8 +178,7 @@ impl Plan {
             .files
             .iter()
             .map(|(path, hash)| (format!("the hash of '{path}'"), hash.clone()));
-        let fitted =
-            needs.loaded_digest().map(|hash| ("the hash of the fitted state".into(), hash));
+        let fitted = needs.loaded_digest().map(|hash| (crate::epoch::FITTED.into(), hash));
         let function_files = files.chain(fitted).collect();
         let key = identity::key(
             &cut.once,
@@ -133,6 +198,8 @@ impl Plan {
         let stored =
             cut.stored.fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
         Ok(Self {
+            _memory: reserve_for(&once, late_exprs.len(), work)?,
+            repeats_draw: inspect::repeats_draw(&once)?,
             once,
             props,
             stored: Arc::new(arrow::datatypes::Schema::new(stored.collect::<Vec<_>>())),
@@ -144,16 +211,46 @@ impl Plan {
             packing,
             needs,
             function_files,
-            inputs: catalog.into_inputs(),
+            inputs: catalog.inputs(),
             notes: facts.notes,
+            definitions,
+            changing: facts.changing,
             key,
+            revision: cache::REVISION,
+            is_uncorrected: false,
             spec_digest: script.digest,
-            params: params.take_used(),
+            params: BTreeMap::new(),
         })
+    }
+
+    /// For a run with more than the first epoch.
+    pub fn warn_of_fixed_draw(&self, work: &Work) {
+        if self.repeats_draw {
+            work.monitor.warn(
+                Warning::FixedDraw,
+                "the query draws at random before its final select list, so every epoch repeats one draw; \
+                 draw in that list, or if one draw is meant, make it in CREATE TABLE … AS",
+            );
+        }
+    }
+
+    /// For a run whose rows come from a cache.
+    pub fn warn_of_cached_time(&self, work: &Work) {
+        if let Some(function) = &self.changing {
+            work.monitor.warn(Warning::CachedTime, format_args!(
+                "{function}() has the value that it had when the cache was built; to choose it, pass it as a parameter"
+            ));
+        }
     }
 
     /// Runs the joins, aggregates and sorts, and gives the rows that are left to stream.
     pub fn run_once(&self, settings: &Settings, work: &Work) -> Result<Relation> {
+        if self.is_uncorrected {
+            return Err(Error::state(
+                "the snapshot that an earlier release stored is no longer in the cache",
+            )
+            .with_help("run again, to build it anew"));
+        }
         let cut = match settings.shuffle {
             Shuffle::Streaming => {
                 Cut::Slices { decoded_bytes: (work.tuning.run_bytes / 16).max(1) }
@@ -169,6 +266,22 @@ impl Plan {
             None => Ok(rows),
         }
     }
+}
+
+/// The budget's room for the program covers a plan of some hundred columns, and not of thousands.
+fn reserve_for(once: &LogicalPlan, outputs: usize, work: &Work) -> Result<Reservation> {
+    const COLUMN_BYTES: usize = 2 * KIB;
+    const COVERED_BYTES: usize = 4 * MIB;
+    let mut columns = 2 * outputs;
+    once.apply_with_subqueries(|step| {
+        // The other steps share their input's schema.
+        if matches!(step, LogicalPlan::Projection(_) | LogicalPlan::Aggregate(_)) {
+            columns += step.schema().fields().len();
+        }
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    let bytes = (columns * COLUMN_BYTES).saturating_sub(COVERED_BYTES);
+    work.pool.reserve(Kind::Query, bytes, "the query's plan")
 }
 
 impl Settings {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use datafusion::common::tree_node::TreeNode;
@@ -13,15 +13,19 @@ use parking_lot::Mutex;
 use super::catalog::Catalog;
 use super::identity;
 use super::inspect::{inspect, visit_exprs, visit_steps};
+use super::lineage::Tracer;
 use crate::error::{Error, Result};
 use crate::functions::fitted::{self, Saved, State};
 use crate::functions::{Call, Need, Room};
 use crate::memory::{Kind, system};
+use crate::monitor::Monitor;
 use crate::query::{Lowering, Relation};
 use crate::rows::Target;
-use crate::snapshot::{Arrangement, Snapshot, cache};
+use crate::snapshot::cache::{self, REVISION};
+use crate::snapshot::{Arrangement, Snapshot};
 use crate::source::Cut;
 use crate::spec::{Settings, Shuffle};
+use crate::warning::Warning;
 use crate::work::Work;
 
 /// What is about to be done.
@@ -62,6 +66,9 @@ pub(crate) struct Needs {
     for_query: Vec<usize>,
     for_batches: Vec<usize>,
     saved: Option<Saved>,
+    stacks: Vec<Vec<String>>,
+    /// A hash of the folder that `save_fitted` wrote, once it has.
+    written: OnceLock<String>,
     settings: Settings,
     spec_name: String,
     props: ExecutionProps,
@@ -90,6 +97,8 @@ impl Needs {
             for_query: Vec::new(),
             for_batches: Vec::new(),
             saved: settings.fitted.as_deref().map(|dir| Saved::open(dir, work)).transpose()?,
+            stacks: catalog.shared.stacks.clone(),
+            written: OnceLock::new(),
             settings: settings.clone(),
             spec_name: spec_name.into(),
             props: catalog.props(),
@@ -106,6 +115,7 @@ impl Needs {
             })?;
         }
         needs.check_settings()?;
+        needs.check_saved(work)?;
         (0..needs.nodes.len()).try_for_each(|node| needs.order(node, catalog, &mut Vec::new()))?;
         needs.plan_passes(catalog)?;
         Ok(needs)
@@ -141,7 +151,10 @@ impl Needs {
             .map_err(|error| error.at(call.span))?;
         let (sources, source) =
             (&mut self.nodes[index].sources, ((*input).clone(), argument.clone()));
-        if self.saved.is_none() && !sources.contains(&source) {
+        // Negatives are drawn anew in each epoch, so they are no rows to learn from.
+        let is_drawn = Tracer::new(&Monitor::default()).columns(&project(input, [argument])?)[0]
+            .from_negatives;
+        if self.saved.is_none() && !is_drawn && !sources.contains(&source) {
             sources.push(source);
         }
         Ok(())
@@ -156,6 +169,39 @@ impl Needs {
             Need::Fitted(state) => Some((index, state)),
             Need::Loaded(_) => None,
         })
+    }
+
+    fn check_saved(&self, work: &Work) -> Result<()> {
+        let (Some(saved), Some(dir)) = (&self.saved, &self.settings.fitted) else {
+            let Some((_, state)) =
+                self.states().find(|(node, _)| self.nodes[*node].sources.is_empty())
+            else {
+                return Ok(());
+            };
+            return Err(Error::spec(format!("{} is only given negatives, which are drawn anew in each epoch, so it has no rows to learn from", state.label()))
+                .with_help("give it the name => of the call on the real ids"));
+        };
+        if saved.revision < REVISION {
+            work.monitor.warn(Warning::EarlierRevision, format_args!(
+                "the fitted state in {} was learned by an earlier release, and may rest on values that have since been corrected; \
+                 to learn it again, run with --save-fitted and no --fitted",
+                dir.display()
+            ));
+        }
+        saved.check_stacks(&self.stacks)
+    }
+
+    /// The optimized queries that are read besides the plan's own.
+    pub(super) fn plans(&self) -> impl Iterator<Item = &LogicalPlan> {
+        self.passes
+            .iter()
+            .map(|pass| &pass.plan)
+            .chain(self.nodes.iter().filter_map(|node| node.view.as_ref()))
+    }
+
+    /// What [`Self::loaded_digest`] will be for a run that loads what this one has saved.
+    pub fn saved_digest(&self) -> Option<String> {
+        self.written.get().cloned()
     }
 
     fn check_settings(&self) -> Result<()> {
@@ -322,7 +368,13 @@ impl Needs {
         }
         if let Some(dir) = &progress.save_to {
             let states: Vec<_> = self.states().map(|(_, state)| Arc::clone(state)).collect();
-            fitted::save(dir, &states, work)?;
+            let revision = self.saved.as_ref().map_or(REVISION, |saved| saved.revision);
+            fitted::save(dir, &states, &self.stacks, revision, work)?;
+            let saved = Saved::open(dir, work)?;
+            let identities = states.iter().map(|state| Ok(hash(&saved.check(state)?)));
+            let _ = self
+                .written
+                .set(hash(&String::from_iter(identities.collect::<Result<BTreeSet<_>>>()?)));
             progress.save_to = None;
         }
         match purpose {
@@ -421,7 +473,7 @@ impl Needs {
             Some(cache) => {
                 let key = format!("fitted {} {:?}", self.identity(&nodes), work.tuning.order_key());
                 let wanted = cache::Wanted {
-                    key: xxhash_rust::xxh3::xxh3_128(key.as_bytes()),
+                    key: cache::key_in(cache, xxhash_rust::xxh3::xxh3_128(key.as_bytes()), work),
                     spec: &format!("{} (fitted)", self.spec_name),
                     schema: &schema,
                     arrangement: Arrangement::Ordered,

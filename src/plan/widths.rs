@@ -5,7 +5,7 @@ use datafusion::common::JoinType;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 
 use crate::functions::Call;
-use crate::query::{Input, InputKind};
+use crate::query::{Input, InputKind, is_builtin};
 
 /// For each column of `plan`, the bytes that hold any of its numbers unsigned, or 0 if unknown.
 pub(super) fn widths(plan: &LogicalPlan) -> Vec<u8> {
@@ -35,7 +35,8 @@ pub(super) fn widths(plan: &LogicalPlan) -> Vec<u8> {
             JoinType::LeftSemi | JoinType::LeftAnti | JoinType::LeftMark => widths(&join.left),
             JoinType::RightSemi | JoinType::RightAnti | JoinType::RightMark => widths(&join.right),
         },
-        LogicalPlan::Filter(_)
+        LogicalPlan::Extension(_)
+        | LogicalPlan::Filter(_)
         | LogicalPlan::Limit(_)
         | LogicalPlan::Sort(_)
         | LogicalPlan::SubqueryAlias(_)
@@ -54,7 +55,7 @@ fn width<'a>(
         Expr::Column(column) => of_column(column).unwrap_or(0),
         Expr::Alias(alias) => width(&alias.expr, of_column),
         Expr::AggregateFunction(call)
-            if call.func.name() == "array_agg" && is_datafusions(call) =>
+            if call.func.name() == "array_agg" && is_builtin(&*call.func) =>
         {
             width(&call.params.args[0], of_column)
         }
@@ -68,8 +69,4 @@ fn width<'a>(
             _ => 0,
         },
     }
-}
-
-fn is_datafusions(call: &datafusion::logical_expr::expr::AggregateFunction) -> bool {
-    *call.func == *datafusion::functions_aggregate::array_agg::array_agg_udaf()
 }

@@ -14,12 +14,13 @@ use datafusion::physical_plan::aggregates::group_values::GroupValues;
 use super::Relation;
 use super::groups::{Groups, key_table};
 use super::measure::Measure;
+use super::order::all_canonical;
 use super::part::Part;
 use super::partition::{Slice, by_columns};
 use super::relation::{Sink, untyped};
 use crate::error::Result;
 use crate::memory::{Kind, Reservation};
-use crate::work::Work;
+use crate::work::{CHUNK_BYTES, Work};
 
 const WHAT: &str = "a part of a GROUP BY";
 
@@ -60,12 +61,7 @@ impl Aggregate {
 
     /// No keys, and small states: one state for each piece, merged in order.
     fn merge_pieces(&self, input: &Relation, work: &Work) -> Result<Relation> {
-        let fresh = || {
-            self.measures
-                .iter()
-                .map(|each| each.function.create_accumulator())
-                .collect::<Result<Vec<_>, _>>()
-        };
+        let fresh = || self.measures.iter().map(Measure::accumulator).collect::<Result<Vec<_>>>();
         let states = work.each_anywhere(input.pieces, |piece, work| {
             let mut accumulators = fresh()?;
             input.run(piece, work, &mut |batch| {
@@ -104,6 +100,8 @@ impl Aggregate {
             state_columns.push(start..fields.len());
         }
         let (this, types) = (self.clone(), key_types.clone());
+        // Each row can start a group, whose states may be far wider than the row.
+        let input = input.in_chunks_of(2 * CHUNK_BYTES / (fields.len() * size_of::<u64>()));
         let states = input.wrap(&Schema::new(fields), move |input, piece, work, sink| {
             let mut table = StateTable::new(&types, &this.measures, work)?;
             input.run(piece, work, &mut |batch| {
@@ -187,11 +185,10 @@ struct StateTable {
 
 impl StateTable {
     fn new(key_types: &[DataType], measures: &[Measure], work: &Work) -> Result<Self> {
-        let accumulators =
-            measures.iter().map(|measure| measure.function.create_groups_accumulator());
+        let accumulators = measures.iter().map(Measure::groups_accumulator);
         Ok(Self {
             keys: key_table(key_types.iter())?,
-            accumulators: accumulators.collect::<Result<_, _>>()?,
+            accumulators: accumulators.collect::<Result<_>>()?,
             groups: Vec::new(),
             memory: work.pool.nothing(Kind::Query),
         })
@@ -203,7 +200,7 @@ impl StateTable {
         keys: &[ArrayRef],
         update: impl Fn(usize, &mut dyn GroupsAccumulator, &[usize], usize) -> Result<()>,
     ) -> Result<()> {
-        self.keys.intern(keys, &mut self.groups)?;
+        self.keys.intern(&all_canonical(keys)?, &mut self.groups)?;
         for (index, accumulator) in self.accumulators.iter_mut().enumerate() {
             update(index, accumulator.as_mut(), &self.groups, self.keys.len())?;
         }

@@ -3,20 +3,25 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Float64Array, RecordBatch};
+use arrow::array::{Array, ArrayRef, Float64Array, RecordBatch};
+use arrow::compute::concat;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::common::{Column, DFSchema, ScalarValue};
 use datafusion::logical_expr::execution_props::ExecutionProps;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
 use datafusion::logical_expr::{Expr, ExprSchemable, SortExpr};
-use datafusion::physical_expr::expressions::{BinaryExpr, Column as ColumnExpr};
+use datafusion::physical_expr::expressions::Column as ColumnExpr;
 use datafusion::physical_expr::{PhysicalExpr, create_physical_expr};
 
-use super::batch_of;
+use super::allowance::{self, charge};
 use super::tabled::Tabled;
+use super::{batch_of, scalar};
 use crate::error::Result;
+use crate::memory::{Kind, Pool};
 use crate::random::Rng;
+use crate::rows::{array_bytes, least_bytes};
+use crate::work::CHUNK_BYTES;
 
 /// What each `random()` of a spec becomes: a call of this, with the number of its place.
 pub(crate) const RANDOM: &str = "__random";
@@ -31,6 +36,8 @@ pub(crate) struct Exprs {
     extended: SchemaRef,
     sites: Vec<u64>,
     seed: [u64; 2],
+    /// Where one large value is reserved.
+    pool: Option<Arc<Pool>>,
 }
 
 impl Exprs {
@@ -48,12 +55,13 @@ impl Exprs {
         let draws = sites
             .iter()
             .map(|site| Field::new(format!("{RANDOM}{site}"), DataType::Float64, false));
+        let drawn: Vec<_> = (input.fields().len()..).take(sites.len()).collect();
         let input = input.join(&DFSchema::try_from(Schema::new(draws.collect::<Vec<_>>()))?)?;
 
         let context = PhysicalPlanningContext::default();
         let compile = |expr: &Expr, input: &DFSchema| {
             let planned = create_physical_expr(expr, input, props, &context)?;
-            Ok(planned.transform_up(refuse_overflow).data()?)
+            scalar::corrected(planned, input.as_arrow(), &drawn)
         };
         let (mut fields, mut tabled) = (Vec::new(), Vec::new());
         for expr in &mut rewritten {
@@ -71,12 +79,17 @@ impl Exprs {
             extended: Arc::new(Schema::new(extended.collect::<Vec<_>>())),
             sites,
             seed: [0; 2],
+            pool: None,
         })
     }
 
     /// Draws from `seed`: anew for each `epoch`, or once for `None`.
     pub fn seeded(self, seed: u64, epoch: Option<u64>) -> Self {
         Self { seed: [seed, epoch.map_or(0, |epoch| epoch.wrapping_add(1))], ..self }
+    }
+
+    pub fn within(self, pool: &Arc<Pool>) -> Self {
+        Self { pool: Some(Arc::clone(pool)), ..self }
     }
 
     /// Whether any result is more than a column of the input.
@@ -119,9 +132,75 @@ impl Exprs {
         batch: &RecordBatch,
         numbers: impl Iterator<Item = u64> + Clone,
     ) -> Result<Vec<ArrayRef>> {
+        let (mut chunks, mut bytes) = (Vec::new(), 0);
+        let mut memory = self.pool.as_ref().map(|pool| pool.nothing(Kind::Query));
+        self.in_chunks(batch, numbers, false, &mut |columns, rows| {
+            if let Some(memory) = memory.as_mut().filter(|_| rows < batch.num_rows()) {
+                bytes += columns.iter().map(array_bytes).sum::<usize>();
+                memory.cover(
+                    2 * bytes,
+                    format_args!("computing {} rows at once", batch.num_rows()),
+                )?;
+            }
+            chunks.push(columns);
+            Ok(())
+        })?;
+        if chunks.len() == 1 {
+            return Ok(chunks.remove(0));
+        }
+        let whole = |column: usize| {
+            Ok(concat(&chunks.iter().map(|it| it[column].as_ref()).collect::<Vec<&dyn Array>>())?)
+        };
+        (0..self.exprs.len()).map(whole).collect()
+    }
+
+    /// Gives `take` the results, and their rows, for as many rows at a time as fit. With `streams`
+    /// the results count too, since they need not be held together.
+    pub(super) fn in_chunks(
+        &self,
+        batch: &RecordBatch,
+        numbers: impl Iterator<Item = u64> + Clone,
+        streams: bool,
+        take: &mut dyn FnMut(Vec<ArrayRef>, usize) -> Result<()>,
+    ) -> Result<()> {
+        let computed =
+            self.exprs.iter().zip(self.schema.fields()).filter(|(it, _)| !it.is::<ColumnExpr>());
+        let row_bytes: usize = computed.map(|(_, field)| least_bytes(field.data_type())).sum();
+        let most = if streams { (3 * CHUNK_BYTES / row_bytes.max(1)).max(1) } else { usize::MAX };
+        let (mut start, mut step) = (0, most);
+        loop {
+            let rows = step.min(batch.num_rows() - start);
+            let outcome = allowance::within(rows, self.pool.as_ref(), || {
+                let chunk = self.extend(batch.slice(start, rows), numbers.clone().skip(start))?;
+                let mut held = 0;
+                let evaluate = |expr: &Arc<dyn PhysicalExpr>| {
+                    charge(if streams { held } else { 0 }, "the query's rows")?;
+                    let values = expr.evaluate(&chunk)?.into_array(rows)?;
+                    held += if expr.is::<ColumnExpr>() { 0 } else { array_bytes(&values) };
+                    Ok(values)
+                };
+                self.exprs.iter().map(evaluate).collect()
+            })?;
+            step = outcome.fitting_rows.min(most);
+            if let Some(columns) = outcome.value {
+                take(columns, rows)?;
+                start += rows;
+                if start == batch.num_rows() {
+                    return Ok(());
+                }
+            }
+        }
+    }
+
+    /// Adds the draws, and what is looked up.
+    fn extend(
+        &self,
+        batch: RecordBatch,
+        numbers: impl Iterator<Item = u64> + Clone,
+    ) -> Result<RecordBatch> {
         let rows = batch.num_rows();
         if !self.is_extended() {
-            return evaluate_all(&self.exprs, batch);
+            return Ok(batch);
         }
         let mut columns = batch.columns().to_vec();
         columns.extend(self.sites.iter().map(|&site| {
@@ -130,9 +209,9 @@ impl Exprs {
             Arc::new(Float64Array::from_iter_values(values)) as ArrayRef
         }));
         for tabled in self.tabled.iter() {
-            columns.push(tabled.evaluate(batch)?);
+            columns.push(tabled.evaluate(&batch)?);
         }
-        evaluate_all(&self.exprs, &batch_of(&self.extended, columns, rows)?)
+        batch_of(&self.extended, columns, rows)
     }
 
     fn is_extended(&self) -> bool {
@@ -145,21 +224,6 @@ pub(super) fn evaluate_all(
     batch: &RecordBatch,
 ) -> Result<Vec<ArrayRef>> {
     exprs.iter().map(|expr| Ok(expr.evaluate(batch)?.into_array(batch.num_rows())?)).collect()
-}
-
-/// DataFusion lets integer arithmetic wrap around, which would be a value that is silently wrong.
-fn refuse_overflow(
-    expr: Arc<dyn PhysicalExpr>,
-) -> datafusion::error::Result<Transformed<Arc<dyn PhysicalExpr>>> {
-    Ok(
-        match expr
-            .downcast_ref::<BinaryExpr>()
-            .filter(|binary| binary.op().is_numerical_operators())
-        {
-            Some(binary) => Transformed::yes(Arc::new(binary.clone().with_fail_on_overflow(true))),
-            None => Transformed::no(expr),
-        },
-    )
 }
 
 fn random_site(expr: &Expr) -> Option<u64> {
@@ -202,10 +266,13 @@ impl Operands {
             .for_each(|expr| self.replace(expr));
     }
 
-    /// A constant stays, since functions read it when planned.
+    /// A small constant stays, since functions read it when planned.
     fn replace(&mut self, expr: &mut Expr) {
+        const MAX_CONSTANT_BYTES: usize = 1024;
         match expr.clone().unalias() {
-            constant @ Expr::Literal(..) => *expr = constant,
+            Expr::Literal(value, metadata) if value.size() <= MAX_CONSTANT_BYTES => {
+                *expr = Expr::Literal(value, metadata)
+            }
             _ => *expr = Expr::Column(Column::new_unqualified(format!("c{}", self.index(expr)))),
         }
     }

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, RecordBatch};
 use arrow::compute::{LexicographicalComparator, SortColumn};
 use arrow::datatypes::{DataType, Field, Schema};
-use datafusion::common::utils::normalize_float_zero;
 use datafusion::logical_expr::EmitTo;
 use datafusion::physical_expr::PhysicalSortExpr;
 use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
 use datafusion::physical_plan::aggregates::order::GroupOrdering;
 
+use super::order::{all_canonical, canonical};
 use crate::error::Result;
 use crate::work::CHUNK_ROWS;
 
@@ -28,6 +28,7 @@ pub(super) fn number_groups(keys: &[ArrayRef], rows: usize) -> Result<(Vec<usize
     if keys.is_empty() {
         return Ok((vec![0; rows], Vec::new()));
     }
+    let keys = all_canonical(keys)?;
     let mut table = key_table(keys.iter().map(|key| key.data_type()))?;
     let (mut numbers, mut chunk_numbers) = (Vec::with_capacity(rows), Vec::new());
     for start in (0..rows).step_by(CHUNK_ROWS) {
@@ -86,7 +87,7 @@ impl Groups {
         }
         let columns = by.iter().map(|key| {
             let column = key.evaluate_to_sort_column(batch)?;
-            Ok(SortColumn { values: normalize_float_zero(&column.values), ..column })
+            Ok(SortColumn { values: canonical(&column.values)?, ..column })
         });
         let columns = columns.collect::<Result<Vec<_>>>()?;
         if let [SortColumn { values, options }] = &columns[..]

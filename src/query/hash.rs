@@ -6,9 +6,9 @@ use arrow::array::{Array, ArrayRef, AsArray, DynComparator, make_comparator};
 use arrow::compute::{SortOptions, cast};
 use arrow::datatypes::DataType;
 use arrow::row::{RowConverter, SortField};
-use datafusion::common::utils::normalize_float_zero;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::order::canonical;
 use crate::error::Result;
 use crate::random::mix;
 use crate::rows::plain_type;
@@ -21,9 +21,8 @@ pub(super) struct Keys(pub Vec<ArrayRef>);
 
 impl Keys {
     pub fn new(columns: Vec<ArrayRef>) -> Result<Self> {
-        let canonical =
-            |column| Ok(normalize_float_zero(&cast(column, &plain_type(column.data_type())?)?));
-        Ok(Self(columns.iter().map(|column: &ArrayRef| canonical(column)).collect::<Result<_>>()?))
+        let key = |column: &ArrayRef| canonical(&cast(column, &plain_type(column.data_type())?)?);
+        Ok(Self(columns.iter().map(key).collect::<Result<_>>()?))
     }
 
     pub fn hashes(&self, rows: usize) -> Result<Vec<u64>> {

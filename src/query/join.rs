@@ -2,7 +2,7 @@
 //!
 //! A side that turns out small becomes one table that all threads probe. Otherwise both sides are
 //! split by key. A key too hot for memory is loaded a part at a time, with a pass of the other side
-//! for each.
+//! for each, unless inequalities tell which parts can match.
 
 use std::sync::Arc;
 
@@ -14,11 +14,11 @@ use arrow::datatypes::{Field, SchemaRef};
 
 use super::join_table::{Condition, JoinTable};
 use super::part::Part;
-use super::partition::{KeyFn, partition};
+use super::partition::{KeyFn, Slice, partition};
 use super::relation::{Sink, untyped};
 use super::take::take_rows;
 use super::{Exprs, Relation};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::memory::Kind;
 use crate::rows::batch_bytes;
 use crate::work::{CHUNK_BYTES, CHUNK_ROWS, Work};
@@ -109,12 +109,8 @@ impl Join {
         if probe.pinned_bytes + build.weight() > 2 * work.tuning.part_bytes {
             probe = probe.stored(work)?;
         }
-        let mut table = None;
-        build.load(usize::MAX, "the small side of a join", work, |rows, memory, _| {
-            table = Some(JoinTable::new(rows, memory, &self.condition)?);
-            Ok(())
-        })?;
-        let table = table.ok_or_else(|| Error::internal("a join has no table"))?;
+        let (rows, memory) = build.load_all("the small side of a join", work)?;
+        let table = JoinTable::new(rows, memory, &self.condition)?;
         let mut joined = probe.wrap(&self.schema.clone(), move |probe, piece, work, sink| {
             probe.run(piece, work, &mut |batch| {
                 let mut matched = vec![false; batch.num_rows()];
@@ -128,6 +124,12 @@ impl Join {
 
     fn nested_loop(self, probe: Relation, build: &Relation, work: &Work) -> Result<Relation> {
         let build = Part::store(build, work)?;
+        if let Some(inequalities) = self.condition.inequalities.clone()
+            && build.weight() > work.tuning.part_bytes
+        {
+            let build = build.into_relation(work.tuning.piece_bytes);
+            return self.by_range(inequalities, &probe, &build, work);
+        }
         let probe = probe.stored(work)?;
         let probe = if self.output == Output::Full { probe.into_one_piece() } else { probe };
         Ok(probe.wrap(&self.schema.clone(), move |probe, piece, work, sink| {
@@ -144,16 +146,24 @@ impl Join {
             (build, key_fn(&self.condition.build_keys)),
             (probe, key_fn(&self.condition.probe_keys)),
         ];
-        let slices = partition(sides, work)?;
-        let weight =
-            slices.iter().flat_map(|slice| &slice.parts).map(|part| part.weight() as u64).sum();
-        Ok(Relation::new(&self.schema.clone(), slices.len(), weight, move |piece, work, sink| {
-            let (build, probe) = (&slices[piece].parts[0], &slices[piece].parts[1]);
-            if probe.rows() == 0 && self.output != Output::Full {
-                return Ok(());
-            }
-            self.join_part(build, slices[piece].hot, &|sink| probe.read(work, sink), work, sink)
-        }))
+        let mut outputs = Vec::new();
+        for Slice { parts, hot } in partition(sides, work)? {
+            let (join, weight) = (self.clone(), parts.iter().map(Part::weight).sum::<usize>());
+            let relation = |side: usize| parts[side].clone().into_relation(work.tuning.piece_bytes);
+            outputs.push(match self.condition.inequalities.clone().filter(|_| hot) {
+                Some(inequalities) => {
+                    join.by_range(inequalities, &relation(1), &relation(0), work)?
+                }
+                None => Relation::new(&self.schema, 1, weight as u64, move |_, work, sink| {
+                    let (build, probe) = (&parts[0], &parts[1]);
+                    if probe.rows() == 0 && join.output != Output::Full {
+                        return Ok(());
+                    }
+                    join.join_part(build, hot, &|sink| probe.read(work, sink), work, sink)
+                }),
+            });
+        }
+        Ok(Relation::concat(&self.schema, outputs))
     }
 
     fn join_part(
@@ -175,8 +185,7 @@ impl Join {
             }
             (passes, finished) = (passes + 1, only);
             let table = JoinTable::new(rows, memory, &self.condition)?;
-            let mut used =
-                vec![false; if self.output == Output::Full { table.rows.num_rows() } else { 0 }];
+            let mut used = self.unused(&table);
             let mut first = 0;
             if only || !table.matches_nothing() {
                 read_probe(&mut |batch| {
@@ -193,14 +202,7 @@ impl Join {
                     Ok(())
                 })?;
             }
-            used.chunks(CHUNK_ROWS).enumerate().try_for_each(|(chunk, used)| {
-                self.emit_unmatched(
-                    &table.rows.slice(chunk * CHUNK_ROWS, used.len()),
-                    used,
-                    true,
-                    sink,
-                )
-            })
+            self.emit_unused(&table, &used, sink)
         })?;
         if finished || self.output == Output::Inner {
             return Ok(());
@@ -212,12 +214,23 @@ impl Join {
         })
     }
 
-    fn gives_pairs(&self) -> bool {
+    /// A mark for each row of `table`, if those with no match are wanted.
+    pub(super) fn unused(&self, table: &JoinTable) -> Vec<bool> {
+        vec![false; if self.output == Output::Full { table.rows.num_rows() } else { 0 }]
+    }
+
+    pub(super) fn emit_unused(&self, table: &JoinTable, used: &[bool], sink: Sink) -> Result<()> {
+        used.chunks(CHUNK_ROWS).enumerate().try_for_each(|(chunk, used)| {
+            self.emit_unmatched(&table.rows.slice(chunk * CHUNK_ROWS, used.len()), used, true, sink)
+        })
+    }
+
+    pub(super) fn gives_pairs(&self) -> bool {
         matches!(self.output, Output::Inner | Output::Outer | Output::Full)
     }
 
     /// Marks the matching rows in `matched` and, unless it is empty, in `used`.
-    fn emit_pairs(
+    pub(super) fn emit_pairs(
         &self,
         table: &JoinTable,
         batch: &RecordBatch,
@@ -243,7 +256,12 @@ impl Join {
     }
 
     /// Gives the rows that depend on whether a probe row matched at all.
-    fn emit_probe_rows(&self, batch: &RecordBatch, matched: &[bool], sink: Sink) -> Result<()> {
+    pub(super) fn emit_probe_rows(
+        &self,
+        batch: &RecordBatch,
+        matched: &[bool],
+        sink: Sink,
+    ) -> Result<()> {
         match self.output {
             Output::Inner => Ok(()),
             Output::Outer | Output::Full => self.emit_unmatched(batch, matched, false, sink),

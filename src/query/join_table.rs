@@ -7,6 +7,7 @@ use arrow::datatypes::DataType;
 
 use super::Exprs;
 use super::hash::Keys;
+use super::range_index::{Inequalities, RangeIndex};
 use super::relation::untyped;
 use crate::error::Result;
 use crate::memory::Reservation;
@@ -14,6 +15,8 @@ use crate::rows::row_bytes;
 use crate::work::{CHUNK_BYTES, CHUNK_ROWS, Work};
 
 const NONE: u32 = u32::MAX;
+/// Up to so many rows with one key are tried one by one, with no index of their ranges.
+const SHORT_CHAIN: usize = 16;
 
 /// When two rows match.
 #[derive(Clone)]
@@ -22,6 +25,7 @@ pub(super) struct Condition {
     pub build_keys: Exprs,
     pub nulls_match: bool,
     pub filter: Option<Filter>,
+    pub inequalities: Option<Inequalities>,
 }
 
 /// The part of a condition that is not an equality of keys.
@@ -38,7 +42,7 @@ impl Condition {
         for (on_build, _) in self.filter.iter_mut().flat_map(|filter| &mut filter.columns) {
             *on_build = !*on_build;
         }
-        self
+        Self { inequalities: self.inequalities.map(Inequalities::swapped), ..self }
     }
 
     /// Null where a row's key can match nothing.
@@ -56,6 +60,7 @@ pub(super) struct JoinTable {
     heads: Vec<u32>,
     next: Vec<u32>,
     sizes: Vec<u32>,
+    ranges: Option<RangeIndex>,
     _memory: Reservation,
 }
 
@@ -67,16 +72,21 @@ impl JoinTable {
         let keys = Keys::new(condition.build_keys.columns(&rows, 0..)?)?;
         let (hashes, usable) = (keys.hashes(count)?, condition.usable(&keys));
         let (mut heads, mut next) = (vec![NONE; slots], vec![NONE; count]);
+        let usable = || (0..count).filter(|&row| usable.as_ref().is_none_or(|it| it.is_valid(row)));
         // From the end, so that matches come in the order of their rows.
-        for row in (0..count)
-            .rev()
-            .filter(|&row| usable.as_ref().is_none_or(|usable| usable.is_valid(row)))
-        {
+        for row in usable().rev() {
             next[row] =
                 std::mem::replace(&mut heads[hashes[row] as usize & (slots - 1)], row as u32);
         }
+        let is_long = |&head: &u32| chain(&next, head).nth(SHORT_CHAIN).is_some();
+        let mut ranges = None;
+        if let Some(own) = condition.inequalities.as_ref().filter(|_| heads.iter().any(is_long)) {
+            let encoded = own.encode(&own.build, &rows)?;
+            memory.grow(RangeIndex::bytes(&encoded), "the table of a join")?;
+            ranges = Some(RangeIndex::new(&own.tests, encoded, usable(), &hashes));
+        }
         let sizes = row_bytes(rows.columns(), count);
-        Ok(Self { rows, keys, hashes, heads, next, sizes, _memory: memory })
+        Ok(Self { rows, keys, hashes, heads, next, sizes, ranges, _memory: memory })
     }
 
     pub fn matches_nothing(&self) -> bool {
@@ -108,15 +118,42 @@ impl JoinTable {
             pairs.clear();
             found(probe, build)
         };
-        let (mut pairs, mut bytes) = (Vec::new(), 0);
-        for (row, &hash) in hashes.iter().enumerate() {
-            if usable.as_ref().is_some_and(|usable| usable.is_null(row)) {
-                continue;
-            }
-            let mut other = self.heads[hash as usize & (self.heads.len() - 1)];
-            while other != NONE && !(once && matched[row]) {
-                if self.hashes[other as usize] == hash && equal(row, other as usize) {
-                    matched[row] |= condition.filter.is_none();
+        let ranges = match (&self.ranges, &condition.inequalities) {
+            (Some(index), Some(own)) => Some((index, own.encode(&own.probe, batch)?)),
+            _ => None,
+        };
+        let is_open = |&row: &usize| {
+            usable.as_ref().is_none_or(|usable| usable.is_valid(row)) && !(once && matched[row])
+        };
+        let mut open: Vec<usize> = (0..hashes.len()).filter(is_open).collect();
+        let (mut pairs, mut bytes, mut others) = (Vec::new(), 0, Vec::new());
+        // Where one match is enough, each round tries more for the rows that still have none.
+        let (mut tried, mut most) = (0, if once { 1 } else { usize::MAX });
+        while !open.is_empty() {
+            let mut unfinished = Vec::new();
+            for &row in &open {
+                others.clear();
+                let mut visit = |other: u32| {
+                    if self.hashes[other as usize] == hashes[row] && equal(row, other as usize) {
+                        others.push(other);
+                    }
+                    others.len() < most
+                };
+                match &ranges {
+                    Some((index, keys)) => {
+                        index.search((keys, row, hashes[row]), &self.hashes, &mut visit)
+                    }
+                    None => {
+                        let head = self.heads[hashes[row] as usize & (self.heads.len() - 1)];
+                        chain(&self.next, head).all(visit);
+                    }
+                }
+                if others.len() == most {
+                    unfinished.push(row);
+                } else if ranges.is_some() && !once {
+                    others.sort_unstable();
+                }
+                for &other in others.iter().skip(tried) {
                     pairs.push((row as u32, other));
                     bytes += sizes[row] as usize + self.sizes[other as usize] as usize;
                     if bytes >= CHUNK_BYTES || pairs.len() == CHUNK_ROWS {
@@ -124,10 +161,12 @@ impl JoinTable {
                         bytes = 0;
                     }
                 }
-                other = self.next[other as usize];
             }
+            flush(&mut pairs, matched)?;
+            unfinished.retain(|&row| !matched[row]);
+            (open, tried, most) = (unfinished, most, most.saturating_mul(8));
         }
-        flush(&mut pairs, matched)
+        Ok(())
     }
 
     fn filter_pairs(
@@ -148,6 +187,12 @@ impl JoinTable {
         pairs.retain(|_| passes.next() == Some(Some(true)));
         Ok(())
     }
+}
+
+/// The rows of one slot, from its first.
+fn chain(next: &[u32], head: u32) -> impl Iterator<Item = u32> {
+    let row = |row: u32| Some(row).filter(|&row| row != NONE);
+    std::iter::successors(row(head), move |&last| row(next[last as usize]))
 }
 
 fn indices(pairs: &[(u32, u32)]) -> (UInt32Array, UInt32Array) {

@@ -15,7 +15,7 @@ use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{
     self as logical, Expr, FetchType, GroupingSet, LogicalPlan, SkipType,
 };
-use datafusion::physical_expr::{create_physical_expr, create_physical_sort_exprs};
+use datafusion::physical_expr::{PhysicalExpr, create_physical_expr, create_physical_sort_exprs};
 
 use super::aggregate::{Aggregate, expand_sets, set_id};
 use super::exprs::Operands;
@@ -23,9 +23,10 @@ use super::groups::Groups;
 use super::join::{Join, Output};
 use super::join_table::{Condition, Filter};
 use super::measure::Measure;
+use super::range_index::Inequalities;
 use super::relation::{nullable, untyped};
 use super::window::{Function, Window};
-use super::{Exprs, Input, InputKind, Relation, batch_of};
+use super::{Exprs, Input, InputKind, Relation, batch_of, inequalities};
 use crate::error::{Error, Result};
 use crate::memory::system;
 use crate::source::Cut;
@@ -52,6 +53,8 @@ impl<'a> Lowering<'a> {
             LogicalPlan::TableScan(scan) => return self.scan(scan),
             LogicalPlan::SubqueryAlias(alias) => return self.relation(&alias.input),
             LogicalPlan::Subquery(subquery) => return self.relation(&subquery.subquery),
+            // Only the optimizer's barrier is one.
+            LogicalPlan::Extension(barrier) => return self.relation(barrier.node.inputs()[0]),
             LogicalPlan::Projection(projection) => {
                 let exprs = self.exprs(&projection.expr, projection.input.schema())?;
                 return Ok(self.relation(&projection.input)?.project(exprs));
@@ -88,18 +91,20 @@ impl<'a> Lowering<'a> {
             .iter()
             .map(|expr| self.run_subqueries(expr.clone()))
             .collect::<Result<Vec<_>>>()?;
-        Ok(Exprs::compile(&exprs, input, self.props)?.seeded(self.seed, None))
+        Ok(Exprs::compile(&exprs, input, self.props)?
+            .seeded(self.seed, None)
+            .within(&self.work.pool))
     }
 
     /// Replaces each scalar subquery with its value.
     fn run_subqueries(&mut self, expr: Expr) -> Result<Expr> {
         let replaced = expr.transform_down(|expr| match &expr {
-            Expr::ScalarSubquery(subquery) if subquery.outer_ref_columns.is_empty() => {
+            Expr::ScalarSubquery(subquery) if subquery.subquery.all_out_ref_exprs().is_empty() => {
                 Ok(Transformed::yes(Expr::Literal(self.scalar(&subquery.subquery)?, None)))
             }
-            Expr::ScalarSubquery(_) | Expr::Exists(_) | Expr::InSubquery(_) => {
-                Err(Error::spec("a subquery like this cannot stand here")
-                    .with_help("move it to WHERE, or write it as a join")
+            Expr::ScalarSubquery(_) | Expr::Exists(_) | Expr::InSubquery(_) | Expr::SetComparison(_) => {
+                Err(Error::spec("a subquery like this cannot stand in an outer join's condition, a window or a sort")
+                    .with_help("compute it as a column of a subquery in FROM, or write it as a join")
                     .into())
             }
             _ => Ok(Transformed::no(expr)),
@@ -133,14 +138,7 @@ impl<'a> Lowering<'a> {
             self.cut;
         let rows = match &input.kind {
             InputKind::Files(table) => {
-                let whole = DFSchema::try_from(Arc::clone(&schema))?;
-                let context = PhysicalPlanningContext::default();
-                // A filter that cannot be planned here is only not used to skip files.
-                let filter = conjunction(scan.filters.iter().cloned().map(unnormalize_col))
-                    .and_then(|filter| {
-                        create_physical_expr(&filter, &whole, self.props, &context).ok()
-                    });
-                let files = table.scan(&columns, filter, self.cut)?;
+                let files = table.scan(&columns, scan_filter(scan, self.props), self.cut)?;
                 let (pieces, bytes) = (files.pieces(), files.estimated_bytes());
                 Relation::new(
                     &schema.project(&columns)?,
@@ -237,19 +235,12 @@ impl<'a> Lowering<'a> {
                 .as_ref()
                 .map(|filter| self.join_filter(filter, join))
                 .transpose()?,
+            inequalities: self.inequalities(join)?,
         };
         let filter = condition.filter.iter().map(|filter| &filter.predicate);
         if filter.chain([&condition.probe_keys, &condition.build_keys]).any(Exprs::is_random) {
             return Err(Error::spec("random() cannot stand in a join's condition")
                 .with_help("draw it in a subquery, as a column, and join on that"));
-        }
-        if join.null_aware && (join.on.len() != 1 || join.filter.is_some()) {
-            return Err(Error::spec(
-                "NOT IN over a correlated subquery with nullable columns is not supported",
-            )
-            .with_help(
-                "write NOT EXISTS (SELECT 1 FROM … WHERE inner_column = outer_column AND …)",
-            ));
         }
         let (output, keeps_right) = match join.join_type {
             JoinType::Inner => (Output::Inner, false),
@@ -278,6 +269,20 @@ impl<'a> Lowering<'a> {
             true => operator.run_null_aware(probe, &build, self.work),
             false => operator.run(probe, build, self.work),
         }
+    }
+
+    fn inequalities(&mut self, join: &logical::Join) -> Result<Option<Inequalities>> {
+        let (left, right) = (join.left.schema(), join.right.schema());
+        let found = join.filter.iter().flat_map(|filter| inequalities::find(filter, left, right));
+        let (probe, build, tests): (Vec<_>, Vec<_>, Vec<_>) = found.collect();
+        if tests.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(Inequalities {
+            probe: self.exprs(&probe, left)?,
+            build: self.exprs(&build, right)?,
+            tests,
+        }))
     }
 
     fn join_filter(&mut self, filter: &Expr, join: &logical::Join) -> Result<Filter> {
@@ -362,13 +367,12 @@ impl<'a> Lowering<'a> {
         let context = PhysicalPlanningContext::default();
         for alike in calls.chunk_by(|a, b| a.0 == b.0 && a.1.params.order_by == b.1.params.order_by)
         {
-            let mut order = alike[0].1.params.order_by.clone();
-            order.retain(|key| !matches!(key.expr, Expr::Literal(..)));
+            let order = &alike[0].1.params.order_by;
             let functions =
                 alike.iter().map(|(_, call)| Function::new(call.clone(), &schema, self.props));
             let window = Window {
                 keys: alike[0].0.clone(),
-                order: create_physical_sort_exprs(&order, &schema, self.props, &context)?,
+                order: create_physical_sort_exprs(order, &schema, self.props, &context)?,
                 functions: functions.collect::<Result<_>>()?,
             };
             output.extend((rows.schema.fields().len()..).take(alike.len()));
@@ -376,6 +380,16 @@ impl<'a> Lowering<'a> {
         }
         rows.select(output)
     }
+}
+
+/// What a scan's files may be skipped by. A filter that cannot be planned here is only not used.
+pub(crate) fn scan_filter(
+    scan: &logical::TableScan,
+    props: &ExecutionProps,
+) -> Option<Arc<dyn PhysicalExpr>> {
+    let filter = conjunction(scan.filters.iter().cloned().map(unnormalize_col))?;
+    let whole = DFSchema::try_from(scan.source.schema()).ok()?;
+    create_physical_expr(&filter, &whole, props, &PhysicalPlanningContext::default()).ok()
 }
 
 impl Relation {

@@ -4,24 +4,32 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, ListArray, RecordBatch, UInt32Array};
+use arrow::array::{
+    Array, ArrayRef, AsArray, BooleanArray, ListArray, RecordBatch, UInt32Array, UInt64Array,
+};
 use arrow::buffer::{NullBuffer, OffsetBuffer};
-use arrow::compute::{cast, concat, filter_record_batch, is_not_null, take_arrays};
-use arrow::datatypes::{DataType, Float64Type};
+use arrow::compute::{cast, filter_record_batch, is_not_null, take_arrays};
+use arrow::datatypes::{DataType, Field, Schema};
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::execution_props::ExecutionProps;
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
-use datafusion::logical_expr::{EmitTo, Expr};
+use datafusion::logical_expr::{Accumulator, EmitTo, Expr, GroupsAccumulator};
 use datafusion::physical_expr::aggregate::{AggregateFunctionExpr, LoweredAggregateBuilder};
+use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::{PhysicalExpr, PhysicalSortExpr, create_physical_sort_exprs};
 
-use super::Relation;
+use super::builtin::is_builtin;
 use super::exprs::evaluate_all;
 use super::groups::{Groups, number_groups};
 use super::hash::Keys;
+use super::order::{all_canonical, ordinals};
+use super::quantile::Quantile;
+use super::relation::untyped;
+use super::{Relation, accumulators};
 use crate::error::{Error, Result};
 use crate::memory::Kind;
+use crate::rows::array_bytes;
 use crate::work::Work;
 
 /// Functions whose state has a small, fixed size, and can be merged.
@@ -46,7 +54,7 @@ const MERGEABLE: &[&str] = &[
 ];
 
 /// Whether the named function's state stays small however many rows it sees.
-pub(super) fn has_small_state(name: &str) -> bool {
+fn has_small_state(name: &str) -> bool {
     MERGEABLE.contains(&name) || name.starts_with("regr_") || name.starts_with("approx_")
 }
 
@@ -55,7 +63,10 @@ pub(super) struct Measure {
     pub function: Arc<AggregateFunctionExpr>,
     filter: Option<Arc<dyn PhysicalExpr>>,
     order: Vec<PhysicalSortExpr>,
-    distinct: bool,
+    pub distinct: bool,
+    /// Unless it is the caller's own function.
+    builtin: bool,
+    pub quantile: Option<Quantile>,
 }
 
 impl Measure {
@@ -72,14 +83,23 @@ impl Measure {
             false => std::mem::take(&mut call.params.order_by),
         };
         let order = create_physical_sort_exprs(&order, input, props, &context)?;
+        let (params, builtin) = (call.params.clone(), is_builtin(&*call.func));
         let call = Expr::AggregateFunction(call);
         let lowered = LoweredAggregateBuilder::new(&call, input, input.as_arrow(), props, &context)
             .build()?;
-        Ok(Self { function: lowered.aggregate, filter: lowered.filter, order, distinct })
+        let (function, filter) = (lowered.aggregate, lowered.filter);
+        let mut measure = Self { function, filter, order, distinct, builtin, quantile: None };
+        measure.quantile = Quantile::new(measure.name(), &params, &measure.data_type())?;
+        Ok(measure)
     }
 
-    fn name(&self) -> &str {
-        self.function.fun().name()
+    /// Of a built-in function. A caller's has none here, so that it is never taken for one.
+    pub fn name(&self) -> &str {
+        if self.builtin { self.function.fun().name() } else { "" }
+    }
+
+    pub fn data_type(&self) -> DataType {
+        self.function.field().data_type().clone()
     }
 
     /// Whether pieces can each be summed up alone.
@@ -87,13 +107,28 @@ impl Measure {
         has_small_state(self.name()) && !self.distinct && self.order.is_empty()
     }
 
-    /// Whether DataFusion keeps all groups' states in columns. Sketches are too large for that.
+    /// Whether all groups' states are kept in columns. Sketches are too large for that, and
+    /// DataFusion's `corr` in columns sums squares, which cancel.
     pub fn is_columnar(&self) -> bool {
-        !self.name().starts_with("approx_") && self.function.groups_accumulator_supported()
+        !self.name().starts_with("approx_")
+            && self.name() != "corr"
+            && self.function.groups_accumulator_supported()
+    }
+
+    pub fn accumulator(&self) -> Result<Box<dyn Accumulator>> {
+        let ours = accumulators::single(self.name(), &self.data_type());
+        Ok(ours.map_or_else(|| self.function.create_accumulator(), Ok)?)
+    }
+
+    pub fn groups_accumulator(&self) -> Result<Box<dyn GroupsAccumulator>> {
+        let ours = accumulators::grouped(self.name(), &self.data_type());
+        Ok(ours.map_or_else(|| self.function.create_groups_accumulator(), Ok)?)
     }
 
     pub fn arguments(&self, batch: &RecordBatch) -> Result<Vec<ArrayRef>> {
-        evaluate_all(&self.function.expressions(), batch)
+        let arguments = evaluate_all(&self.function.expressions(), batch)?;
+        let compares = matches!(self.name(), "min" | "max") || self.name().starts_with("approx_");
+        if compares { all_canonical(&arguments) } else { Ok(arguments) }
     }
 
     /// The rows that pass `FILTER`, with no nulls.
@@ -151,10 +186,19 @@ impl Measure {
                 Some(nulls),
             )?));
         }
+        if let Some(quantile) = &self.quantile {
+            let (values, mut own) = (ordinals(&arguments[0])?, Vec::new());
+            let results = groups.ranges().map(|rows| {
+                own.clear();
+                own.extend(rows.filter(|&row| values.is_valid(row)).map(|row| values.value(row)));
+                quantile.of(own.len(), |rank| Ok(*own.select_nth_unstable(rank).1))
+            });
+            return quantile.values(results.collect::<Result<_>>()?);
+        }
         if self.is_columnar() {
             let numbers =
                 groups.ranges().enumerate().flat_map(|(group, rows)| rows.map(move |_| group));
-            let mut accumulator = self.function.create_groups_accumulator()?;
+            let mut accumulator = self.groups_accumulator()?;
             // Without a filter, an accumulator takes it that every group has a row, and gives no null.
             let filter = groups
                 .ranges()
@@ -169,52 +213,71 @@ impl Measure {
             return Ok(accumulator.evaluate(EmitTo::All)?);
         }
         let values = groups.ranges().map(|rows| {
-            let mut accumulator = self.function.create_accumulator()?;
+            let mut accumulator = self.accumulator()?;
             if !rows.is_empty() {
                 let slices: Vec<_> =
                     arguments.iter().map(|each| each.slice(rows.start, rows.len())).collect();
                 accumulator.update_batch(&slices)?;
             }
-            accumulator.evaluate()
+            Ok(accumulator.evaluate()?)
         });
-        Ok(ScalarValue::iter_to_array(values.collect::<Result<Vec<_>, _>>()?)?)
+        Ok(ScalarValue::iter_to_array(values.collect::<Result<Vec<_>>>()?)?)
     }
 
     /// The value for all of `rows`, which may be many times the memory limit.
     pub fn of_all(&self, rows: &Relation, work: &Work) -> Result<ScalarValue> {
         let measure = self.clone();
         let mut rows = rows.clone().map(&rows.schema, move |batch, _| measure.filtered(batch));
-        if self.distinct {
-            rows = self.without_repeats(&rows, work)?;
+        rows = match self.distinct {
+            true => self.without_repeats(rows, work)?,
+            false => rows.sorted(&self.order, work)?,
+        };
+        if let Some(quantile) = &self.quantile {
+            return self.quantile_of(quantile, &rows, work);
         }
-        if matches!(self.name(), "median" | "percentile_cont") {
-            return self.quantile(&rows, work);
-        }
-        let mut accumulator = self.function.create_accumulator()?;
+        let mut accumulator = self.accumulator()?;
         let mut memory = work.pool.nothing(Kind::Query);
-        let what = format!("the {} of one group", self.name());
-        let mut next_check = 0;
-        let mut chunks = 0;
-        rows.sorted(&self.order, work)?.run_all(work, &mut |batch| {
-            accumulator.update_batch(&self.arguments(&batch)?)?;
+        let what = format!("the {} of one group", self.function.fun().name());
+        let (mut chunks, mut next_check, mut bytes, mut refusal) = (0, 0, 0, None);
+        rows.run_all(work, &mut |batch| {
+            let arguments = self.arguments(&batch)?;
+            bytes += arguments.iter().map(array_bytes).sum::<usize>();
+            // The rest is only measured, to name a limit that would do.
+            if refusal.is_some() {
+                return Ok(());
+            }
+            accumulator.update_batch(&arguments)?;
             chunks += 1;
             // Measuring walks the whole state, so it is done ever more seldom as that grows.
             if chunks >= next_check {
                 next_check = chunks + chunks / 8;
                 // The state, the value made from it, and the row that it is stored as.
-                memory.cover(3 * accumulator.size(), &what)?;
+                refusal = memory.cover(3 * accumulator.size(), &what).err();
             }
             Ok(())
         })?;
+        if let Some(error) = refusal {
+            return Err(work.pool.cure_for_value(error, bytes));
+        }
         Ok(accumulator.evaluate()?)
     }
 
-    fn without_repeats(&self, rows: &Relation, work: &Work) -> Result<Relation> {
+    /// The first row with each value, in the function's order and then in that of `rows`.
+    fn without_repeats(&self, rows: Relation, work: &Work) -> Result<Relation> {
+        let mut fields = rows.schema.fields().to_vec();
+        let number = Column::new("number", fields.len());
+        fields.push(Arc::new(Field::new(number.name(), DataType::UInt64, true)));
+        let rows = rows.map(&Schema::new(fields), |batch, first| {
+            let numbers = UInt64Array::from_iter_values(first..first + batch.num_rows() as u64);
+            untyped([batch.columns(), &[Arc::new(numbers)]].concat(), batch.num_rows())
+        });
         let by: Vec<_> =
             self.function.expressions().into_iter().map(PhysicalSortExpr::new_default).collect();
         let measure = self.clone();
-        // Equal keys are never in different pieces of a sort.
-        Ok(rows.sorted(&by, work)?.wrap(&rows.schema, move |sorted, piece, work, sink| {
+        let sorted = rows.sorted(&[&by[..], &self.order].concat(), work)?;
+        // Equal keys are never in different pieces of a sort, but a part of the key can be.
+        let sorted = if self.order.is_empty() { sorted } else { sorted.into_one_piece() };
+        let firsts = sorted.wrap(&rows.schema, move |sorted, piece, work, sink| {
             let mut previous: Option<(Keys, usize)> = None;
             sorted.run(piece, work, &mut |batch| {
                 let keys = Keys::new(measure.arguments(&batch)?)?;
@@ -228,21 +291,29 @@ impl Measure {
                 previous = Some((keys, batch.num_rows() - 1));
                 sink(filter_record_batch(&batch, &keep.into())?)
             })
-        }))
+        });
+        if has_small_state(self.name()) || self.quantile.is_some() {
+            return Ok(firsts);
+        }
+        firsts.sorted(
+            &[&self.order[..], &[PhysicalSortExpr::new_default(Arc::new(number))]].concat(),
+            work,
+        )
     }
 
     /// Sorts the values and takes the one or two at the wanted rank.
-    fn quantile(&self, rows: &Relation, work: &Work) -> Result<ScalarValue> {
+    fn quantile_of(
+        &self,
+        quantile: &Quantile,
+        rows: &Relation,
+        work: &Work,
+    ) -> Result<ScalarValue> {
         let exprs = self.function.expressions();
         let (value, data_type) = (Arc::clone(&exprs[0]), exprs[0].data_type(&rows.schema)?);
-        let schema = arrow::datatypes::Schema::new(vec![arrow::datatypes::Field::new(
-            "",
-            data_type.clone(),
-            true,
-        )]);
+        let schema = Schema::new(vec![Field::new("", data_type.clone(), true)]);
         let values = rows.clone().map(&schema, move |batch, _| {
             let values = value.evaluate(&batch)?.into_array(batch.num_rows())?;
-            let values = super::relation::untyped(vec![values], batch.num_rows())?;
+            let values = untyped(vec![values], batch.num_rows())?;
             Ok(filter_record_batch(&values, &is_not_null(values.column(0))?)?)
         });
         let by = vec![(data_type, Default::default())];
@@ -255,34 +326,9 @@ impl Measure {
             })?;
             Ok(count)
         })?;
-        let mut accumulator = self.function.create_accumulator()?;
-        let Some(last) = counts.iter().sum::<usize>().checked_sub(1) else {
-            return Ok(accumulator.evaluate()?);
-        };
-        let rank = self.fraction(rows)? * last as f64;
-        let at = |rank: f64| value_at(&sorted, &counts, rank as usize, work);
-        let pair = concat(&[&at(rank.floor())?, &at(rank.ceil())?])?;
-        if self.name() == "median" {
-            accumulator.update_batch(&[pair.slice(0, 1 + usize::from(rank.fract() > 0.0))])?;
-            return Ok(accumulator.evaluate()?);
-        }
-        let floats = cast(&pair, &DataType::Float64)?;
-        let [low, high] = [0, 1].map(|index| floats.as_primitive::<Float64Type>().value(index));
-        // To the same six places as DataFusion, so that large and small groups agree.
-        let weight = (rank.fract() * 1e6).floor() / 1e6;
-        let value = if low == high { low } else { low + (high - low) * weight };
-        Ok(ScalarValue::from(value).cast_to(pair.data_type())?)
-    }
-
-    fn fraction(&self, rows: &Relation) -> Result<f64> {
-        let exprs = self.function.expressions();
-        let Some(fraction) = exprs.get(1) else { return Ok(0.5) };
-        let fraction =
-            fraction.evaluate(&RecordBatch::new_empty(Arc::clone(&rows.schema)))?.into_array(1)?;
-        let fraction = cast(&fraction, &DataType::Float64)?.as_primitive::<Float64Type>().value(0);
-        let descending =
-            self.function.order_bys().first().is_some_and(|key| key.options.descending);
-        Ok(if descending { 1.0 - fraction } else { fraction })
+        let at = |rank| Ok(ordinals(&value_at(&sorted, &counts, rank, work)?)?.value(0));
+        let result = quantile.values(vec![quantile.of(counts.iter().sum(), at)?])?;
+        Ok(ScalarValue::try_from_array(&result, 0)?)
     }
 }
 

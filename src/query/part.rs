@@ -137,6 +137,32 @@ impl Part {
         groups
     }
 
+    /// The rows in order, as parts of up to `max_weight`, or of one block if that is more.
+    pub fn split(&self, max_weight: usize) -> Vec<Self> {
+        let mut runs = self.runs.iter().map(|each| &each.run).peekable();
+        let mut owned = |(run, blocks): Span| {
+            while runs.next_if(|next| !std::ptr::eq(Arc::as_ptr(next), run)).is_some() {}
+            let starts = [blocks.start as u32, blocks.end as u32].into();
+            Some(BucketedRun { run: Arc::clone(runs.peek()?), starts })
+        };
+        let part = |spans: Vec<Span>| Self {
+            codec: Arc::clone(&self.codec),
+            runs: spans.into_iter().filter_map(&mut owned).collect(),
+            buckets: 0..1,
+        };
+        self.groups(max_weight).into_iter().map(part).collect()
+    }
+
+    /// All the rows as one batch, with what counts it.
+    pub fn load_all(&self, what: &str, work: &Work) -> Result<(RecordBatch, Reservation)> {
+        let mut all = None;
+        self.load(usize::MAX, what, work, |batch, memory, _| {
+            all = Some((batch, memory));
+            Ok(())
+        })?;
+        all.ok_or_else(|| Error::internal("stored rows gave no batch"))
+    }
+
     pub fn read(&self, work: &Work, sink: Sink) -> Result<()> {
         self.groups(CHUNK_BYTES).iter().try_for_each(|group| {
             let loaded =

@@ -110,24 +110,39 @@ impl Relation {
 
     pub fn project(self, exprs: Exprs) -> Self {
         const FIRST_ROWS: usize = 4;
-        let schema = Arc::clone(&exprs.schema);
-        if !exprs.can_swell() {
-            return self.map(&schema, move |batch, first| exprs.evaluate(&batch, first..));
-        }
-        // Text and lists can come out far larger than their input, so the rows taken at once start
-        // few, and then follow the size of what the last ones gave.
+        let (schema, swells) = (Arc::clone(&exprs.schema), exprs.can_swell());
+        // Our functions' text and lists can come out far larger than their input, so the rows taken
+        // at once start few, and then follow the size of what the last ones gave.
         self.wrap(&schema, move |input, piece, work, sink| {
-            let (mut row, mut step) = (first_row(piece), FIRST_ROWS);
+            let (mut row, mut step) =
+                (first_row(piece), if swells { FIRST_ROWS } else { CHUNK_ROWS });
             input.run(piece, work, &mut |mut rest| {
                 while rest.num_rows() > 0 {
-                    let rows = step.min(rest.num_rows());
-                    let result = exprs.evaluate(&rest.slice(0, rows), row..)?;
-                    step = (CHUNK_BYTES * rows / batch_bytes(&result).max(1))
-                        .clamp(1, (4 * step).min(CHUNK_ROWS));
+                    let (rows, mut bytes) = (step.min(rest.num_rows()), 1);
+                    exprs.in_chunks(&rest.slice(0, rows), row.., true, &mut |columns, rows| {
+                        let result = batch_of(&exprs.schema, columns, rows)?;
+                        bytes += if swells { batch_bytes(&result) } else { 0 };
+                        sink(result)
+                    })?;
+                    if swells {
+                        step = (CHUNK_BYTES * rows / bytes).clamp(1, (4 * step).min(CHUNK_ROWS));
+                    }
                     (row, rest) = (row + rows as u64, rest.slice(rows, rest.num_rows() - rows));
-                    sink(result)?;
                 }
                 Ok(())
+            })
+        })
+    }
+
+    /// The same rows, at most `rows` at a time.
+    pub(super) fn in_chunks_of(self, rows: usize) -> Self {
+        let step = rows.max(1);
+        self.clone().wrap(&self.schema, move |input, piece, work, sink| {
+            input.run(piece, work, &mut |batch| {
+                let mut starts = (0..batch.num_rows()).step_by(step);
+                starts.try_for_each(|start| {
+                    sink(batch.slice(start, step.min(batch.num_rows() - start)))
+                })
             })
         })
     }

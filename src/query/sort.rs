@@ -10,11 +10,11 @@ use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::SortOptions;
 use arrow::datatypes::DataType;
 use arrow::row::{RowConverter, SortField};
-use datafusion::common::utils::normalize_float_zero;
 use datafusion::physical_expr::PhysicalSortExpr;
 
 use super::Relation;
 use super::exprs::evaluate_all;
+use super::order::all_canonical;
 use super::part::SPILL;
 use super::relation::{Sink, first_row};
 use crate::error::Result;
@@ -108,7 +108,7 @@ impl Relation {
                 Ok(())
             };
             self.run(piece, work, &mut |batch| {
-                let keys: Vec<_> = keys(&batch, row)?.iter().map(normalize_float_zero).collect();
+                let keys = all_canonical(&keys(&batch, row)?)?;
                 row += batch.num_rows() as u64;
                 arena.extend(&batch, Some(&converter.convert_columns(&keys)?), &mut write)
             })?;

@@ -35,7 +35,8 @@ pub(super) fn unnest(input: Relation, plan: &Unnest) -> Relation {
         });
         Arc::new(Schema::new(fields.collect::<Vec<_>>()))
     };
-    let schema_in = numbered(&input.schema, &|column| carried[column]);
+    // It finds them by name, and a relation's columns may have none.
+    let schema_in = numbered(plan.input.schema().as_arrow(), &|column| carried[column]);
     let schema_out = numbered(plan.schema.as_arrow(), &|column| carried[sources[column]]);
 
     input.wrap(plan.schema.as_arrow(), move |input, piece, work, sink| {

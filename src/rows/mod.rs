@@ -22,7 +22,9 @@ pub(crate) use in_place::Items;
 pub(crate) use loaded::Loaded;
 pub(crate) use portable::{Portable, Unpacker};
 pub(crate) use run::{BlockEnd, Run, Target};
-pub(crate) use size::{batch_bytes, chunk_ranges, row_bytes};
+pub(crate) use size::{
+    array_bytes, batch_bytes, chunk_ranges, least_bytes, range_bytes, row_bytes,
+};
 
 use crate::error::Error;
 

@@ -9,7 +9,21 @@ use crate::work::{CHUNK_BYTES, CHUNK_ROWS};
 
 /// The bytes of the values in `batch`, without whatever else its buffers hold.
 pub(crate) fn batch_bytes(batch: &RecordBatch) -> usize {
-    batch.columns().iter().map(|column| range_bytes(column, 0..column.len())).sum()
+    batch.columns().iter().map(array_bytes).sum()
+}
+
+pub(crate) fn array_bytes(array: &ArrayRef) -> usize {
+    range_bytes(array, 0..array.len())
+}
+
+/// What a value of this type takes, if its lists and texts are empty.
+pub(crate) fn least_bytes(data_type: &DataType) -> usize {
+    match data_type {
+        DataType::FixedSizeList(item, size) => least_bytes(item.data_type()) * *size as usize,
+        DataType::Struct(fields) => fields.iter().map(|it| least_bytes(it.data_type())).sum(),
+        DataType::Boolean | DataType::Null => 1,
+        other => other.primitive_width().unwrap_or(4),
+    }
 }
 
 /// The bytes of each of the `rows` rows of `columns`.
@@ -50,7 +64,7 @@ pub(crate) fn chunk_ranges(sizes: impl Iterator<Item = usize>) -> Vec<Range<usiz
     ranges
 }
 
-fn range_bytes(array: &dyn Array, rows: Range<usize>) -> usize {
+pub(crate) fn range_bytes(array: &dyn Array, rows: Range<usize>) -> usize {
     fn inner<O: OffsetSizeTrait>(offsets: &[O], rows: &Range<usize>) -> Range<usize> {
         offsets[rows.start].as_usize()..offsets[rows.end].as_usize()
     }

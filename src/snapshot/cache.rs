@@ -5,14 +5,48 @@ use std::time::SystemTime;
 
 use arrow::datatypes::SchemaRef;
 
-use super::depot::as_url;
-use super::{Arrangement, Snapshot, bucket, folder, format};
+use super::depot::{FINISHED, as_url};
+use super::{Arrangement, Depot, Snapshot, bucket, folder, format};
 use crate::error::{Error, Result};
 use crate::memory::Kind;
 use crate::rows::Target;
+use crate::warning::Warning;
 use crate::work::{Role, Work, other_files};
 
 pub(super) const WAITING: &str = "waiting for another process to build the snapshot";
+
+/// Raised by each release that corrects a result. `docs/formats.md` lists them.
+pub(crate) const REVISION: u32 = 1;
+
+/// A plan's key under this revision. Revision 0 used the plan's own.
+pub(crate) fn revised(key: u128) -> u128 {
+    xxhash_rust::xxh3::xxh3_128_with_seed(&key.to_le_bytes(), REVISION.into())
+}
+
+/// Whether the cache `dir` has that snapshot. Any fault shows when the cache is used.
+pub(crate) fn holds(dir: &Path, key: u128, work: &Work) -> bool {
+    Depot::open(dir, key).is_ok_and(|depot| {
+        let name = depot.name(FINISHED);
+        match depot.shelf() {
+            Some(shelf) => shelf.note(&name, work).is_ok_and(|head| head.is_some()),
+            None => dir.join(name).exists(),
+        }
+    })
+}
+
+/// The key under which to open the snapshot of the plan `key`: that of revision 0, with a warning,
+/// if the cache has only that.
+pub(crate) fn key_in(dir: &Path, key: u128, work: &Work) -> u128 {
+    if !holds(dir, key, work) || holds(dir, revised(key), work) {
+        return revised(key);
+    }
+    work.monitor.warn(
+        Warning::EarlierRevision,
+        "the cache holds rows that an earlier release stored, and some values may since have been corrected; \
+         to build them again, empty it with `loader cache clear`",
+    );
+    key
+}
 
 /// The snapshot that a plan wants.
 pub(crate) struct Wanted<'a> {

@@ -46,7 +46,9 @@ impl Format for Blobs {
                     "{file} is over 2 GiB, which is too large for a value"
                 )));
             }
-            let bytes = file.open(work)?.read(0..file.bytes, "the whole")?;
+            let bytes = file.open(work)?.read(0..file.bytes, "the whole");
+            let bytes =
+                bytes.map_err(|error| work.pool.cure_for_value(error, file.bytes as usize))?;
             let offsets = OffsetBuffer::from_lengths([bytes.len()]);
             columns.push(Arc::new(BinaryArray::try_new(offsets, bytes.into(), None)?));
         }

@@ -34,6 +34,7 @@ use std::sync::Arc;
 use arrow::datatypes::SchemaRef;
 use datafusion::physical_expr::PhysicalExpr;
 
+pub(crate) use self::schema::Disagreements;
 pub(crate) use self::store::{Item, Shelf, is_url};
 use crate::error::Result;
 use crate::value::Value;
@@ -67,6 +68,11 @@ pub(crate) trait Table: Debug + Send + Sync {
 
     /// The files as they were when listed, in the order they are read.
     fn files(&self) -> Vec<FileStamp>;
+
+    /// For each of [`files`](Self::files), whether its partition can hold a row that passes `filter`.
+    fn files_passing(&self, filter: Option<Arc<dyn PhysicalExpr>>) -> Result<Vec<bool>>;
+
+    fn disagreements(&self) -> &Disagreements;
 
     /// For each column, the bytes that the files say hold any of its whole numbers unsigned, or 0.
     fn widths(&self) -> Vec<u8>;

@@ -118,7 +118,55 @@ pub(super) fn merge<'a>(
             )));
         }
     }
-    Ok(merged)
+    Ok(marked(&merged, &files))
+}
+
+/// What a merged field's metadata says of the files.
+const RETYPED: &str = "files differ in type";
+const MOVED: &str = "files differ in order";
+
+/// The columns that would hash, or stand, otherwise if some of a table's files were not there.
+#[derive(Debug, Default)]
+pub(crate) struct Disagreements {
+    pub types: Vec<String>,
+    pub order: Vec<String>,
+}
+
+impl Disagreements {
+    /// Also gives `fields` without what [`merge`] noted on them.
+    pub(super) fn take(fields: &Fields) -> (Self, Fields) {
+        let with = |mark| {
+            let marked = fields.iter().filter(|field| field.metadata().contains_key(mark));
+            marked.map(|field| field.name().clone()).collect()
+        };
+        let bare = fields.iter().map(|field| field.as_ref().clone().with_metadata(HashMap::new()));
+        (Self { types: with(RETYPED), order: with(MOVED) }, bare.collect())
+    }
+}
+
+fn marked(merged: &Fields, files: &[(Fields, &SourceFile)]) -> Fields {
+    let mut marks = vec![HashMap::new(); merged.len()];
+    for (own, _) in files {
+        let places = match_names(merged, own).into_iter().enumerate();
+        let places: Vec<_> = places.filter_map(|(column, place)| Some((column, place?))).collect();
+        let mut in_order: Vec<_> = places.iter().map(|&(_, place)| place).collect();
+        in_order.sort_unstable();
+        for ((column, place), due) in places.into_iter().zip(in_order) {
+            let (ours, theirs) = (own[place].data_type(), merged[column].data_type());
+            let hashes_alike = ours == theirs
+                || ours.is_null()
+                || ours.is_nested()
+                || ours.is_integer() && theirs.is_integer();
+            let found = [(RETYPED, !hashes_alike), (MOVED, place != due)].into_iter();
+            marks[column]
+                .extend(found.filter(|it| it.1).map(|it| (it.0.to_owned(), String::new())));
+        }
+    }
+    merged
+        .iter()
+        .zip(marks)
+        .map(|(field, marks)| field.as_ref().clone().with_metadata(marks))
+        .collect()
 }
 
 fn merge_fields(a: &Fields, b: &Fields, clash: Clash) -> Result<Fields, (FieldRef, FieldRef)> {

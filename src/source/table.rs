@@ -18,7 +18,7 @@ use super::file::SourceFile;
 use super::format::{self, Format, Kind, Part, Wanted};
 use super::options::Options;
 use super::store::ReadAhead;
-use super::{Cut, FileStamp, Request, Scan, Table, chunk, hive, list, schema};
+use super::{Cut, Disagreements, FileStamp, Request, Scan, Table, chunk, hive, list, schema};
 use crate::error::{Error, Result};
 use crate::memory::{self, Reservation};
 use crate::work::{Batches, CHUNK_BYTES, Work};
@@ -35,6 +35,7 @@ struct Contents {
     /// The files' columns, and then those of partitions.
     schema: SchemaRef,
     stored_columns: usize,
+    disagreements: Disagreements,
     _listing: Reservation,
 }
 
@@ -47,7 +48,7 @@ impl FileTable {
         let (kind, files) = format::choose(asked, listed, work)?;
         let format = kind.open(&files, options, work)?;
 
-        let stored = format.fields();
+        let (disagreements, stored) = Disagreements::take(&format.fields());
         if stored.is_empty() {
             return Err(Error::data(format!("{} has no rows and names no columns", files[0])));
         }
@@ -58,13 +59,29 @@ impl FileTable {
         }
         declared.check_used(&fields.iter().map(|it| it.name().as_str()).collect::<Vec<_>>())?;
         let (schema, stored_columns) = (Arc::new(Schema::new(fields)), stored.len());
-        Ok(Self(Arc::new(Contents { files, format, schema, stored_columns, _listing: listing })))
+        Ok(Self(Arc::new(Contents {
+            files,
+            format,
+            schema,
+            stored_columns,
+            disagreements,
+            _listing: listing,
+        })))
     }
 }
 
 impl Contents {
+    fn pruning(&self, filter: Option<Arc<dyn PhysicalExpr>>) -> Option<PruningPredicate> {
+        let builder = PruningPredicateBuilder::new().with_file_schema(Arc::clone(&self.schema));
+        builder.try_build(filter?).ok().filter(|filter| !filter.always_true())
+    }
+
     /// Whether the partition that `file` lies in can hold a row that passes `filter`.
-    fn may_pass(&self, file: &SourceFile, filter: &PruningPredicate) -> Result<bool> {
+    fn may_pass(&self, file: &SourceFile, filter: Option<&PruningPredicate>) -> Result<bool> {
+        let Some(filter) = filter.filter(|_| self.stored_columns < self.schema.fields().len())
+        else {
+            return Ok(true);
+        };
         let mut statistics = Statistics::new_unknown(&self.schema);
         statistics.num_rows = Precision::Exact(1);
         for (index, field) in self.schema.fields().iter().enumerate().skip(self.stored_columns) {
@@ -88,6 +105,15 @@ impl Table for FileTable {
         self.0.files.iter().map(|file| file.stamp()).collect()
     }
 
+    fn files_passing(&self, filter: Option<Arc<dyn PhysicalExpr>>) -> Result<Vec<bool>> {
+        let filter = self.0.pruning(filter);
+        self.0.files.iter().map(|file| self.0.may_pass(file, filter.as_ref())).collect()
+    }
+
+    fn disagreements(&self) -> &Disagreements {
+        &self.0.disagreements
+    }
+
     fn widths(&self) -> Vec<u8> {
         let mut widths = self.0.format.widths();
         widths.resize(self.0.schema.fields().len(), 0);
@@ -104,7 +130,7 @@ impl Table for FileTable {
                 field.data_type()
             ));
         }
-        notes.iter().map(|note| crate::error::printable(note)).collect()
+        notes.iter().map(|note| crate::message::printable(note)).collect()
     }
 
     fn scan(
@@ -116,16 +142,11 @@ impl Table for FileTable {
         let table = &self.0;
         let schema = Arc::new(table.schema.project(columns)?);
         schema.fields().iter().try_for_each(|field| table.format.check_column(field))?;
-        let builder = || PruningPredicateBuilder::new().with_file_schema(self.schema());
-        let filter = filter.and_then(|filter| builder().try_build(filter).ok());
-        let filter = filter.filter(|filter| !filter.always_true());
-
-        let is_partitioned = table.stored_columns < table.schema.fields().len();
+        let filter = table.pruning(filter);
         let mut parts = Vec::new();
         for (index, file) in table.files.iter().enumerate() {
-            match &filter {
-                Some(filter) if is_partitioned && !table.may_pass(file, filter)? => {}
-                _ => parts.extend(table.format.parts(index, file, cut)),
+            if table.may_pass(file, filter.as_ref())? {
+                parts.extend(table.format.parts(index, file, cut));
             }
         }
         Ok(Arc::new(FileScan(Arc::new(Plan {

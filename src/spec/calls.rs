@@ -6,8 +6,8 @@ use std::ops::ControlFlow;
 use datafusion::common::DFSchemaRef;
 use datafusion::logical_expr::LogicalPlan;
 use sqlparser::ast::{
-    Cte, Expr, Function, FunctionArg, FunctionArguments, GroupByExpr, Ident, ObjectName, Query,
-    Select, SelectItem, TableFactor, TableWithJoins, VisitMut, VisitorMut, With,
+    Cte, Expr, Function, FunctionArg, FunctionArguments, GroupByExpr, Ident, ObjectName, OrderBy,
+    Query, Select, SelectItem, SetExpr, TableFactor, TableWithJoins, VisitMut, VisitorMut, With,
 };
 
 use super::arguments::{bind, parts};
@@ -17,10 +17,11 @@ use super::outputs::{first_select, only_column};
 use super::rewrite::call;
 use super::sampling::template;
 use super::walk::{count_exprs, each_table};
-use super::{Item, Params, called_name, each_expr, flow, span_of, walk};
+use super::{Item, Params, called_name, each_expr, flow, named_windows, span_of, using, walk};
 use crate::error::{Error, Result};
 use crate::functions::{Call, DEFINITIONS, Definition, Shared, Site, Takes, Timing};
 use crate::query::RANDOM;
+use crate::warning::Warning;
 
 /// Where the hidden draws are numbered from. The final select list has a range of its own, so that
 /// adding a call there moves no other.
@@ -35,6 +36,16 @@ pub(crate) trait Host {
 
     fn plan(&mut self, query: Query, params: &Params) -> Result<LogicalPlan>;
 
+    /// Whether the files of some table differ in the order of these columns.
+    fn differ_in_order(&self, columns: &[String]) -> bool;
+
+    /// Whether to correct DataFusion's reading of the spec. Only to find a snapshot of revision 0
+    /// is that left undone.
+    fn corrects(&self) -> bool;
+
+    /// Says that the plan is not the one that revision 0 made.
+    fn note_correction(&self);
+
     /// Gives the name by which the query can call it.
     fn register(&mut self, call: Call, arguments: &[Expr]) -> String;
 }
@@ -42,6 +53,8 @@ pub(crate) trait Host {
 #[derive(Default)]
 pub(crate) struct Calls {
     draws: [u64; 2],
+    /// The first argument of the fitted calls, in any `SELECT`, whose states have names by default.
+    unnamed: BTreeMap<String, String>,
 }
 
 impl Calls {
@@ -54,15 +67,12 @@ impl Calls {
         host: &mut dyn Host,
     ) -> Result<()> {
         let (ctes, open, unnamed) = Default::default();
-        walk(
-            query,
-            &mut Resolver { draws: &mut self.draws, items, params, host, ctes, open, unnamed },
-        )
+        walk(query, &mut Resolver { calls: self, items, params, host, ctes, open, unnamed })
     }
 }
 
 struct Resolver<'a> {
-    draws: &'a mut [u64; 2],
+    calls: &'a mut Calls,
     items: Option<&'a [Item]>,
     params: &'a Params,
     host: &'a mut dyn Host,
@@ -105,6 +115,9 @@ impl VisitorMut for Resolver<'_> {
 
     fn post_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
         flow(self.calls_in(query, Place::default()))?;
+        if self.host.corrects() {
+            flow(self.correct(&mut query.body, query.order_by.as_mut()))?;
+        }
         query.with = self.open.pop().flatten();
         let own = query.with.as_ref().map_or(0, |with| with.cte_tables.len());
         self.ctes.truncate(self.ctes.len() - own);
@@ -127,12 +140,74 @@ fn has_one_state(expr: &mut Expr) -> bool {
 }
 
 impl Resolver<'_> {
+    /// Writes out what DataFusion would misread. Any queries inside `body` are done already.
+    fn correct(&mut self, body: &mut SetExpr, mut order: Option<&mut OrderBy>) -> Result<()> {
+        let select = match body {
+            SetExpr::Select(select) => select,
+            SetExpr::SetOperation { left, right, .. } => {
+                return self.correct(left, None).and_then(|()| self.correct(right, None));
+            }
+            _ => return Ok(()),
+        };
+        if named_windows::expand(select, order.as_deref_mut())? {
+            self.host.note_correction();
+        }
+        if select.from.iter_mut().any(using::is_used) {
+            self.host.note_correction();
+            using::expand(select, order, &mut |from| self.schema(from))?;
+        }
+        Ok(())
+    }
+
+    /// What a fitted call's state goes by, if `name` is its output's or its column's.
+    fn default_name(
+        &mut self,
+        definition: &Definition,
+        mut name: String,
+        argument: &Expr,
+    ) -> Result<String> {
+        let shared = self.host.shared();
+        if shared.states.get(&name).is_some_and(|state| state.function() != definition.name) {
+            name = format!("{name}_{}", definition.name);
+        }
+        let in_this_select = self.unnamed.contains_key(&name);
+        if *self.unnamed.entry(name.clone()).or_insert(argument.clone()) != *argument {
+            return Err(Error::spec(format!(
+                "two calls over different values would both learn the state \"{name}\""
+            ))
+            .with_help(
+                "give each its own name =>, or both the same if they are to learn together",
+            ));
+        }
+        // A vocabulary for one column of two tables, such as an item's id, is meant to be shared.
+        let spelled = only_column(&mut argument.clone()).unwrap_or_else(|| argument.to_string());
+        let is_vocabulary = matches!(definition.name, "categorify" | "label_encode");
+        let earlier = self.calls.unnamed.insert(name.clone(), spelled.clone());
+        if earlier.is_some_and(|earlier| !(in_this_select || is_vocabulary && earlier == spelled)) {
+            shared.work.monitor.warn(Warning::SharedState, format_args!(
+                "calls of {} in two queries both have the name \"{name}\" by default, so they learn from each other's rows; \
+                 give each its own name =>, or both the same if that is meant",
+                definition.name
+            ));
+        }
+        Ok(name)
+    }
+
     fn select(&mut self, select: &mut Select) -> Result<()> {
         self.unnamed.clear();
         self.calls_in(&mut select.from, Place::default())?;
         if columns::is_used(&mut select.projection) {
             let schema = self.schema(&select.from)?;
-            columns::expand(&mut select.projection, &schema, self.params)?;
+            for stack in columns::expand(&mut select.projection, &schema, self.params)? {
+                if self.host.differ_in_order(&stack) {
+                    self.host.shared().work.monitor.warn(Warning::ColumnOrder, format_args!(
+                        "the files differ in the order of their columns, so another file could move those that stack has as {}; \
+                         name them in place of COLUMNS",
+                        stack.join(", ")
+                    ));
+                }
+                self.host.shared().stacks.push(stack);
+            }
         }
         let is_plain = select.distinct.is_none()
             && matches!(&select.group_by, GroupByExpr::Expressions(keys, _) if keys.is_empty());
@@ -218,15 +293,7 @@ impl Resolver<'_> {
             && let Some(name) =
                 place.output.map(String::from).or_else(|| only_column(&mut expressions[0]))
         {
-            if *self.unnamed.entry(name.clone()).or_insert(expressions[0].clone()) != expressions[0]
-            {
-                return Err(Error::spec(format!(
-                    "two calls over different values would both learn the state \"{name}\""
-                ))
-                .with_help(
-                    "give each its own name =>, or both the same if they are to learn together",
-                ));
-            }
+            let name = self.default_name(definition, name, &expressions[0])?;
             constants.insert("name", name.into());
         }
         if let ("decode_image", [bytes]) = (definition.name, &expressions[..]) {
@@ -241,9 +308,11 @@ impl Resolver<'_> {
         let built = site.build(definition, span_of(&function.name))?;
         if built.draws() {
             let range = usize::from(place.is_final);
-            expressions
-                .push(call(RANDOM, [literal(&(FIRST_SITES[range] + self.draws[range]).into())]));
-            self.draws[range] += 1;
+            expressions.push(call(
+                RANDOM,
+                [literal(&(FIRST_SITES[range] + self.calls.draws[range]).into())],
+            ));
+            self.calls.draws[range] += 1;
         }
         Ok(call(&self.host.register(built, &expressions), expressions))
     }
@@ -280,7 +349,7 @@ impl Resolver<'_> {
         for cte in self.ctes.iter().rev() {
             let mut outer = template("WITH t AS (SELECT 1) SELECT 1")?;
             outer.with.iter_mut().for_each(|with| with.cte_tables = vec![cte.clone()]);
-            *outer.body = sqlparser::ast::SetExpr::Query(Box::new(query));
+            *outer.body = SetExpr::Query(Box::new(query));
             query = outer;
         }
         self.host.plan(query, self.params)

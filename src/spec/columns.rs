@@ -41,13 +41,15 @@ pub(super) fn is_several(expr: &Expr) -> bool {
     is_used(&mut outside)
 }
 
+/// Gives the columns that each pattern inside a `stack` stood for.
 pub(super) fn expand(
     items: &mut Vec<SelectItem>,
     schema: &DFSchema,
     params: &Params,
-) -> Result<()> {
+) -> Result<Vec<Vec<String>>> {
+    let mut stacks = Vec::new();
     each_expr(items, &mut |expr| match calls(expr, STACK) {
-        true => expand_stack(expr, schema, params),
+        true => expand_stack(expr, schema, params, &mut stacks),
         false => Ok(()),
     })?;
     for mut item in std::mem::take(items) {
@@ -69,10 +71,15 @@ pub(super) fn expand(
             }
         }));
     }
-    Ok(())
+    Ok(stacks)
 }
 
-fn expand_stack(stack: &mut Expr, schema: &DFSchema, params: &Params) -> Result<()> {
+fn expand_stack(
+    stack: &mut Expr,
+    schema: &DFSchema,
+    params: &Params,
+    stacks: &mut Vec<Vec<String>>,
+) -> Result<()> {
     let Expr::Function(ast::Function { args: FunctionArguments::List(list), .. }) = stack else {
         return Ok(());
     };
@@ -80,9 +87,13 @@ fn expand_stack(stack: &mut Expr, schema: &DFSchema, params: &Params) -> Result<
         let is_used = is_used(&mut argument);
         match &argument {
             FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) if is_used => {
-                let copies = copies(expr, schema, params)?.into_iter();
+                let (names, copies): (_, Vec<_>) =
+                    copies(expr, schema, params)?.into_iter().unzip();
+                stacks.push(names);
                 list.args.extend(
-                    copies.map(|(_, copy)| FunctionArg::Unnamed(FunctionArgExpr::Expr(copy))),
+                    copies
+                        .into_iter()
+                        .map(|copy| FunctionArg::Unnamed(FunctionArgExpr::Expr(copy))),
                 );
             }
             _ => list.args.push(argument),
@@ -146,7 +157,11 @@ fn pattern(function: &ast::Function, params: &Params) -> Result<String> {
 }
 
 fn matching(pattern: &str, schema: &DFSchema) -> Result<Vec<usize>> {
-    let wrong = |cause| Error::spec(format!("COLUMNS has a wrong pattern: {cause}"));
+    let wrong = |cause: regex::Error| {
+        let cause = cause.to_string();
+        let reason = cause.lines().last().unwrap_or_default().trim_start_matches("error: ");
+        Error::spec(format!("COLUMNS has a wrong pattern: {reason}"))
+    };
     // Alone first, so that its brackets cannot close ours.
     RegexBuilder::new(pattern).build().map_err(wrong)?;
     for any_case in [false, true] {

@@ -3,9 +3,11 @@
 
 mod arguments;
 mod calls;
+mod clarify;
 mod columns;
 mod constant;
 mod dialect;
+mod named_windows;
 mod names;
 mod outputs;
 mod params;
@@ -14,10 +16,14 @@ mod rewrite;
 mod sampling;
 mod script;
 mod settings;
+mod shadowing;
+mod size;
 mod tables;
+mod using;
 mod walk;
 
 pub(crate) use calls::{Calls, Host};
+pub(crate) use clarify::clarify;
 pub(crate) use names::{KnownNames, respell};
 pub(crate) use outputs::{Ending, Item, take_ending, take_items};
 pub(crate) use params::{Params, Use};
@@ -26,13 +32,14 @@ pub(crate) use sampling::{expand_mixes, expand_samples};
 pub(crate) use script::{Script, Text};
 pub use settings::Setting;
 pub(crate) use settings::{Settings, Shuffle, with_settings};
+pub(crate) use shadowing::{mark_unnests, unmark_unnests};
 pub(crate) use tables::{TableRequest, replace_tables};
 
 pub(crate) use walk::{each_expr, walk};
 
 use std::ops::ControlFlow;
 
-use sqlparser::ast::{Expr, Ident, ObjectName, Spanned};
+use sqlparser::ast::{AccessExpr, Expr, Ident, ObjectName, Spanned, Subscript};
 
 use crate::error::{Error, Result, Span};
 
@@ -61,6 +68,18 @@ fn single_name(name: &ObjectName) -> Option<&Ident> {
 fn called_name(expr: &Expr) -> Option<String> {
     let Expr::Function(call) = expr else { return None };
     single_name(&call.name).map(|name| name.value.to_lowercase())
+}
+
+/// The indexes, and the bounds of the slices.
+fn subscripts(accesses: &mut [AccessExpr]) -> Vec<&mut Expr> {
+    let of_one = |access| match access {
+        &mut AccessExpr::Subscript(Subscript::Index { ref mut index }) => vec![index],
+        AccessExpr::Subscript(Subscript::Slice { lower_bound, upper_bound, stride }) => {
+            [lower_bound, upper_bound, stride].into_iter().flatten().collect()
+        }
+        AccessExpr::Dot(_) => Vec::new(),
+    };
+    accesses.iter_mut().flat_map(of_one).collect()
 }
 
 /// sqlparser's visitors stop with a `ControlFlow`; our passes fail with a `Result`.

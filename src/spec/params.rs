@@ -4,14 +4,11 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::ControlFlow;
 
-use sqlparser::ast::{
-    self, AccessExpr, BinaryOperator, Expr, Query, Subscript, UnaryOperator, ValueWithSpan,
-    VisitorMut,
-};
+use sqlparser::ast::{self, BinaryOperator, Expr, Query, UnaryOperator, ValueWithSpan, VisitorMut};
 
 use super::constant::{literal, number};
 use super::script::Assignment;
-use super::{convert_span, each_expr, flow, walk};
+use super::{convert_span, each_expr, flow, subscripts, walk};
 use crate::error::{Error, Result};
 use crate::value::Value;
 
@@ -164,17 +161,7 @@ impl VisitorMut for Binder<'_> {
                 vec![left, right]
             }
             Expr::UnaryOp { op: UnaryOperator::Minus | UnaryOperator::Plus, expr } => vec![expr],
-            Expr::CompoundFieldAccess { access_chain, .. } => (access_chain.iter_mut())
-                .flat_map(|access| match access {
-                    AccessExpr::Subscript(Subscript::Index { index }) => vec![index],
-                    AccessExpr::Subscript(Subscript::Slice {
-                        lower_bound,
-                        upper_bound,
-                        stride,
-                    }) => [lower_bound, upper_bound, stride].into_iter().flatten().collect(),
-                    AccessExpr::Dot(_) => Vec::new(),
-                })
-                .collect(),
+            Expr::CompoundFieldAccess { access_chain, .. } => subscripts(access_chain),
             Expr::Function(ast::Function {
                 over: Some(ast::WindowType::WindowSpec(window)),
                 ..

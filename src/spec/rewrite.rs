@@ -54,6 +54,13 @@ impl Rewriter {
                 function.null_treatment = Some(treatment);
             }
         }
+        // In `lag(abs(x) IGNORE NULLS)`, the parser gives the clause to `abs`.
+        if let Some(FunctionArg::Unnamed(FunctionArgExpr::Expr(last))) = list.args.last_mut()
+            && function.null_treatment.is_none()
+            && function.over.is_some()
+        {
+            function.null_treatment = take_null_treatment(last);
+        }
         match name.value.as_str() {
             "random" | "rand" if !list.args.is_empty() => {
                 Err(Error::spec("random() takes no arguments").with_help("choose the seed with --seed").at(span))
@@ -122,6 +129,17 @@ impl Rewriter {
             _ => {}
         }
         Ok(())
+    }
+}
+
+/// From the call that `expr` ends with.
+fn take_null_treatment(expr: &mut Expr) -> Option<ast::NullTreatment> {
+    match expr {
+        Expr::Function(call) if call.over.is_none() => call.null_treatment.take(),
+        Expr::BinaryOp { right: last, .. } | Expr::UnaryOp { expr: last, .. } => {
+            take_null_treatment(last)
+        }
+        _ => None,
     }
 }
 

@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::dialect::SpecDialect;
 use super::tables::{PathSpans, name_parameters};
-use super::{convert_span, refuse, single_name, span_of, walk};
+use super::{convert_span, refuse, single_name, size, span_of, walk};
 use crate::error::{Error, Result, Span};
 use crate::memory::MIB;
 
@@ -64,6 +64,7 @@ impl Text {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Script {
     /// `SET loader.name = value`.
     pub settings: Vec<Assignment>,
@@ -76,12 +77,14 @@ pub(crate) struct Script {
     pub digest: u64,
 }
 
+#[derive(Clone)]
 pub(crate) struct Assignment {
     pub name: String,
     pub value: Expr,
     pub span: Option<Span>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Definition {
     pub name: Ident,
     pub columns: Vec<Ident>,
@@ -141,6 +144,7 @@ impl Script {
             refuse::clauses(query)?;
             walk(query, &mut paths)?;
         }
+        size::check(&mut script)?;
         Ok(script)
     }
 

@@ -47,7 +47,7 @@ fn every_shape_stays_in_the_limit() {
 }
 
 #[test]
-fn a_value_that_no_pool_can_see_stops_the_program_with_an_error() {
+fn a_value_that_cannot_fit_is_refused_before_it_is_built() {
     for value in ["repeat('x', 1000000000 + value)", "range(value + 100000000)"] {
         let (run, peak) = Scratch::new().run_measured(&[
             "-c",
@@ -55,7 +55,7 @@ fn a_value_that_no_pool_can_see_stops_the_program_with_an_error() {
             "--memory",
             "128MiB",
         ]);
-        run.fails(1, &["memory limit of 128 MiB", "--memory"]);
+        run.fails(1, &["one value of", "--memory"]);
         assert!(peak <= LIMIT_BYTES, "{peak}");
     }
 }

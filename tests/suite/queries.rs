@@ -177,7 +177,8 @@ fn aggregates() {
         "count(*), sum(x), avg(x), min(s), max(id), stddev(x), count(k) FILTER (WHERE x > 100)",
         "count(DISTINCT s)",
         "count(DISTINCT s), sum(DISTINCT x), count(DISTINCT id % 7) FILTER (WHERE x > 100), max(x)",
-        "median(x), median(id), median(DISTINCT x), percentile_cont(0.9) WITHIN GROUP (ORDER BY x), percentile_cont(0.33) WITHIN GROUP (ORDER BY id DESC)",
+        // DataFusion rounds its weights to six places, which these fractions do not need.
+        "median(x), median(id), median(DISTINCT x), percentile_cont(0.875) WITHIN GROUP (ORDER BY x), percentile_cont(0.25) WITHIN GROUP (ORDER BY id DESC)",
         "array_agg(x ORDER BY s DESC, id), array_agg(s ORDER BY id) FILTER (WHERE x > 200), array_agg(DISTINCT g ORDER BY g)",
         "first_value(s ORDER BY x, id), last_value(x ORDER BY id), string_agg(s, ',' ORDER BY id), nth_value(id, 2 ORDER BY id DESC), approx_distinct(s)",
     ];
@@ -238,11 +239,8 @@ fn sorts_limits_and_unnest() {
 }
 
 #[test]
-fn a_window_that_cannot_be_bounded_is_refused_with_a_rewrite() {
-    let sql = "SELECT median(value) OVER (ORDER BY value) AS m FROM range(5000)";
-    crate::support::Scratch::new()
-        .query(sql, &format!("--tuning {TINY}"))
-        .fails(1, &["window function median", "ROWS BETWEEN"]);
+fn a_running_median_spills() {
+    check("SELECT id, median(x) OVER (ORDER BY id) FROM a");
 }
 
 /// Each step takes and gives the columns `id` (unique), `k`, `g`, `s` and `x`.

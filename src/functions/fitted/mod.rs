@@ -11,7 +11,7 @@ use arrow::datatypes::{DataType, Field, Schema};
 
 use super::call::not_ready;
 use super::definition::{Parameter, parameter};
-use super::keys::KeyType;
+use super::keys::{self, KeyType};
 use super::store::Index;
 use super::{Room, Site, Takes, lists};
 use crate::error::{Error, Result};
@@ -77,6 +77,8 @@ pub(crate) struct State {
     method: Method,
     /// Set by the first call whose values are not all null.
     key_type: OnceLock<KeyType>,
+    /// Set by the first call on dates or times.
+    time_unit: OnceLock<&'static str>,
     learned: OnceLock<Learned>,
     index: OnceLock<Index>,
 }
@@ -88,8 +90,8 @@ impl State {
         }
         let name = site.text("name")?;
         let state = site.shared.states.entry(name.clone()).or_insert_with(|| {
-            let (key_type, learned, index) = Default::default();
-            Arc::new(Self { name, method, key_type, learned, index })
+            let (key_type, time_unit, learned, index) = Default::default();
+            Arc::new(Self { name, method, key_type, time_unit, learned, index })
         });
         if state.method != method {
             let (name, other) = (&state.name, state.method.function());
@@ -107,6 +109,12 @@ impl State {
             return Ok(());
         }
         let ours = KeyType::of(lists::leaf_type(&plain_type(data_type)?))?;
+        let unit = keys::time_unit(lists::leaf_type(data_type));
+        keys::check_units(
+            self.label(),
+            unit.map(|unit| *self.time_unit.get_or_init(|| unit)),
+            unit,
+        )?;
         if ours == KeyType::Nothing || *self.key_type.get_or_init(|| ours) == ours {
             return Ok(());
         }
@@ -121,6 +129,10 @@ impl State {
 
     fn key_type(&self) -> KeyType {
         self.key_type.get().copied().unwrap_or(KeyType::Nothing)
+    }
+
+    pub fn function(&self) -> &'static str {
+        self.method.function()
     }
 
     pub fn label(&self) -> String {

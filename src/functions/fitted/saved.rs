@@ -1,6 +1,6 @@
 //! Fitted state as a folder of JSON and Parquet. `docs/fitted.md` describes the format.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::{Learned, Method, State};
 use crate::error::{Error, ErrorKind, Result};
-use crate::functions::keys::KeyType;
+use crate::functions::keys::{KeyType, check_units};
 use crate::functions::site::File;
 use crate::memory::{Kind, MIB};
 use crate::query::{Relation, batch_of};
@@ -34,6 +34,12 @@ const ROW_GROUP_BYTES: usize = 4 * MIB;
 struct Manifest<States> {
     format: String,
     version: u32,
+    /// The revision of results that it was learned under.
+    #[serde(default)]
+    revision: u32,
+    /// The columns that each `stack(COLUMNS(…))` stood for, in their order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    stacks: Vec<Vec<String>>,
     states: States,
 }
 
@@ -47,6 +53,8 @@ struct Entry {
     size: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     value_type: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    time_unit: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     file: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -80,7 +88,13 @@ fn add_to_checksum(checksum: &mut Xxh3, keys: &BinaryArray) {
 }
 
 /// Writes what `states` have learned. Each file appears whole, and the manifest last.
-pub(crate) fn save(dir: &Path, states: &[Arc<State>], work: &Work) -> Result<()> {
+pub(crate) fn save(
+    dir: &Path,
+    states: &[Arc<State>],
+    stacks: &[Vec<String>],
+    revision: u32,
+    work: &Work,
+) -> Result<()> {
     let _stage = work.monitor.enter("saving fitted state");
     let raw = |number: &f64| serde_json::value::to_raw_value(number).ok();
     let mut entries = BTreeMap::new();
@@ -89,6 +103,7 @@ pub(crate) fn save(dir: &Path, states: &[Arc<State>], work: &Work) -> Result<()>
             function: state.method.function().into(),
             arguments: arguments(state.method),
             size: state.size(),
+            time_unit: state.time_unit.get().map(|unit| (*unit).into()),
             ..Entry::default()
         };
         match state.learned()? {
@@ -110,7 +125,13 @@ pub(crate) fn save(dir: &Path, states: &[Arc<State>], work: &Work) -> Result<()>
         }
         entries.insert(&state.name, entry);
     }
-    let manifest = Manifest { format: FORMAT.into(), version: VERSION, states: entries };
+    let manifest = Manifest {
+        format: FORMAT.into(),
+        version: VERSION,
+        revision,
+        stacks: stacks.into(),
+        states: entries,
+    };
     let text = serde_json::to_string_pretty(&manifest).map_err(Error::internal)?;
     write_whole(dir, MANIFEST, |out| writeln!(out, "{text}").map_err(unwritable))
 }
@@ -187,6 +208,8 @@ fn write_vocabulary(
 pub(crate) struct Saved {
     dir: PathBuf,
     entries: BTreeMap<String, Entry>,
+    stacks: Vec<Vec<String>>,
+    pub revision: u32,
 }
 
 impl Saved {
@@ -195,7 +218,8 @@ impl Saved {
             ErrorKind::Spec => error.with_help("set fitted to a folder that --save-fitted wrote"),
             _ => error,
         })?;
-        let mut saved = Self { dir: dir.into(), entries: BTreeMap::new() };
+        let mut saved =
+            Self { dir: dir.into(), entries: BTreeMap::new(), stacks: Vec::new(), revision: 0 };
         let manifest: Manifest<Box<RawValue>> =
             serde_json::from_slice(&file.bytes).map_err(|cause| saved.damaged(cause))?;
         if (manifest.format.as_str(), manifest.version) != (FORMAT, VERSION) {
@@ -208,7 +232,21 @@ impl Saved {
         }
         saved.entries =
             serde_json::from_str(manifest.states.get()).map_err(|cause| saved.damaged(cause))?;
-        Ok(saved)
+        Ok(Self { stacks: manifest.stacks, revision: manifest.revision, ..saved })
+    }
+
+    /// Refuses columns that would now take each other's places in a tensor.
+    pub fn check_stacks(&self, stacks: &[Vec<String>]) -> Result<()> {
+        for now in stacks.iter().filter(|now| !self.stacks.contains(now)) {
+            let is_reordered =
+                |then: &&Vec<String>| BTreeSet::from_iter(*then) == BTreeSet::from_iter(now);
+            if let Some(then) = self.stacks.iter().find(is_reordered) {
+                let (dir, then, now) = (self.dir.display(), then.join(", "), now.join(", "));
+                return Err(Error::state(format!("the fitted state in {dir} was saved with columns stacked in the order {then}, and they now come as {now}"))
+                    .with_help("select them in the earlier order in a subquery, or name them in stack"));
+            }
+        }
+        Ok(())
     }
 
     fn damaged(&self, cause: impl std::fmt::Display) -> Error {
@@ -241,6 +279,9 @@ impl Saved {
                 [then, now].map(|all| all.get(argument).map_or("not set".into(), u64::to_string));
             return Err(differs(format!("{argument} of \"{name}\" was {then}, and is now {now}")));
         }
+        let saved_state = format_args!("\"{name}\" in {}", self.dir.display());
+        check_units(saved_state, entry.time_unit.as_deref(), state.time_unit.get().copied())
+            .map_err(|error| error.with_kind(ErrorKind::State))?;
         if let Some(first_id) = state.method.first_id() {
             let (then, now) = (self.key_type(name, entry)?, state.key_type());
             // An empty vocabulary's type may be only a reader's guess.

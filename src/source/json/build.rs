@@ -15,6 +15,7 @@ use crate::memory::Reservation;
 use crate::source::cells::{Cells, Style, take_fitted};
 use crate::source::chunk::fixed_bytes;
 use crate::source::file::SourceFile;
+use crate::source::text::long_record;
 use crate::source::text::shown;
 
 /// Counts what a batch takes so far. A short record can stand for very many nulls.
@@ -32,7 +33,7 @@ impl Meter {
             let what = format_args!("a record of {}", self.file);
             self.reservation
                 .resize(self.bytes.saturating_mul(5) / 2, what)
-                .map_err(Fault::Other)?;
+                .map_err(|error| Fault::Other(long_record(error, None)))?;
         }
         Ok(())
     }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use self::coding::failure;
 pub(super) use self::coding::{Coding, Overrides};
 use super::file::{Handle, SourceFile};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{KIB, MIB, Reservation};
 use crate::warning::Warning;
 use crate::work::{CHUNK_BYTES, Work};
@@ -147,10 +147,7 @@ impl Input {
         // A record that outgrows a batch is also copied into an array.
         let held = if len > CHUNK_BYTES { 2 * len } else { len };
         let what = format_args!("the record at byte {} of {}", self.offset, self.handle.file);
-        self.reservation.resize(held, what).map_err(|error| match (self.advice, error.help()) {
-            (Some(advice), Some(help)) => error.clone().with_help(format!("{advice}, or {help}")),
-            _ => error,
-        })?;
+        self.reservation.resize(held, what).map_err(|error| long_record(error, self.advice))?;
         self.buffer.reserve_exact(len - self.buffer.len());
         self.buffer.resize(len, 0);
         Ok(())
@@ -169,6 +166,16 @@ impl Input {
 
     pub fn error(&self, position: u64, problem: impl Display) -> Error {
         error_at(&self.handle, self.coding, position, problem)
+    }
+}
+
+/// A record's length is not known until it is read, so no limit can be named that would do.
+pub(super) fn long_record(error: Error, advice: Option<&str>) -> Error {
+    const CURE: &str = "raise the limit: --memory needs about ten times the length of a record";
+    match (error.kind(), advice) {
+        (ErrorKind::Memory, Some(advice)) => error.with_help(format!("{advice}, or {CURE}")),
+        (ErrorKind::Memory, None) => error.with_help(CURE),
+        _ => error,
     }
 }
 

@@ -1,0 +1,206 @@
+//! Corrections to DataFusion's compiled expressions: overflow is an error, floats compare as SQL
+//! says, each item of a list has its own draw, and large values are charged before they are built.
+
+mod lambda;
+mod size;
+mod step;
+mod text_list;
+
+use std::sync::Arc;
+
+use arrow::array::{Array, BooleanArray};
+use arrow::compute::kernels::{numeric, zip::zip};
+use arrow::compute::take;
+use arrow::datatypes::{DataType, Schema};
+use datafusion::common::ScalarValue;
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
+use datafusion::functions::core::coalesce;
+use datafusion::logical_expr::{ColumnarValue, Operator};
+use datafusion::physical_expr::expressions::{
+    BinaryExpr, CaseExpr, CastExpr, Column, InListExpr, Literal, NegativeExpr, TryCastExpr, in_list,
+};
+use datafusion::physical_expr::{HigherOrderFunctionExpr, PhysicalExpr, ScalarFunctionExpr};
+
+use super::builtin::is_builtin;
+use super::order::{canonical, has_floats};
+use crate::error::Result;
+use step::Step;
+
+type Node = Arc<dyn PhysicalExpr>;
+
+/// The functions that compare their arguments, or the items of them.
+const COMPARING: &[&str] = &[
+    "array_distinct",
+    "array_except",
+    "array_has",
+    "array_has_all",
+    "array_has_any",
+    "array_intersect",
+    "array_max",
+    "array_min",
+    "array_position",
+    "array_positions",
+    "array_remove",
+    "array_remove_all",
+    "array_remove_n",
+    "array_replace",
+    "array_replace_all",
+    "array_replace_n",
+    "array_sort",
+    "array_union",
+    "greatest",
+    "least",
+    "nullif",
+];
+
+/// `draws` are the columns of `schema` that hold a random draw for each row.
+pub(super) fn corrected(expr: Node, schema: &Schema, draws: &[usize]) -> Result<Node> {
+    let expr = expr.transform_up(|node| {
+        Ok(match correction(&node, schema, draws)? {
+            Some(other) => Transformed::yes(other),
+            None => Transformed::no(node),
+        })
+    });
+    Ok(expr.data()?)
+}
+
+fn correction(node: &Node, schema: &Schema, draws: &[usize]) -> Result<Option<Node>> {
+    let comparable = |node: &Node| comparable(node, schema);
+    let with_comparable_children = |node: &Node| -> Result<Node> {
+        let children = node.children().into_iter().map(comparable).collect::<Result<_>>()?;
+        Ok(Arc::clone(node).with_new_children(children)?)
+    };
+    if let Some(binary) = node.downcast_ref::<BinaryExpr>() {
+        use Operator::*;
+        return Ok(match binary.op() {
+            op if op.is_numerical_operators() => {
+                Some(Arc::new(binary.clone().with_fail_on_overflow(true)))
+            }
+            Eq | NotEq | Lt | LtEq | Gt | GtEq | IsDistinctFrom | IsNotDistinctFrom => {
+                Some(with_comparable_children(node)?)
+            }
+            _ => None,
+        });
+    }
+    if let Some(test) = node.downcast_ref::<InListExpr>() {
+        let item = |item| comparable(item).and_then(|item| for_each_row(item, schema));
+        let list = test.list().iter().map(item).collect::<Result<_>>()?;
+        return Ok(Some(in_list(comparable(test.expr())?, list, &test.negated(), schema)?));
+    }
+    if let Some(case) = node.downcast_ref::<CaseExpr>()
+        && let Some(subject) = case.expr()
+    {
+        let arms = (case.when_then_expr().iter())
+            .map(|(when, then)| Ok((comparable(when)?, Arc::clone(then))))
+            .collect::<Result<_>>()?;
+        let case = CaseExpr::try_new(Some(comparable(subject)?), arms, case.else_expr().cloned())?;
+        return Ok(Some(Arc::new(case)));
+    }
+    if node.is::<NegativeExpr>() && node.data_type(schema)?.is_signed_integer() {
+        return Step::unary("-", node, schema, |values| Ok(numeric::neg(values)?)).map(Some);
+    }
+    if node.is::<CastExpr>() || node.is::<TryCastExpr>() {
+        let (from, to) = (node.children()[0].data_type(schema)?, node.data_type(schema)?);
+        if !(from.is_string() && to.is_list()) {
+            return Ok(None);
+        }
+        let lenient = node.is::<TryCastExpr>();
+        let parse = move |texts: &_| text_list::cast_text(texts, &to, lenient);
+        return Step::unary("CAST", node, schema, parse).map(Some);
+    }
+    if let Some(call) = node.downcast_ref::<ScalarFunctionExpr>().filter(|it| is_builtin(it.fun()))
+    {
+        let node = match call.name() {
+            _ if *call.fun() == *coalesce() => return first_valid(node, schema).map(Some),
+            "array_element" => match item_of_constant(node, schema)? {
+                Some(lookup) => return Ok(Some(lookup)),
+                None => Arc::clone(node),
+            },
+            name if COMPARING.contains(&name) => with_comparable_children(node)?,
+            _ => Arc::clone(node),
+        };
+        return size::charged_call(&node, schema).map(Some);
+    }
+    if node.is::<HigherOrderFunctionExpr>() {
+        return lambda::corrected(node, schema, draws).map(Some);
+    }
+    size::charged_constant(node, schema)
+}
+
+fn comparable(node: &Node, schema: &Schema) -> Result<Node> {
+    if !has_floats(&node.data_type(schema)?) {
+        return Ok(Arc::clone(node));
+    }
+    if let Some(constant) = node.downcast_ref::<Literal>() {
+        let value = ScalarValue::try_from_array(&canonical(&constant.value().to_array()?)?, 0)?;
+        return Ok(Arc::new(Literal::new(value)));
+    }
+    Step::around("canonical", node, schema, canonical)
+}
+
+/// `IN` takes an item for a constant if it gives a scalar for no rows, as a `CASE` or an `OR` does.
+fn for_each_row(item: Node, schema: &Schema) -> Result<Node> {
+    if item.is::<Literal>() || size::large_constant(&item).is_some() {
+        return Ok(item);
+    }
+    let field = item.return_field(schema)?;
+    Ok(Step::new("each", vec![item], field, |only, batch| {
+        Ok(ColumnarValue::Array(only[0].evaluate(batch)?.into_array(batch.num_rows())?))
+    }))
+}
+
+/// `coalesce`, with each argument evaluated once, and only for the rows that need it.
+fn first_valid(call: &Node, schema: &Schema) -> Result<Node> {
+    let data_type = call.data_type(schema)?;
+    Step::instead("coalesce", call, schema, move |arguments, batch| {
+        let rows = batch.num_rows();
+        let typed = |value: ColumnarValue| value.cast_to(&data_type, None);
+        let mut found = typed(arguments[0].evaluate(batch)?)?.into_array(rows)?;
+        for next in &arguments[1..] {
+            let Some(nulls) = found.logical_nulls().filter(|it| it.null_count() > 0) else { break };
+            let missing = BooleanArray::new(!nulls.inner(), None);
+            let more = match next.is::<Literal>() || next.is::<Column>() {
+                true => next.evaluate(batch)?,
+                false => next.evaluate_selection(batch, &missing)?,
+            };
+            found = match typed(more)? {
+                ColumnarValue::Scalar(value) => zip(&missing, &value.to_scalar()?, &found)?,
+                ColumnarValue::Array(values) => zip(&missing, &values, &found)?,
+            };
+        }
+        Ok(ColumnarValue::Array(found))
+    })
+}
+
+/// `list[index]` for a large constant list, which DataFusion would copy for each row.
+fn item_of_constant(call: &Node, schema: &Schema) -> Result<Option<Node>> {
+    use arrow::array::{AsArray, UInt32Array};
+    let [list, index] = call.children()[..] else { return Ok(None) };
+    let Some(ScalarValue::List(list)) = size::large_constant(list) else { return Ok(None) };
+    let items = list.value(0);
+    if list.is_null(0) || !items.data_type().is_primitive() && !items.data_type().is_string() {
+        return Ok(None);
+    }
+    if index.data_type(schema)? != DataType::Int64 {
+        return Ok(None);
+    }
+    let sizes = crate::rows::row_bytes(std::slice::from_ref(&items), items.len());
+    let step = Step::new("item", vec![Arc::clone(index)], call.return_field(schema)?, {
+        move |index, batch| {
+            let (count, index) =
+                (items.len() as i64, index[0].evaluate(batch)?.into_array(batch.num_rows())?);
+            let place = |index: i64| match index {
+                1.. => Some(index - 1).filter(|&at| at < count),
+                0 => None,
+                _ => Some(count + index).filter(|&at| at >= 0),
+            };
+            let places: UInt32Array = (index.as_primitive::<arrow::datatypes::Int64Type>().iter())
+                .map(|index| Some(place(index?)? as u32))
+                .collect();
+            let bytes = places.iter().flatten().map(|at| sizes[at as usize] as usize).sum();
+            super::allowance::charge(bytes, "a list's item")?;
+            Ok(ColumnarValue::Array(take(&items, &places, None)?))
+        }
+    });
+    Ok(Some(step))
+}
