@@ -1,0 +1,112 @@
+"""What an earlier revision of results stored, and what a state or fitted features must match."""
+
+import shutil
+import warnings
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+import sql_loader
+from reading import batches_in
+
+SAMPLES = Path(__file__).parents[1] / "formats"
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def column(loader, name):
+    return [value for batch in loader for value in batch[name].tolist()]
+
+
+def ids(*flags, reader):
+    return column(batches_in(reader.run("spec.sql", "--out", "-", *flags)), "id")
+
+
+def test_a_cache_of_revision_0_opens_with_a_warning_until_it_is_cleared(reader):
+    """That revision gave a null key for a row that a LEFT JOIN … USING did not match."""
+    shutil.copytree(SAMPLES / "revision0", ".", dirs_exist_ok=True)
+    assert ids("--cache", ".", reader=reader) == [-1, 1, -1, -1, 0, -1]
+    assert "[earlier_revision]" in reader.messages and "cache clear" in reader.messages
+    assert ids("--cache", ".", "--resume", "state.json", reader=reader) == [-1, -1, 0, -1]
+
+    reader.run("cache", "clear", ".")
+    for _ in range(2):
+        assert sorted(ids("--cache", ".", reader=reader)) == [0, 1, 2, 3, 4, 5]
+        assert "warning" not in reader.messages
+
+
+def test_a_state_of_revision_0_goes_on_with_a_warning_where_rows_were_corrected(reader):
+    shutil.copytree(SAMPLES / "revision0", ".", dirs_exist_ok=True)
+    whole = ids(reader=reader)
+    assert ids("--resume", "state.json", reader=reader) == whole[2:]
+    assert "[earlier_revision]" in reader.messages
+
+
+def test_a_run_resumes_after_files_land_in_a_partition_that_it_does_not_read(reader):
+    sql = "SELECT n FROM 'events' WHERE day < 3 ORDER BY random()"
+    reader.write("events/day=2/a.csv", "n\n1\n2\n3\n")
+    loader = sql_loader.Loader(sql, batch=1)
+    first, state = column([next(iter(loader))], "n"), loader.state_dict()
+
+    reader.write("events/day=3/a.csv", "n\n4\n")
+    loader = sql_loader.Loader(sql, batch=1)
+    loader.load_state_dict(state)
+    assert sorted(first + column(loader, "n")) == [1, 2, 3]
+
+    reader.write("events/day=1/a.csv", "n\n5\n")
+    with pytest.raises(sql_loader.Error, match="have changed"):
+        sql_loader.Loader(sql, batch=1).load_state_dict(state)
+
+
+def test_a_run_resumes_from_the_features_that_it_saved_and_from_no_others():
+    sql = "SELECT categorify(n) AS c FROM t ORDER BY random()"
+    tables = {"t": pa.table({"n": [5, 6, 7]})}
+    loader = sql_loader.Loader(sql, batch=1, tables=tables, save_fitted="own")
+    first, state = column([next(iter(loader))], "c"), loader.state_dict()
+    list(sql_loader.Loader(sql, tables={"t": pa.table({"n": [7]})}, save_fitted="other"))
+
+    loader = sql_loader.Loader(sql, batch=1, tables=tables, fitted="own")
+    loader.load_state_dict(state)
+    assert sorted(first + column(loader, "c")) == [3, 4, 5]
+    with pytest.raises(sql_loader.Error, match="fitted"):
+        sql_loader.Loader(sql, batch=1, tables=tables, fitted="other").load_state_dict(state)
+
+
+def fit_and_apply(sql, learned, applied):
+    list(sql_loader.Loader(sql, tables={"t": learned}, save_fitted="fitted"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        return column(sql_loader.Loader(sql, tables={"t": applied}, fitted="fitted"), "x")
+
+
+def test_fitted_columns_in_another_order_are_refused():
+    sql, table = "SELECT stack(standardize(COLUMNS('.'))) x FROM t", {"a": [0, 2], "b": [9, 1]}
+    table = pa.table(table)
+    assert fit_and_apply(sql, table, table) == [[-1, 1], [1, -1]]
+    with pytest.raises(sql_loader.Error, match="order"):
+        fit_and_apply(sql, table, table.select(["b", "a"]))
+
+
+def test_fitted_times_in_another_unit_are_refused():
+    sql, seconds = "SELECT categorify(t) AS x FROM t", pa.array([60, 120], pa.timestamp("s"))
+    assert fit_and_apply(sql, *[pa.table({"t": seconds})] * 2) == [3, 4]
+    with pytest.raises(sql_loader.Error, match="unit"):
+        fit_and_apply(sql, pa.table({"t": seconds}), pa.table({"t": seconds.cast("timestamp[ms]")}))
+
+
+def test_each_fitted_function_over_the_same_columns_learns_apart():
+    sql = """SELECT stack(quantile_bucket(COLUMNS('a|b'), 2)) AS q,
+                    stack(label_encode(COLUMNS('a|b'))) AS x
+             FROM (VALUES (1, 700), (2, 800)) t(a, b)"""
+    loader = sql_loader.Loader(sql)
+    assert column(loader, "q") == column(loader, "x") == [[0, 0], [1, 1]]
+
+
+def test_a_vocabulary_counts_no_drawn_negative():
+    sql = """CREATE VIEW pool AS SELECT value + 1000 AS id FROM range(50);
+             SELECT categorify(value, name => 'id') AS a,
+                    categorify(negatives('pool', 4), name => 'id') AS b FROM range(5)"""
+    assert sql_loader.Loader(sql).vocabulary_sizes() == {"id": 3 + 5}
