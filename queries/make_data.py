@@ -105,6 +105,27 @@ def texts(rng: random.Random) -> None:
             print(json.dumps({"messages": messages}), file=file)
 
 
+def preferences(rng: random.Random) -> None:
+    with (DATA / "preferences.jsonl").open("w") as file:
+        for _ in range(24):
+            thing, (intent, other) = rng.choice(THINGS), rng.sample(list(INTENTS), 2)
+            question = rng.choice(INTENTS[intent]).format(thing)
+            row = {"prompt": [{"role": "user", "content": question}]}
+            for side, reply in [("chosen", intent), ("rejected", other)]:
+                row[side] = [{"role": "assistant", "content": REPLIES[reply].format(thing)}]
+            print(json.dumps(row), file=file)
+
+
+def entities(rng: random.Random) -> None:
+    """Tags are 0 outside a name, 1 for its first word and 2 for the others."""
+    with (DATA / "entities.jsonl").open("w") as file:
+        for _ in range(24):
+            name = rng.sample(["Ada", "Bo", "Cyrus", "Dee", "Emeka"], rng.randint(1, 2))
+            before, after = ["please", "send"], ["a", "new", rng.choice(THINGS)]
+            tags = [0, 0, *[1, 2][: len(name)], 0, 0, 0]
+            print(json.dumps({"tokens": before + name + after, "ner_tags": tags}), file=file)
+
+
 def dialogs(rng: random.Random) -> None:
     questions = [form.format(thing) for form in QUESTIONS for thing in SHAPES + THINGS]
 
@@ -190,10 +211,12 @@ def tokenizer() -> None:
     (DATA / "tokenizer/tokenizer_config.json").write_text(
         json.dumps({"chat_template": TEMPLATE}) + "\n"
     )
+    (DATA / "bert").mkdir(exist_ok=True)
+    (DATA / "bert/vocab.txt").write_text("\n".join([*tokens[:4], "[MASK]", *tokens[7:]]) + "\n")
 
 
 if __name__ == "__main__":
     DATA.mkdir(exist_ok=True)
-    for write in [clicks, events, texts, dialogs, shapes]:
+    for write in [clicks, events, texts, preferences, entities, dialogs, shapes]:
         write(random.Random(write.__name__))
     tokenizer()

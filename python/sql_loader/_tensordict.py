@@ -36,4 +36,6 @@ def as_tensordict(batch: Batch, device: torch.device | None) -> BatchDict:
         name: NonTensorStack(*each) if isinstance(each, list) else each
         for name, each in batch.items()
     }
-    return BatchDict(entries, batch_size=sizes[:1], device=device)
+    # Tensors about a whole batch, such as __cu_seqlens, leave no axis that all share.
+    shared = sizes[:1] if len(set(sizes)) == 1 else []
+    return BatchDict(entries, batch_size=shared, device=device)

@@ -8,10 +8,12 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Schema};
 
 use super::draft::Draft;
+use super::fill::Fill;
 use super::leaf::{Leaf, Role};
+use super::packed::{Extra, POSITIONS, Packed};
 use super::tensor::{Names, TextInfo};
 use super::walk::walk;
-use super::{Batch, Column, DType, Layout, Nulls, TensorInfo};
+use super::{Batch, Column, DType, Layout, Nulls, Tally, TensorInfo};
 use crate::error::{Error, Result};
 use crate::memory::Pool;
 use crate::rows::plain_type;
@@ -19,6 +21,8 @@ use crate::rows::plain_type;
 const REAL: &str = "__real";
 
 pub(crate) struct Options<'a> {
+    /// The length of packed sequences.
+    pub pack: Option<usize>,
     pub nulls: Nulls,
     pub float: Option<DType>,
     /// The `tensors` setting.
@@ -30,19 +34,32 @@ pub(crate) struct Options<'a> {
     pub counts_lengths: bool,
 }
 
-/// What padding did to a batch.
-#[derive(Default)]
-pub(crate) struct Tally {
-    pub padded_slots: u64,
-    pub filled_slots: u64,
-    /// The rows that lost elements, each once.
-    pub cut_rows: Vec<usize>,
-    /// If asked for, the lengths of each level of lists before any cut, by their tensor's name.
-    pub lengths: Vec<(String, Vec<usize>)>,
+/// Where a tensor comes from.
+#[derive(Clone, Copy, PartialEq)]
+enum Origin {
+    Leaf(usize, Role),
+    Real,
+    Packing(Extra),
 }
 
-/// Where a tensor comes from: a role of a leaf, or `None` for `__real`.
-type Origin = Option<(usize, Role)>;
+impl Origin {
+    fn leaf(self) -> Option<usize> {
+        if let Self::Leaf(leaf, _) = self { Some(leaf) } else { None }
+    }
+}
+
+/// A column of text: its name, its leaf, and a place at or before that of its first tensor.
+type NamedText = (String, usize, usize);
+
+/// What a batch of packed sequences needs beside its columns.
+struct Packing {
+    length: usize,
+    /// The column [`POSITIONS`].
+    positions: usize,
+    extras: Vec<(Extra, usize)>,
+    /// The lists that labels may repeat.
+    inputs: Vec<Leaf>,
+}
 
 pub(crate) struct Batcher {
     pub(super) columns: Vec<(Column, DataType)>,
@@ -50,10 +67,17 @@ pub(crate) struct Batcher {
     pub(super) leaves: Vec<(Leaf, Vec<(Role, usize)>)>,
     pub(super) real: Vec<usize>,
     pub(super) names: Arc<Names>,
+    packing: Option<Packing>,
 }
 
 impl Batcher {
-    pub fn new(schema: &Schema, columns: &[Column], options: &Options) -> Result<Self> {
+    /// `at_risk` says of the first columns whether `pad` would cut a special token off them.
+    pub fn new(
+        schema: &Schema,
+        columns: &[Column],
+        at_risk: &[bool],
+        options: &Options,
+    ) -> Result<Self> {
         let (mut typed, mut leaves) = (Vec::new(), Vec::new());
         for (index, (column, field)) in columns.iter().zip(schema.fields()).enumerate() {
             let plain = plain_type(field.data_type()).map_err(|error| error.at(column.span))?;
@@ -65,22 +89,24 @@ impl Batcher {
             let outputs = leaf.outputs().into_iter();
             tensors.extend(outputs.map(|each| {
                 (
-                    Some((index, each.role)),
+                    Origin::Leaf(index, each.role),
                     TensorInfo { name: each.name, dtype: each.dtype, axes: each.axes },
                 )
             }));
         }
         if options.marks_real {
             tensors.push((
-                None,
+                Origin::Real,
                 TensorInfo { name: REAL.into(), dtype: DType::Bool, axes: vec!["B".into()] },
             ));
         }
-        let mut text_names: Vec<_> =
-            leaves.iter().map(|leaf| leaf.is_text.map(|_| leaf.name.clone())).collect();
-        refuse_clashes(&tensors, &text_names, &leaves)?;
+        let texts = leaves.iter().enumerate().filter(|(_, leaf)| leaf.is_text.is_some());
+        let mut texts: Vec<_> = texts.map(|(index, leaf)| (leaf.name.clone(), index, 0)).collect();
+        refuse_clashes(&tensors, &texts, &leaves)?;
         if let Some(chosen) = options.chosen {
-            tensors = choose(chosen, &tensors, &mut text_names)?;
+            let extras = Extra::ALL.into_iter().filter(|_| options.pack.is_some());
+            tensors.extend(extras.map(|extra| (Origin::Packing(extra), extra.info())));
+            tensors = choose(chosen, &tensors, &mut texts)?;
             refuse_clashes(&tensors, &[], &leaves)?;
         }
         if tensors.is_empty() {
@@ -90,34 +116,45 @@ impl Batcher {
         }
 
         let mut wanted = vec![Vec::new(); leaves.len()];
-        let mut real = Vec::new();
+        let (mut real, mut extras) = (Vec::new(), Vec::new());
         for (tensor, (origin, _)) in tensors.iter().enumerate() {
             match *origin {
-                Some((leaf, role)) => wanted[leaf].push((role, tensor)),
-                None => real.push(tensor),
+                Origin::Leaf(leaf, role) => wanted[leaf].push((role, tensor)),
+                Origin::Real => real.push(tensor),
+                Origin::Packing(extra) => extras.push((extra, tensor)),
             }
         }
-        let texts =
-            leaves.iter().zip(text_names).zip(&wanted).filter_map(|((leaf, name), wanted)| {
-                let tensor =
-                    |role| wanted.iter().find(|(each, _)| *each == role).map(|&(_, tensor)| tensor);
-                let offsets = (0..=leaf.list_depth())
-                    .map(|depth| tensor(Role::Bounds(depth)))
-                    .collect::<Option<_>>()?;
-                Some(TextInfo {
-                    name: name?,
-                    is_text: leaf.is_text?,
-                    values: tensor(Role::Values)?,
-                    offsets,
-                })
-            });
+        let texts = texts.into_iter().filter_map(|(name, index, first)| {
+            let (leaf, own) = (&leaves[index], wanted[index].iter().filter(|it| it.1 >= first));
+            let tensor = |role| own.clone().find(|it| it.0 == role).map(|&(_, tensor)| tensor);
+            let offsets = (0..=leaf.list_depth()).map(|depth| tensor(Role::Bounds(depth)));
+            let (offsets, values) = (offsets.collect::<Option<_>>()?, tensor(Role::Values)?);
+            Some(TextInfo { name, is_text: leaf.is_text?, values, offsets })
+        });
         let names = Arc::new(Names::new(
             texts.collect(),
             tensors.into_iter().map(|(_, info)| info).collect(),
         ));
-        let leaves =
+        let positions = columns.iter().rposition(|column| column.name == POSITIONS);
+        let packing = options.pack.zip(positions).map(|(length, positions)| {
+            let is_input =
+                |leaf: &&Leaf| leaf.column < positions && leaf.has_tokens() && !leaf.is_labels();
+            Packing {
+                length,
+                positions,
+                extras,
+                inputs: leaves.iter().filter(is_input).cloned().collect(),
+            }
+        });
+        let mut leaves: Vec<_> =
             leaves.into_iter().zip(wanted).filter(|(_, wanted)| !wanted.is_empty()).collect();
-        Ok(Self { columns: typed, leaves, real, names })
+        // Labels lose the same tokens as their inputs, and `pack` does its own counting.
+        let has_inputs = leaves.iter().any(|(leaf, _)| leaf.list_depth() > 0 && !leaf.is_labels());
+        for (leaf, _) in &mut leaves {
+            leaf.counts_cuts = packing.is_none() && !(has_inputs && leaf.is_labels());
+            leaf.cuts_special = at_risk.get(leaf.column) == Some(&true);
+        }
+        Ok(Self { columns: typed, leaves, real, names, packing })
     }
 
     pub fn tensors(&self) -> &[TensorInfo] {
@@ -143,7 +180,7 @@ impl Batcher {
         real: usize,
         pool: &Arc<Pool>,
     ) -> Result<(Batch, Tally)> {
-        let (mut draft, mut tally) = (Draft::new(self, rows.num_rows()), Tally::default());
+        let (mut draft, mut tally) = (Draft::new(self, rows.num_rows()), Tally::new(real));
         for (leaf, wanted) in &self.leaves {
             let (column, plain) = (rows.column(leaf.column), &self.columns[leaf.column].1);
             let converted =
@@ -153,21 +190,47 @@ impl Batcher {
                 draft.add(wanted, role, shape, fill)
             })?;
         }
+        if let Some(packing) = &self.packing {
+            self.keep_rows_apart(packing, rows, &mut draft)?;
+        }
         Ok((draft.finish(real, &mut tally, pool)?, tally))
+    }
+
+    fn keep_rows_apart<'a>(
+        &'a self,
+        packing: &Packing,
+        rows: &RecordBatch,
+        draft: &mut Draft<'a>,
+    ) -> Result<()> {
+        let mut labels = self.leaves.iter().filter(|(leaf, _)| leaf.is_labels()).peekable();
+        if labels.peek().is_none() && packing.extras.is_empty() {
+            return Ok(());
+        }
+        let packed = Packed::new(rows.column(packing.positions), packing.length);
+        for &(extra, tensor) in &packing.extras {
+            let (len, bytes) = packed.tensor(extra)?;
+            draft.fill(tensor, &[len], Fill::Bytes(bytes));
+        }
+        for (leaf, wanted) in labels.filter(|(leaf, _)| leaf.has_tokens()) {
+            let places = packed.first_labels(rows, leaf, &packing.inputs)?;
+            for &(_, tensor) in wanted.iter().filter(|(role, _)| *role == Role::Values) {
+                draft.then(
+                    tensor,
+                    Fill::Overwrite { places: places.clone(), with: &leaf.pad_value },
+                );
+            }
+        }
+        Ok(())
     }
 }
 
 fn refuse_clashes(
     tensors: &[(Origin, TensorInfo)],
-    text_names: &[Option<String>],
+    texts: &[NamedText],
     leaves: &[Leaf],
 ) -> Result<()> {
-    let of_tensors =
-        tensors.iter().map(|(origin, info)| (info.name.as_str(), origin.map(|(leaf, _)| leaf)));
-    let of_texts = text_names
-        .iter()
-        .enumerate()
-        .filter_map(|(leaf, name)| Some((name.as_deref()?, Some(leaf))));
+    let of_tensors = tensors.iter().map(|(origin, info)| (info.name.as_str(), origin.leaf()));
+    let of_texts = texts.iter().map(|(name, leaf, _)| (name.as_str(), Some(*leaf)));
     let mut seen = HashMap::new();
     for (name, leaf) in of_tensors.chain(of_texts) {
         let span = leaf.and_then(|leaf| leaves[leaf].span);
@@ -190,42 +253,46 @@ fn refuse_clashes(
 fn choose(
     list: &str,
     tensors: &[(Origin, TensorInfo)],
-    text_names: &mut [Option<String>],
+    texts: &mut Vec<NamedText>,
 ) -> Result<Vec<(Origin, TensorInfo)>> {
     let unquoted = |name: &str| name.trim().trim_matches('"').to_owned();
-    let (mut chosen, mut texts): (Vec<(Origin, TensorInfo)>, _) =
-        (Vec::new(), vec![None; text_names.len()]);
+    let (mut chosen, all_texts) = (Vec::new(), std::mem::take(texts));
     for item in list.split(',').filter(|item| !item.trim().is_empty()) {
         let (from, to) = match item.to_ascii_lowercase().rfind(" as ") {
             Some(at) => (unquoted(&item[..at]), unquoted(&item[at + " as ".len()..])),
             None => (unquoted(item), unquoted(item)),
         };
-        let text = text_names.iter().position(|name| name.as_ref() == Some(&from));
+        let text = all_texts.iter().find(|text| text.0 == from).map(|text| text.1);
         let matches = |(origin, info): &&(Origin, TensorInfo)| match text {
-            Some(text) => origin.is_some_and(|(leaf, _)| leaf == text),
+            Some(text) => origin.leaf() == Some(text),
             None => info.name == from,
         };
         let before = chosen.len();
         for (origin, info) in tensors.iter().filter(matches) {
-            if chosen.iter().any(|(earlier, _)| earlier == origin) {
+            let name = format!("{to}{}", &info.name[from.len()..]);
+            let renamed = (*origin, TensorInfo { name, ..info.clone() });
+            if chosen.contains(&renamed) {
                 return Err(Error::setting(format!("tensors names \"{}\" twice", info.name)));
             }
-            chosen.push((
-                *origin,
-                TensorInfo { name: format!("{to}{}", &info.name[from.len()..]), ..info.clone() },
-            ));
+            chosen.push(renamed);
         }
-        if chosen.len() == before || to.is_empty() {
-            let known =
-                tensors.iter().map(|(_, info)| &info.name).chain(text_names.iter().flatten());
+        if chosen.len() == before && Extra::ALL.iter().any(|extra| extra.info().name == from) {
+            return Err(Error::setting(format!(
+                "tensors names \"{from}\", which comes only with pack"
+            ))
+            .with_help("set pack to the length of a sequence, or leave the tensor out"));
+        } else if chosen.len() == before || to.is_empty() {
+            let known = tensors
+                .iter()
+                .map(|(_, info)| &info.name)
+                .chain(all_texts.iter().map(|text| &text.0));
             return Err(Error::setting(format!(
                 "tensors names \"{}\", which the query does not give",
                 item.trim()
             ))
             .suggest(&from, known));
         }
-        text.into_iter().for_each(|text| texts[text] = Some(to.clone()));
+        texts.extend(text.map(|leaf| (to, leaf, before)));
     }
-    text_names.swap_with_slice(&mut texts);
     Ok(chosen)
 }

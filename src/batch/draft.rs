@@ -44,12 +44,25 @@ impl<'a> Draft<'a> {
         bytes
     }
 
-    /// Places the tensor of `role`, if it is `wanted`, and notes how to fill it.
+    /// Places each tensor of `role` that is `wanted`. One with two names is written twice, since a
+    /// caller may change either in place.
     pub fn add(&mut self, wanted: &[(Role, usize)], role: Role, shape: &[usize], fill: Fill<'a>) {
-        if let Some(&(_, tensor)) = wanted.iter().find(|(each, _)| *each == role) {
-            self.place(tensor, shape);
-            self.fills.push((tensor, fill));
-        }
+        let mut tensors =
+            wanted.iter().filter(|(each, _)| *each == role).map(|&(_, tensor)| tensor);
+        let Some(last) = tensors.next_back() else { return };
+        tensors.for_each(|tensor| self.fill(tensor, shape, fill.clone()));
+        self.fill(last, shape, fill);
+    }
+
+    /// Places `tensor`, and notes how to fill it.
+    pub fn fill(&mut self, tensor: usize, shape: &[usize], fill: Fill<'a>) {
+        self.place(tensor, shape);
+        self.then(tensor, fill);
+    }
+
+    /// Notes one more step for a tensor that is placed.
+    pub fn then(&mut self, tensor: usize, fill: Fill<'a>) {
+        self.fills.push((tensor, fill));
     }
 
     /// Of the rows, the first `real` are real.

@@ -14,6 +14,7 @@ pub(super) struct Stretch {
     pub len: usize,
 }
 
+#[derive(Clone)]
 pub(super) enum Fill<'a> {
     /// These bytes as they are.
     Bytes(Buffer),
@@ -25,10 +26,12 @@ pub(super) enum Fill<'a> {
     Flags { stretches: Rc<[Stretch]>, nulls: Option<NullBuffer> },
     /// These lengths at these places, and 0 at the others.
     Lengths(Vec<(usize, usize)>),
+    /// This element at these places, over what another fill wrote.
+    Overwrite { places: Vec<usize>, with: &'a [u8] },
 }
 
 impl Fill<'_> {
-    /// Writes every byte of `out`, whose elements are `width` bytes each. Stretches rise.
+    /// Writes `out`, whose elements are `width` bytes each. Stretches rise.
     pub fn write(&self, out: &mut [u8], width: usize) {
         match self {
             Self::Bytes(bytes) => out.copy_from_slice(&bytes[..out.len()]),
@@ -62,6 +65,9 @@ impl Fill<'_> {
                 out.fill(0);
                 stretches.iter().for_each(|stretch| out[stretch.to..][..stretch.len].fill(1));
                 clear_nulls(out, width, stretches, nulls.as_ref());
+            }
+            Self::Overwrite { places, with } => {
+                places.iter().for_each(|place| repeat(&mut out[place * width..][..width], with))
             }
             Self::Lengths(lengths) => {
                 out.fill(0);

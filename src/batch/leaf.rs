@@ -40,6 +40,10 @@ pub(super) struct Leaf {
     pub pad_value: Vec<u8>,
     pub nulls: Nulls,
     pub counts_lengths: bool,
+    /// Whether the elements that it loses are counted.
+    pub counts_cuts: bool,
+    /// Whether a cut takes a tokenizer's special token off its innermost lists.
+    pub cuts_special: bool,
 }
 
 /// A tensor of a leaf. An axis is a number, or a name where its size differs between batches.
@@ -149,6 +153,8 @@ impl Leaf {
             pad_value,
             nulls: options.nulls,
             counts_lengths: options.counts_lengths,
+            counts_cuts: true,
+            cuts_special: false,
         })
     }
 
@@ -162,6 +168,19 @@ impl Leaf {
         {
             self.pad_value = element_of(&IGNORED_LABEL.into(), self.dtype).unwrap_or_default();
         }
+    }
+
+    /// Whether it pads with the value that a loss ignores.
+    pub fn is_labels(&self) -> bool {
+        element_of(&IGNORED_LABEL.into(), self.dtype).is_some_and(|value| value == self.pad_value)
+    }
+
+    /// Whether it is one flat list of whole numbers for each row.
+    pub fn has_tokens(&self) -> bool {
+        use DType::*;
+        let mut levels = self.levels.iter().skip_while(|level| matches!(level, Level::Field(_)));
+        (levels.next(), levels.next(), self.is_text) == (Some(&Level::List), None, None)
+            && matches!(self.dtype, I16 | I32 | I64 | U16 | U32 | U64)
     }
 
     pub fn list_depth(&self) -> usize {

@@ -9,12 +9,16 @@ mod draft;
 mod dtype;
 mod fill;
 mod leaf;
+mod packed;
 mod stored;
+mod tally;
 mod tensor;
 mod walk;
 
-pub(crate) use batcher::{Batcher, Options, Tally};
+pub(crate) use batcher::{Batcher, Options};
 pub use dtype::{DType, Element};
+pub(crate) use packed::POSITIONS;
+pub(crate) use tally::{Cuts, Tally};
 pub use tensor::{Batch, Tensor, TensorInfo, Text};
 
 use crate::error::Span;

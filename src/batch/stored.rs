@@ -31,12 +31,12 @@ impl Batcher {
         real: usize,
         pool: &Arc<Pool>,
     ) -> Option<(Batch, Tally)> {
-        let (items, mut tally) = (codec.items(rows)?, Tally::default());
+        let (items, mut tally) = (codec.items(rows)?, Tally::new(real));
         let (mut draft, mut scalars) = (Draft::new(self, rows.len()), Vec::new());
         for (leaf, wanted) in &self.leaves {
             let column = stored[leaf.column];
             if leaf.levels.is_empty() {
-                scalars.push((column, draft.place(wanted[0].1, &[rows.len()])));
+                scalars.extend(wanted.iter().map(|it| (column, draft.place(it.1, &[rows.len()]))));
             } else {
                 walk_items(leaf, &items[column], &mut tally, &mut |role, shape, fill| {
                     draft.add(wanted, role, shape, fill)

@@ -1,5 +1,6 @@
 //! Follows a leaf down through one batch's offsets, to find its tensors' shapes and contents.
 
+use std::ops::Range;
 use std::rc::Rc;
 
 use arrow::array::{Array, ArrayRef, AsArray};
@@ -27,6 +28,9 @@ struct Walk<'a> {
     depth: usize,
     /// The rows that lost elements to `pad`, in rising order, with repeats.
     cut_rows: Vec<usize>,
+    /// The elements of this level that real rows lost to `pad`, here or further out.
+    lost: Vec<Range<usize>>,
+    real: usize,
     /// Those of the last level of lists, if they are counted.
     lengths: Option<Vec<usize>>,
 }
@@ -50,7 +54,7 @@ pub(super) fn walk<'a>(
         emit(Role::Values, &[rows], Fill::Bytes(values(column)?));
         return Ok(());
     }
-    let mut walk = Walk::new(leaf, rows);
+    let mut walk = Walk::new(leaf, rows, tally.real);
     let mut array: &dyn Array = column;
     for &level in &leaf.levels {
         array = walk.descend(array, level, emit);
@@ -93,7 +97,7 @@ pub(super) fn walk_items<'a>(
     tally: &mut Tally,
     emit: Emit<'a, '_>,
 ) {
-    let (mut walk, level) = (Walk::new(leaf, items.rows.len()), leaf.levels[0]);
+    let (mut walk, level) = (Walk::new(leaf, items.rows.len(), tally.real), leaf.levels[0]);
     let rows = items.rows.iter().enumerate();
     if let Level::Fixed(size) = level {
         walk.shape.push(size);
@@ -112,7 +116,7 @@ pub(super) fn walk_items<'a>(
 }
 
 impl<'a> Walk<'a> {
-    fn new(leaf: &'a Leaf, rows: usize) -> Self {
+    fn new(leaf: &'a Leaf, rows: usize, real: usize) -> Self {
         Self {
             leaf,
             shape: vec![rows],
@@ -120,6 +124,8 @@ impl<'a> Walk<'a> {
             inherited: None,
             depth: 0,
             cut_rows: Vec::new(),
+            lost: Vec::new(),
+            real,
             lengths: None,
         }
     }
@@ -141,6 +147,17 @@ impl<'a> Walk<'a> {
             tally.padded_slots += self.count() as u64;
             tally.filled_slots +=
                 self.stretches.iter().map(|stretch| stretch.len as u64).sum::<u64>();
+            let lost = self.lost.drain(..).map(|lost| lost.len() as u64).sum();
+            tally
+                .cut_elements
+                .extend((leaf.counts_cuts && lost > 0).then_some((leaf.column, lost)));
+            // The fields of a struct are cut alike, so its first speaks for all.
+            let is_first = leaf.levels.iter().all(|level| !matches!(level, Level::Field(1..)));
+            if leaf.cuts_special && is_first && !self.cut_rows.is_empty() {
+                tally
+                    .cut_special
+                    .extend(self.shape.last().map(|&length| (leaf.name.clone(), length)));
+            }
         }
         tally.cut_rows.append(&mut self.cut_rows);
     }
@@ -170,6 +187,7 @@ impl<'a> Walk<'a> {
             Level::Fixed(size) => {
                 self.inherited = nulls.map(|nulls| nulls.expand(size));
                 self.shape.push(size);
+                self.lost.iter_mut().for_each(|lost| *lost = lost.start * size..lost.end * size);
                 let scale = |each: &Stretch| Stretch {
                     from: each.from * size,
                     to: each.to.saturating_mul(size),
@@ -207,6 +225,9 @@ impl<'a> Walk<'a> {
                 }
             }));
         }
+        for lost in &mut self.lost {
+            *lost = offsets[lost.start] as usize..offsets[lost.end] as usize;
+        }
         self.lay_out(&mut lists, emit);
         lists.retain(|list| list.len > 0);
         self.stretches = lists.into();
@@ -238,8 +259,11 @@ impl<'a> Walk<'a> {
         let mut lengths = Vec::with_capacity(lists.len());
         for list in lists {
             if list.len > width {
-                self.cut_rows.push(list.to / lists_in_row);
-                list.from += if padding.keep_last { list.len - width } else { 0 };
+                let (row, count) = (list.to / lists_in_row, list.len - width);
+                let first = list.from + if padding.keep_last { 0 } else { width };
+                self.cut_rows.push(row);
+                self.lost.extend((row < self.real).then_some(first..first + count));
+                list.from += if padding.keep_last { count } else { 0 };
                 list.len = width;
             }
             lengths.push((list.to, list.len));

@@ -195,7 +195,9 @@ fn row_notes(stats: &Stats) -> Vec<String> {
     let padding = (stats.padding_share > 0.0).then(|| {
         format!("padding fills {:.1}% of the padded tensors", 100.0 * stats.padding_share)
     });
-    notes.chain(padding).collect()
+    let tokens = (stats.truncated_tokens > 0)
+        .then(|| format!("{} cut off", words::count(stats.truncated_tokens, "token", "tokens")));
+    notes.chain(tokens).chain(padding).collect()
 }
 
 fn memory_lines(stats: &Stats) -> [String; 2] {

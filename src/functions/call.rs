@@ -32,6 +32,11 @@ pub(super) trait Kernel: Send + Sync {
     fn draws(&self) -> bool {
         false
     }
+
+    /// Whether its lists start with a tokenizer's special token, and whether they end with one.
+    fn special_ends(&self) -> Result<[bool; 2]> {
+        Ok([false; 2])
+    }
 }
 
 /// What must be ready before a kernel runs.
@@ -102,6 +107,10 @@ impl Call {
 
     pub fn draws(&self) -> bool {
         self.kernel.draws()
+    }
+
+    pub fn special_ends(&self) -> Result<[bool; 2]> {
+        self.kernel.special_ends().map_err(|error| self.placed(error))
     }
 
     fn placed(&self, error: Error) -> Error {

@@ -6,18 +6,20 @@
 
 mod call;
 mod categorify;
-mod chat_template;
+mod chat;
 mod decode_image;
 mod definition;
 mod enumerate;
 pub(crate) mod fitted;
 mod hash_bucket;
 mod hash_fraction;
+mod json_text;
 mod keys;
 mod label_encode;
 mod lists;
 mod lookup;
 mod markers;
+mod mask_tokens;
 mod mix;
 mod negatives;
 mod quantile_bucket;
@@ -38,6 +40,7 @@ use datafusion::logical_expr::ScalarUDF;
 
 pub(crate) use call::{Call, Need, is_late};
 pub(crate) use definition::{Definition, Takes, Timing};
+pub(crate) use json_text::JsonText;
 pub(crate) use lists::{compact, leaf_type};
 pub(crate) use markers::{NAMED, UNNEST, WHOLE};
 pub(crate) use mix::COPIES;
@@ -56,6 +59,7 @@ pub(crate) const DEFINITIONS: &[&Definition] = &[
     &stack::DEFINITION,
     &tokenize::DEFINITION,
     &tokenize_chat::DEFINITION,
+    &mask_tokens::DEFINITION,
     &lookup::DEFINITION,
     &negatives::DEFINITION,
     &windows::DEFINITION,

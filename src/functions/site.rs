@@ -5,16 +5,19 @@ use std::io::Read;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
+use chrono::{DateTime, Utc};
 use datafusion::logical_expr::LogicalPlan;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::fitted::State;
 use super::lookup::Table;
 use super::tokenizer::Tokenizer;
-use super::{Call, Definition};
+use super::{Call, Definition, Takes};
 use crate::error::{Error, Result, Span};
 use crate::memory::{Kind, Reservation};
+use crate::source::Places;
 use crate::value::Value;
 use crate::work::Work;
 
@@ -26,6 +29,12 @@ pub(crate) struct Shared {
     pub files: BTreeMap<String, String>,
     /// Whether the spec calls `tokenize_chat`.
     pub has_labels: bool,
+    /// The tables whose rows an error of `tokenize_chat` can name.
+    pub places: Arc<Places>,
+    /// The tokens that `max_length` has cut.
+    pub cut_tokens: Arc<AtomicU64>,
+    /// What `now()` gives.
+    pub started: DateTime<Utc>,
     /// The columns that each `stack(COLUMNS(…))` stands for.
     pub stacks: Vec<Vec<String>>,
     pub states: BTreeMap<String, Arc<State>>,
@@ -41,6 +50,9 @@ impl Shared {
             files: BTreeMap::new(),
             has_labels: false,
             stacks: Vec::new(),
+            places: Arc::default(),
+            cut_tokens: Arc::default(),
+            started: Utc::now(),
             states: BTreeMap::new(),
             tokenizers: BTreeMap::new(),
             tables: Vec::new(),
@@ -56,6 +68,8 @@ pub(crate) struct Site<'a> {
     pub view: Option<LogicalPlan>,
     /// How many arguments are expressions.
     pub expressions: usize,
+    /// The parameters that they were given for, in their order.
+    pub given: Vec<&'static str>,
     /// The hashes of the files that this call read.
     pub digests: Vec<String>,
 }
@@ -76,7 +90,12 @@ impl Site<'_> {
                 .then(|| format!("{} => {shown}", parameter.name))
         });
         let digests = self.digests.iter().map(|digest| format!("#{digest}"));
-        let label = match constants.chain(digests).collect::<Vec<_>>().join(", ") {
+        // Where several expressions are optional, the arguments alone do not say which is which.
+        let optional = definition.parameters.iter().filter(|it| it.takes == Takes::MaybeExpression);
+        let named =
+            optional.clone().filter(|it| optional.clone().count() > 1 && self.is_given(it.name));
+        let named = named.map(|parameter| parameter.name.to_owned());
+        let label = match constants.chain(named).chain(digests).collect::<Vec<_>>().join(", ") {
             details if details.is_empty() => name.into(),
             details => format!("{name}[{details}]"),
         };
@@ -96,6 +115,10 @@ impl Site<'_> {
 
     pub(super) fn has(&self, name: &str) -> bool {
         self.constants.get(name).is_some_and(|value| *value != Value::Null)
+    }
+
+    pub(super) fn is_given(&self, name: &str) -> bool {
+        self.given.contains(&name)
     }
 
     pub(super) fn count(&self, name: &str, range: RangeInclusive<u64>) -> Result<u64> {
@@ -173,6 +196,12 @@ impl File {
         (std::fs::File::open(path).and_then(|file| file.take(len).read_to_end(&mut bytes)))
             .map_err(unreadable)?;
         Ok(Self { bytes, _memory: memory })
+    }
+
+    /// `name` is what an error calls it.
+    pub fn json(&self, name: &Path) -> Result<serde_json::Value> {
+        serde_json::from_slice(&self.bytes)
+            .map_err(|cause| Error::spec(format!("{} is not JSON: {cause}", name.display())))
     }
 
     pub fn digest(&self) -> String {

@@ -173,13 +173,13 @@ impl Core {
             (None, true, true) => Arrangement::Grouped,
         };
         let build = |target: &Target| {
-            Snapshot::build(
-                plan.run_once(&self.settings, work)?,
-                &plan.stored,
-                arrangement,
-                target,
-                work,
-            )
+            let rows = plan.run_once(&self.settings, work)?;
+            let mut snapshot = Snapshot::build(rows, &plan.stored, arrangement, target, work)?;
+            // On a cluster, no process sees all of the rows.
+            if work.role.is_none() {
+                snapshot.cuts = crate::batch::Cuts { is_partial: false, ..plan.cuts() };
+            }
+            Ok(snapshot)
         };
         let built = match &self.settings.cache {
             Some(dir) => {
@@ -201,7 +201,7 @@ impl Core {
         } else {
             plan.warn_of_cached_time(work);
         }
-        self.counters.note_snapshot(&snapshot, is_new);
+        self.note_snapshot(&snapshot, is_new);
         Ok(snapshot)
     }
 

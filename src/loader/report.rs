@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::Core;
-use crate::batch::TensorInfo;
+use crate::batch::{Cuts, TensorInfo};
 use crate::error::Result;
 use crate::feed::{Made, Timers};
 use crate::memory::{Budget, MemoryReport, show_bytes};
@@ -36,6 +36,9 @@ pub struct Stats {
     pub added_rows: u64,
     /// Rows that lost elements to `pad` or `pack`.
     pub truncated_rows: u64,
+    /// The elements that `pad` cut from the batches delivered, and those that `pack` and `max_length`
+    /// cut from all rows when the query ran.
+    pub truncated_tokens: u64,
     /// The share of the padded tensors' places that hold padding.
     pub padding_share: f64,
     /// With [`Builder::count_lengths`](crate::Builder::count_lengths): by the name of each lengths
@@ -137,6 +140,8 @@ struct Counts {
     batches: u64,
     added_rows: u64,
     truncated_rows: u64,
+    cut_by_pad: u64,
+    cuts: Cuts,
     padded_slots: u64,
     filled_slots: u64,
     list_lengths: BTreeMap<String, BTreeMap<usize, u64>>,
@@ -145,6 +150,7 @@ struct Counts {
     snapshot_bytes: u64,
     cache_hit: bool,
     warned_of_hoarding: bool,
+    warned_of_pack: bool,
 }
 
 impl Default for Counters {
@@ -162,11 +168,6 @@ impl Default for Counters {
 }
 
 impl Counters {
-    pub fn note_snapshot(&self, snapshot: &Snapshot, is_new: bool) {
-        let mut counts = self.counts.lock();
-        (counts.snapshot_bytes, counts.cache_hit) = (snapshot.bytes(), !is_new);
-    }
-
     pub fn note_wait(&self, stage: &'static str, time: Duration) {
         let stage = if stage.is_empty() { MAKING_BATCHES } else { stage };
         *self.counts.lock().waited_seconds.entry(stage).or_default() += time.as_secs_f64();
@@ -178,6 +179,47 @@ impl Counters {
 }
 
 impl Core {
+    pub fn note_snapshot(&self, snapshot: &Snapshot, is_new: bool) {
+        let mut counts = self.counters.counts.lock();
+        (counts.snapshot_bytes, counts.cache_hit) = (snapshot.bytes(), !is_new);
+        counts.cuts = snapshot.cuts;
+        if counts.cuts.by_pack > 0 {
+            self.warn_of_pack(&mut counts);
+        }
+    }
+
+    fn note_cuts(&self, made: &Made, counts: &mut Counts) {
+        counts.truncated_rows += made.tally.cut_rows.len() as u64;
+        counts.cut_by_pad += made.tally.cut_tokens();
+        if counts.snapshot_bytes == 0 {
+            counts.cuts = self.plan().map_or(counts.cuts, |plan| plan.cuts());
+        }
+        if !made.tally.cut_rows.is_empty() {
+            self.warn_of_pack(counts);
+        }
+        for (name, length) in &made.tally.cut_special {
+            self.work.monitor.warn(Warning::CutSpecial, format_args!(
+                "pad cuts the tokenizer's special token, such as [SEP] or </s>, off long rows of \
+                 \"{name}\"; give tokenize max_length => {length}, which keeps it"
+            ));
+        }
+    }
+
+    fn warn_of_pack(&self, counts: &mut Counts) {
+        let Some(length) = self.settings.pack.filter(|_| !counts.warned_of_pack) else { return };
+        counts.warned_of_pack = true;
+        let tokens = match counts.cuts {
+            // The snapshot is a cluster's, or older than the count.
+            Cuts { by_pack: 0, .. } => "the last tokens".into(),
+            Cuts { by_pack, is_partial: true, .. } => format!("at least {by_pack} tokens"),
+            Cuts { by_pack, .. } => format!("{by_pack} tokens"),
+        };
+        self.work.monitor.warn(Warning::CutTokens, format_args!(
+            "pack drops {tokens} of rows that are longer than {length}; raise pack, filter those \
+             rows out, or cut them yourself with a slice or max_length"
+        ));
+    }
+
     pub fn note_delivery(&self, made: &mut Made) {
         /// A loop that holds the last batch or two while it takes the next is not hoarding.
         const USUAL_HELD_BATCHES: usize = 4;
@@ -186,7 +228,7 @@ impl Core {
         counts.rows += made.real as u64;
         counts.batches += 1;
         counts.added_rows += (made.batch.rows() - made.real) as u64;
-        counts.truncated_rows += made.tally.cut_rows.len() as u64;
+        self.note_cuts(made, &mut counts);
         counts.padded_slots += made.tally.padded_slots;
         counts.filled_slots += made.tally.filled_slots;
         for (name, lengths) in made.tally.lengths.drain(..) {
@@ -241,6 +283,7 @@ impl Core {
             dropped_rows: self.counters.dropped_rows.load(Ordering::Relaxed),
             added_rows: counts.added_rows,
             truncated_rows: counts.truncated_rows,
+            truncated_tokens: counts.cut_by_pad + counts.cuts.by_pack + counts.cuts.by_max_length,
             padding_share: (counts.padded_slots - counts.filled_slots) as f64
                 / counts.padded_slots.max(1) as f64,
             list_lengths: counts.list_lengths.clone(),

@@ -81,7 +81,8 @@ macro_rules! by_name {
 }
 
 impl Catalog {
-    pub fn new(extensions: &Extensions, shared: functions::Shared) -> Self {
+    pub fn new(extensions: &Extensions, mut shared: functions::Shared) -> Self {
+        shared.started = extensions.started.unwrap_or(shared.started);
         let mut options = ConfigOptions::new();
         options.sql_parser.enable_ident_normalization = false;
         options.sql_parser.collect_spans = true;
@@ -110,6 +111,7 @@ impl Catalog {
             has_corrected: AtomicBool::new(false),
             inputs: tables.values().cloned().collect(),
             tables,
+            started: shared.started,
             shared,
             counts_lengths: extensions.counts_lengths,
             scalars: by_name!(
@@ -128,7 +130,6 @@ impl Catalog {
             ),
             planners: SessionStateDefaults::default_expr_planners(),
             options: Arc::new(options),
-            started: extensions.started.unwrap_or_else(chrono::Utc::now),
             aliases: Arc::default(),
             registry,
         }
@@ -222,6 +223,7 @@ impl Catalog {
     }
 
     pub fn optimize(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
+        let plan = super::conversations::trace(plan, &self.shared)?;
         Ok(optimizer::optimize(plan, self, &self.shared.work)?)
     }
 

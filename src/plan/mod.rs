@@ -3,6 +3,7 @@
 mod bind;
 mod catalog;
 mod coercion;
+mod conversations;
 mod cut;
 mod dependencies;
 mod explain;
@@ -13,18 +14,20 @@ mod lineage;
 mod needs;
 mod optimizer;
 mod pack;
+mod special_tokens;
 mod unnest;
 mod widths;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::logical_expr::execution_props::ExecutionProps;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, cast};
 
-use crate::batch::{Batcher, Column};
+use crate::batch::{Batcher, Column, Cuts};
 use crate::error::{Error, Result};
 use crate::functions::Shared;
 use crate::memory::{KIB, Kind, MIB, Reservation};
@@ -57,6 +60,7 @@ pub(crate) struct Plan {
     /// The output column that `bucket_by` names, and the stored list that gives its lengths.
     pub bucket: Option<(usize, usize)>,
     packing: Option<Packing>,
+    cut_tokens: Arc<AtomicU64>,
     pub needs: Needs,
     /// Hashes of what the functions read besides tables, by what a message calls each.
     pub function_files: BTreeMap<String, String>,
@@ -145,6 +149,7 @@ impl Plan {
         let mut needs = Needs::find(&whole, catalog, settings, &text.name, work)?;
         let mut columns = output_columns(&whole, items);
         let mut cut = cut::cut(whole, ending.shuffled && ending.sorted).map_err(at_query)?;
+        let at_risk = special_tokens::at_risk(&columns, &cut.late, &cut.once)?;
         let pack = |length| Packing::new(length, &ending, &cut.stored, &mut columns, &mut cut.late);
         let packing = settings.pack.map(pack).transpose()?;
         packing.iter().for_each(|packing| cut.stored = Arc::clone(&packing.stored));
@@ -159,7 +164,7 @@ impl Plan {
         let late =
             Exprs::compile(&late_exprs, &cut.stored, &props).map_err(at_query)?.within(&work.pool);
         let options = settings.tensor_options(catalog.shared.has_labels, catalog.counts_lengths);
-        let batcher = Batcher::new(&late.schema, &columns, &options)?;
+        let batcher = Batcher::new(&late.schema, &columns, &at_risk, &options)?;
         let bucket = settings
             .bucket_by
             .as_deref()
@@ -209,6 +214,7 @@ impl Plan {
             ending,
             bucket,
             packing,
+            cut_tokens: Arc::clone(&catalog.shared.cut_tokens),
             needs,
             function_files,
             inputs: catalog.inputs(),
@@ -258,6 +264,7 @@ impl Plan {
             Shuffle::Global => Cut::Whole { stored_bytes: work.tuning.piece_bytes },
         };
         self.needs.provide(Purpose::Query, work)?;
+        self.cut_tokens.store(0, Ordering::Relaxed);
         let _stage = work.monitor.enter("running the query");
         let mut rows = Lowering::new(work, &self.props, settings.seed, cut).relation(&self.once)?;
         rows.widths = widths::widths(&self.once);
@@ -265,6 +272,12 @@ impl Plan {
             Some(packing) => packing.run(rows, work),
             None => Ok(rows),
         }
+    }
+
+    /// What the last run of the query has cut so far.
+    pub fn cuts(&self) -> Cuts {
+        let (by_pack, is_partial) = self.packing.as_ref().map_or((0, false), Packing::cut_tokens);
+        Cuts { by_pack, by_max_length: self.cut_tokens.load(Ordering::Relaxed), is_partial }
     }
 }
 
@@ -289,6 +302,7 @@ impl Settings {
         crate::batch::Options {
             has_labels,
             counts_lengths,
+            pack: self.pack,
             nulls: self.nulls,
             float: self.float,
             chosen: self.tensors.as_deref(),

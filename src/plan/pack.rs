@@ -4,7 +4,7 @@
 //! `__positions` and `__segments` are made for each batch. A row that is too long is stored with
 //! one element to spare, so that padding cuts it and counts it like any other.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use arrow::array::{
@@ -15,8 +15,9 @@ use arrow::compute::{concat_batches, take};
 use arrow::datatypes::{DataType, Field, Int64Type, Schema, SchemaRef};
 use datafusion::common::{DFSchema, DFSchemaRef};
 use datafusion::logical_expr::{ColumnarValue, Expr, Volatility, col, create_udf};
+use parking_lot::Mutex;
 
-use crate::batch::{Column, Layout, Padding};
+use crate::batch::{Column, Layout, POSITIONS, Padding};
 use crate::error::{Error, Result};
 use crate::functions::{Call, compact};
 use crate::memory::Kind;
@@ -37,6 +38,14 @@ pub(super) struct Packing {
     /// Of the rows before they are packed, and after.
     rows: SchemaRef,
     pub stored: DFSchemaRef,
+    losses: Arc<Mutex<Losses>>,
+}
+
+/// The tokens that were cut, by piece, since a piece may run again.
+#[derive(Default)]
+struct Losses {
+    tokens: BTreeMap<usize, u64>,
+    unfinished: BTreeSet<usize>,
 }
 
 fn numbers() -> DataType {
@@ -122,7 +131,7 @@ impl Packing {
         }
         fields.push(Field::new(LENGTHS, numbers(), true));
         let added: [(&str, Numbering); 2] =
-            [("__positions", |_, place| place), ("__segments", |row, _| row + 1)];
+            [(POSITIONS, |_, place| place), ("__segments", |row, _| row + 1)];
         for (name, number) in added {
             let padding = Padding { lengths: vec![Some(length)], bare: true, ..Padding::default() };
             columns.push(Column { name: name.into(), layout: Layout::Pad(padding), span: None });
@@ -142,7 +151,7 @@ impl Packing {
         }
         let rows = Arc::new(Schema::new(fields[..names.len()].to_vec()));
         let stored = Arc::new(DFSchema::try_from(Schema::new(fields))?);
-        Ok(Self { length, shuffled: ending.shuffled, names, rows, stored })
+        Ok(Self { length, shuffled: ending.shuffled, names, rows, stored, losses: Arc::default() })
     }
 
     /// For `describe`.
@@ -151,10 +160,28 @@ impl Packing {
         format!("Pack rows, {order}, into sequences of {}", self.length)
     }
 
+    /// The tokens that the last run has cut, and whether it has rows still to come.
+    pub fn cut_tokens(&self) -> (u64, bool) {
+        let losses = self.losses.lock();
+        (losses.tokens.values().sum(), !losses.unfinished.is_empty())
+    }
+
     pub fn run(&self, rows: Relation, work: &Work) -> Result<Relation> {
-        let (schema, widths) = (Arc::clone(&self.rows), rows.widths[..self.names.len()].to_vec());
-        let mut rows = rows.map(&self.rows, move |batch, _| {
-            batch_of(&schema, batch.columns().to_vec(), batch.num_rows())
+        let (this, widths) = (self.clone(), rows.widths[..self.names.len()].to_vec());
+        *self.losses.lock() =
+            Losses { unfinished: (0..rows.pieces).collect(), ..Losses::default() };
+        let mut rows = rows.wrap(&self.rows, move |rows, piece, work, sink| {
+            let mut lost = 0;
+            rows.run(piece, work, &mut |batch| {
+                let batch = batch_of(&this.rows, batch.columns().to_vec(), batch.num_rows())?;
+                let lengths = this.lengths(&batch)?.into_iter();
+                lost +=
+                    lengths.map(|length| length.saturating_sub(this.length) as u64).sum::<u64>();
+                this.losses.lock().tokens.insert(piece, lost);
+                sink(batch)
+            })?;
+            this.losses.lock().unfinished.remove(&piece);
+            Ok(())
         });
         rows.widths = widths.clone();
         let mut sequences = self.sequences(rows, work)?;

@@ -45,7 +45,14 @@ impl Snapshot {
         drop(rows);
         let sections = sections.into_iter().filter(|section| !section.is_empty());
         let sections = sections.map(|section| writer.mix(section, work)).collect::<Result<_>>()?;
-        Ok(Self { codec: writer.codec, arrangement, widths, sections, _lease: None })
+        Ok(Self {
+            codec: writer.codec,
+            arrangement,
+            cuts: Default::default(),
+            widths,
+            sections,
+            _lease: None,
+        })
     }
 }
 

@@ -12,6 +12,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::cache::Wanted;
 use super::{Arrangement, Depot, Snapshot, StoredRun};
+use crate::batch::Cuts;
 use crate::error::{Error, Result};
 use crate::memory::{Kind, MIB};
 use crate::rows::{BlockEnd, Codec, Run, StoredFile};
@@ -31,6 +32,8 @@ pub(super) struct Manifest {
     types: Vec<String>,
     #[serde(default)]
     widths: Vec<u8>,
+    #[serde(default, skip_serializing_if = "Cuts::is_empty")]
+    cuts: Cuts,
     sections: Vec<Vec<RunEntry>>,
     index_start: u64,
     index_hash: u64,
@@ -100,6 +103,7 @@ pub(super) fn tail(
         rows: snapshot.rows(),
         types: types(&snapshot.codec),
         widths: snapshot.widths.clone(),
+        cuts: snapshot.cuts,
         sections,
         index_start,
         index_hash: xxh3_64(&index),
@@ -228,7 +232,14 @@ pub(super) fn open(home: &Home, wanted: &Wanted, work: &Work) -> Result<Snapshot
         .iter()
         .map(|runs| runs.iter().map(&mut stored_run).collect())
         .collect::<Result<_>>()?;
-    Ok(Snapshot { codec, arrangement, widths: manifest.widths, sections, _lease: None })
+    Ok(Snapshot {
+        codec,
+        arrangement,
+        cuts: manifest.cuts,
+        widths: manifest.widths,
+        sections,
+        _lease: None,
+    })
 }
 
 /// Whether each block has rows, and more bytes than rows, and all lie within `room`.

@@ -19,6 +19,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 
+use crate::batch::Cuts;
 use crate::error::Result;
 use crate::random::mix;
 use crate::rows::{Codec, Portable, Run, Unpacker};
@@ -79,6 +80,7 @@ impl Portable for StoredRun {
 pub(crate) struct Snapshot {
     pub codec: Arc<Codec>,
     pub arrangement: Arrangement,
+    pub cuts: Cuts,
     /// What the codec was narrowed by.
     widths: Vec<u8>,
     /// Sections follow each other in every epoch, and only the runs within one are mixed.

@@ -1,6 +1,7 @@
 //! Measuring rows, and cutting batches to size.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use arrow::array::{
     Array, ArrayRef, AsArray, MutableArrayData, OffsetSizeTrait, RecordBatch, RecordBatchOptions,
@@ -100,6 +101,17 @@ fn copy(array: &ArrayRef, rows: Range<usize>) -> Result<ArrayRef, ArrowError> {
     let mut copy = MutableArrayData::new(vec![&data], false, rows.len());
     copy.try_extend(0, rows.start, rows.end)?;
     Ok(make_array(copy.freeze()))
+}
+
+pub(super) fn with_column(
+    batch: &RecordBatch,
+    name: &str,
+    column: ArrayRef,
+) -> Result<RecordBatch, ArrowError> {
+    let field = Arc::new(arrow::datatypes::Field::new(name, column.data_type().clone(), true));
+    let fields: Fields = batch.schema_ref().fields().iter().cloned().chain([field]).collect();
+    let schema = Arc::new(arrow::datatypes::Schema::new(fields));
+    RecordBatch::try_new(schema, [batch.columns(), &[column]].concat())
 }
 
 /// A batch that knows its length even with no columns.

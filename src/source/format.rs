@@ -32,6 +32,11 @@ pub(super) trait Format: Send + Sync {
         Ok(())
     }
 
+    /// As [`Table::path_in_record`](super::Table::path_in_record).
+    fn path_in_record(&self, _column: &str) -> Option<Vec<String>> {
+        None
+    }
+
     /// Whether a read of these columns opens the files.
     fn opens_files(&self, _wanted: &Wanted) -> bool {
         true

@@ -13,7 +13,7 @@ mod file;
 mod format;
 mod hive;
 mod ipc;
-mod json;
+pub(crate) mod json;
 mod lines;
 mod list;
 mod npy;
@@ -25,6 +25,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod text;
+mod trace;
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -36,6 +37,7 @@ use datafusion::physical_expr::PhysicalExpr;
 
 pub(crate) use self::schema::Disagreements;
 pub(crate) use self::store::{Item, Shelf, is_url};
+pub(crate) use self::trace::{PLACE, Places, RECORD, place_type};
 use crate::error::Result;
 use crate::value::Value;
 use crate::work::{Batches, Work};
@@ -79,6 +81,16 @@ pub(crate) trait Table: Debug + Send + Sync {
 
     /// Lines for `describe`: the format, and whatever was detected.
     fn notes(&self) -> Vec<String>;
+
+    /// The same with the hidden columns [`PLACE`] and [`RECORD`], unless it has a name of theirs.
+    fn traced(&self, _places: &Places) -> Option<Arc<dyn Table>> {
+        None
+    }
+
+    /// The keys that lead to `column` in a [`RECORD`], if its type was inferred from such records.
+    fn path_in_record(&self, _column: &str) -> Option<Vec<String>> {
+        None
+    }
 
     /// Plans a read of `columns`, which may be none. Rows that cannot pass `filter`, which is over
     /// the whole schema, may be left out; the query applies it again.

@@ -18,7 +18,10 @@ use super::file::SourceFile;
 use super::format::{self, Format, Kind, Part, Wanted};
 use super::options::Options;
 use super::store::ReadAhead;
-use super::{Cut, Disagreements, FileStamp, Request, Scan, Table, chunk, hive, list, schema};
+use super::{
+    Cut, Disagreements, FileStamp, PLACE, Places, RECORD, Request, Scan, Table, chunk, hive, list,
+    schema,
+};
 use crate::error::{Error, Result};
 use crate::memory::{self, Reservation};
 use crate::work::{Batches, CHUNK_BYTES, Work};
@@ -31,12 +34,13 @@ pub(super) struct FileTable(Arc<Contents>);
 
 struct Contents {
     files: Vec<Arc<SourceFile>>,
-    format: Box<dyn Format>,
+    format: Arc<dyn Format>,
     /// The files' columns, and then those of partitions.
     schema: SchemaRef,
     stored_columns: usize,
-    disagreements: Disagreements,
-    _listing: Reservation,
+    disagreements: Arc<Disagreements>,
+    /// `None` in a traced table, which has the files of another.
+    listing: Option<Reservation>,
 }
 
 impl FileTable {
@@ -46,7 +50,7 @@ impl FileTable {
         asked.map_or(Ok(()), |kind| kind.check_options(options))?;
         let (listed, listing) = list::list(request, asked == Some(Kind::Files), work)?;
         let (kind, files) = format::choose(asked, listed, work)?;
-        let format = kind.open(&files, options, work)?;
+        let format: Arc<dyn Format> = kind.open(&files, options, work)?.into();
 
         let (disagreements, stored) = Disagreements::take(&format.fields());
         if stored.is_empty() {
@@ -64,8 +68,8 @@ impl FileTable {
             format,
             schema,
             stored_columns,
-            disagreements,
-            _listing: listing,
+            disagreements: Arc::new(disagreements),
+            listing: Some(listing),
         })))
     }
 }
@@ -131,6 +135,32 @@ impl Table for FileTable {
             ));
         }
         notes.iter().map(|note| crate::message::printable(note)).collect()
+    }
+
+    fn traced(&self, places: &Places) -> Option<Arc<dyn Table>> {
+        let Contents { files, format, schema, stored_columns, disagreements, listing } = &*self.0;
+        if listing.is_none() {
+            return Some(Arc::new(self.clone()));
+        } else if [PLACE, RECORD].iter().any(|name| schema.column_with_name(name).is_some()) {
+            return None;
+        }
+        let format = places.add(Arc::clone(format), files.clone());
+        let stored = format.fields();
+        let schema = Arc::new(Schema::new([&stored, &schema.fields()[*stored_columns..]].concat()));
+        let (files, stored_columns) = (files.clone(), stored.len());
+        let contents = Contents {
+            files,
+            format,
+            schema,
+            stored_columns,
+            disagreements: Arc::clone(disagreements),
+            listing: None,
+        };
+        Some(Arc::new(Self(Arc::new(contents))))
+    }
+
+    fn path_in_record(&self, column: &str) -> Option<Vec<String>> {
+        self.0.format.path_in_record(column)
     }
 
     fn scan(

@@ -19,8 +19,9 @@ use super::sampling::template;
 use super::walk::{count_exprs, each_table};
 use super::{Item, Params, called_name, each_expr, flow, named_windows, span_of, using, walk};
 use crate::error::{Error, Result};
-use crate::functions::{Call, DEFINITIONS, Definition, Shared, Site, Takes, Timing};
+use crate::functions::{Call, DEFINITIONS, Definition, JsonText, Shared, Site, Takes, Timing};
 use crate::query::RANDOM;
+use crate::value::Value;
 use crate::warning::Warning;
 
 /// Where the hidden draws are numbered from. The final select list has a range of its own, so that
@@ -265,13 +266,15 @@ impl Resolver<'_> {
                 arguments = &arguments[1..];
             }
         }
+        let mut named = Vec::new();
         let names: Vec<_> = definition.parameters.iter().map(|parameter| parameter.name).collect();
         for (parameter, given) in
             definition.parameters.iter().zip(bind(definition.name, arguments, &names)?)
         {
             match (parameter.takes, given) {
                 (Takes::Expression | Takes::Expressions | Takes::MaybeExpression, Some(given)) => {
-                    expressions.push(given.clone());
+                    expressions.push(self.expression(definition, parameter.name, given));
+                    named.push(parameter.name);
                 }
                 (_, Some(given)) => {
                     _ = constants.insert(parameter.name, self.params.constant(given)?)
@@ -303,8 +306,14 @@ impl Resolver<'_> {
         let view =
             constants.get("view").and_then(|view| view.as_text()).map(|name| self.view(name));
         let (view, shared) = (view.transpose()?, self.host.shared());
-        let site =
-            Site { shared, constants, view, expressions: expressions.len(), digests: Vec::new() };
+        let site = Site {
+            shared,
+            constants,
+            view,
+            expressions: expressions.len(),
+            given: named,
+            digests: Vec::new(),
+        };
         let built = site.build(definition, span_of(&function.name))?;
         if built.draws() {
             let range = usize::from(place.is_final);
@@ -315,6 +324,19 @@ impl Resolver<'_> {
             self.calls.draws[range] += 1;
         }
         Ok(call(&self.host.register(built, &expressions), expressions))
+    }
+
+    /// Constant tools become JSON, since no one SQL type holds schemas that differ in their keys.
+    fn expression(&self, definition: &Definition, name: &str, given: &Expr) -> Expr {
+        let is_json = definition.name == "tokenize_chat" && name != "messages";
+        let reads_row =
+            || count_exprs(&mut given.clone(), &|part| matches!(part, Expr::Identifier(_))) > 0;
+        match (is_json && !reads_row()).then(|| self.params.constant(given)) {
+            Some(Ok(value @ (Value::List(_) | Value::Struct(_)))) => {
+                literal(&JsonText::of_constant(&value).into())
+            }
+            _ => given.clone(),
+        }
     }
 
     /// The columns of `from`.

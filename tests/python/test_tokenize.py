@@ -1,5 +1,6 @@
 """tokenize and tokenize_chat against the tokenizers package and Jinja."""
 
+import itertools
 import json
 import random
 from pathlib import Path
@@ -156,6 +157,78 @@ def test_a_file_that_is_no_tokenizer_is_named(reader):
     assert "'config.json' cannot be read" in reader.error(
         "SELECT tokenize('a', 'config.json') AS x"
     )
+
+
+T5 = "google-t5/t5-small"
+
+
+@pytest.mark.parametrize("model", [BERT, GPT2, T5])
+@pytest.mark.parametrize("pretokenized", [False, True])
+def test_pairs_max_length_and_details(reader, pretrained, tmp_path, model, pretokenized):
+    path, rng = pretrained(model), random.Random(model)
+    texts = [rng.choices(PARTS, k=rng.randrange(12)) for _ in range(400)]
+    texts = texts if pretokenized else list(map("".join, texts))
+    firsts, seconds = texts[:200], [None, *texts[201:]]
+    pq.write_table(pa.table({"a": firsts, "b": seconds}), tmp_path / "texts.parquet")
+    cases = list(itertools.product(["NULL", "b"], ["NULL", 3, 8, 13], [True, False]))
+    calls = [
+        f"""tokenize(a, $t, {special}, pair => {pair}, max_length => {length}, details => {details},
+            pretokenized => {pretokenized}) AS {"ct"[details]}{at}""".replace("pair => NULL,", "")
+        for at, (pair, length, special) in enumerate(cases)
+        for details in [False, True]
+    ]
+    sql = f"SELECT {', '.join(calls)} FROM 'texts.parquet'"
+    [found] = batches_in(reader.run("-c", sql, f"--param=t={path}", "--out=-"))
+    tokenizer = tokenizer_at(path)
+    for at, (pair, length, special) in enumerate(cases):
+        tokenizer.no_truncation() if length == "NULL" else tokenizer.enable_truncation(length)
+        names = [f"c{at}", *(f"t{at}__{it}" for it in ["ids", "type_ids", "word_ids", "offsets"])]
+        for row, (a, b) in enumerate(zip(firsts, seconds, strict=True)):
+            theirs = tokenizer.encode(a, b if pair == "b" else None, pretokenized, special)
+            words = [-1 if word is None else word for word in theirs.word_ids]
+            ours = [found[name][row][found[f"{name}__mask"][row]].tolist() for name in names]
+            assert ours[:4] == [theirs.ids, theirs.ids, theirs.type_ids, words], (a, b, cases[at])
+            assert list(map(tuple, ours[4])) == theirs.offsets, (a, b, cases[at])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("'a', $t, pair => 'b', max_length => 2", "no room for the 3 special tokens"),
+        ("'a', $t, max_length => 0", "max_length must be a whole number from 1"),
+        ("['a'], $t, pair => 'b'", "one text for each row"),
+        ("'a', $t, pair => 1", "it takes text"),
+        ("'a', $t, pretokenized => true", "takes a list"),
+    ],
+)
+def test_wrong_arguments_are_named(reader, arguments, words):
+    assert words in reader.error(f"SELECT tokenize({arguments}) AS x", f"--param=t={OURS}")
+
+
+@pytest.mark.parametrize("config", [None, {"do_lower_case": False}, {"strip_accents": False}])
+def test_a_folder_with_only_a_vocabulary(batches, reader, pretrained, tmp_path, config):
+    from transformers import BertTokenizer
+
+    reader.write("bert/vocab.txt", Path(pretrained(BERT, "vocab.txt")).read_bytes())
+    if config:
+        reader.write("bert/tokenizer_config.json", json.dumps(config))
+        reader.write("bert/added_tokens.json", '{"<x>": 30522}')
+    text = " ".join(PARTS)
+    reader.write("text.json", json.dumps([text]))
+    [found] = batches(
+        "-c", "SELECT tokenize(value, 'bert', pair => 'É', details => true) t FROM 'text.json'"
+    )
+    theirs = BertTokenizer.from_pretrained(tmp_path / "bert")(text, "É")
+    assert found["t__ids"].tolist() == [theirs["input_ids"]]
+    assert found["t__type_ids"].tolist() == [theirs["token_type_ids"]]
+
+
+def test_a_vocabulary_that_may_be_misread_is_told(reader):
+    reader.write("vocab.txt", "[UNK]\r\n[CLS]\r\n[SEP]\r\na\r\nA\r\n")
+    sql = "SELECT tokenize('A a', '.') AS x"
+    assert reader.columns(sql) == {"x": [[1, 4, 3, 2]]} and "has capitals" in reader.messages
+    reader.write("tokenizer_config.json", '{"tokenizer_class": "EsmTokenizer"}')
+    assert "not EsmTokenizer" in reader.error(sql)
 
 
 CONVERSATION = [

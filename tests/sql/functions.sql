@@ -289,5 +289,5 @@ SELECT decode_image('cat.png', 8) AS x;
 -- error 2: a file's bytes | read_files
 
 -- case: a tokenizer that is not there
-SELECT tokenize('a', 'gpt2') AS x;
+SELECT tokenize('a', './gpt2') AS x;
 -- error 2: cannot read | gpt2 | local file

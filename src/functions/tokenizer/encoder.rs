@@ -5,6 +5,7 @@ use std::ops::Range;
 use tokenizers::Encoding;
 
 use super::Loaded;
+use super::frame::{Piece, kept};
 use super::words::{ByWord, WordCache, words};
 use crate::batch::IGNORED_LABEL;
 use crate::error::{Error, Result};
@@ -21,13 +22,42 @@ pub(crate) struct Tokens {
     pub ids: Vec<i64>,
     /// Empty, or one for each id.
     pub labels: Vec<i64>,
+    /// Empty, or one for each id.
+    pub details: Vec<Detail>,
     pub lengths: Vec<usize>,
+    /// How many `max_length` took away.
+    pub cut: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Detail {
+    pub type_id: u32,
+    /// `None` for a special token.
+    pub word: Option<u32>,
+    /// In characters.
+    pub offsets: [u32; 2],
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Options {
+    pub special: bool,
+    pub max_length: Option<usize>,
+    pub details: bool,
+}
+
+/// What a token's offsets count.
+enum Offsets {
+    None,
+    Bytes,
+    Characters,
 }
 
 pub(crate) struct Encoder<'a> {
     loaded: &'a Loaded,
     /// With one, texts go word by word.
     cache: Option<WordCache>,
+    /// The tokens of the texts of one row, before they are cut and framed.
+    texts: [Tokens; 2],
 }
 
 impl<'a> Encoder<'a> {
@@ -36,23 +66,89 @@ impl<'a> Encoder<'a> {
             let idle = loaded.idle_caches.lock().pop();
             idle.or_else(|| WordCache::new(&loaded.work))
         });
-        Self { loaded, cache }
+        Self { loaded, cache, texts: Default::default() }
     }
 
-    pub fn append(&mut self, text: &str, special: bool, ids: &mut Vec<i64>) -> Result<()> {
-        let (loaded, Some(ByWord { frame: [before, after], ascii }), Some(cache)) =
+    /// Appends a row of up to two texts. Each comes as one part or, if `are_words`, as its words.
+    pub fn append_texts<'t>(
+        &mut self,
+        texts: impl Iterator<Item = impl Iterator<Item = &'t str>>,
+        are_words: bool,
+        Options { special, max_length, details }: Options,
+        tokens: &mut Tokens,
+    ) -> Result<()> {
+        let (mut own, mut lengths, mut count) = (std::mem::take(&mut self.texts), [0; 2], 0);
+        for (text, own) in texts.zip(&mut own) {
+            own.ids.clear();
+            own.details.clear();
+            for (word, part) in (0..).zip(text) {
+                match details {
+                    true => self.append_detailed(part, are_words.then_some(word), own)?,
+                    false => self.append(part, &mut own.ids)?,
+                }
+            }
+            lengths[count] = own.ids.len();
+            count += 1;
+        }
+        let Some(frames) = count.checked_sub(1).map(|pairs| &self.loaded.frames[pairs]) else {
+            return Ok(());
+        };
+        let frame = &frames[usize::from(special)];
+        let room =
+            max_length.unwrap_or(usize::MAX).checked_sub(frame.specials()).ok_or_else(|| {
+                Error::spec(format!(
+                    "max_length has no room for the {} special tokens",
+                    frame.specials()
+                ))
+                .with_help("raise it, or add special => false")
+            })?;
+        let kept = kept(lengths, room);
+        tokens.cut += lengths[0] + lengths[1] - kept[0] - kept[1];
+        for &(ref piece, type_id) in &frame.0 {
+            match *piece {
+                Piece::Special(id) => {
+                    tokens.ids.push(id.into());
+                    tokens
+                        .details
+                        .extend(details.then_some(Detail { type_id, ..Detail::default() }));
+                }
+                Piece::Text(text) => {
+                    tokens.ids.extend_from_slice(&own[text].ids[..kept[text]]);
+                    let details = own[text].details.iter().take(kept[text]);
+                    tokens.details.extend(details.map(|&detail| Detail { type_id, ..detail }));
+                }
+            }
+        }
+        self.texts = own;
+        Ok(())
+    }
+
+    fn append_detailed(&self, text: &str, word: Option<u32>, tokens: &mut Tokens) -> Result<()> {
+        let encoded = self.loaded.encode(text, Offsets::Characters)?;
+        tokens.ids.extend(encoded.get_ids().iter().copied().map(i64::from));
+        let origins = encoded.get_word_ids().iter().zip(encoded.get_offsets());
+        tokens.details.extend(origins.map(|(&own, &(start, end))| Detail {
+            type_id: 0,
+            word: word.or(own),
+            offsets: [start as u32, end as u32],
+        }));
+        Ok(())
+    }
+
+    /// Appends the ids of `text`, with no special tokens.
+    fn append(&mut self, text: &str, ids: &mut Vec<i64>) -> Result<()> {
+        let (loaded, Some(ByWord { ascii }), Some(cache)) =
             (self.loaded, &self.loaded.by_word, &mut self.cache)
         else {
-            let encoded = self.loaded.encode(text, special, false)?;
+            let encoded = self.loaded.encode(text, Offsets::None)?;
             ids.extend(encoded.get_ids().iter().copied().map(i64::from));
             return Ok(());
         };
-        ids.extend_from_slice(if special { before } else { &[] });
         for word in words(text).map(|word| &text[word]) {
             let mut rest = word.as_bytes();
             let Some(ascii) = ascii.as_ref().filter(|ascii| ascii.takes(word)) else {
                 cache.append(rest, ids, || {
-                    Ok(loaded.encode(word, false, false)?.get_ids().into())
+                    Ok(loaded.encode(word, Offsets::None)?.get_ids().into())
                 })?;
                 continue;
             };
@@ -63,7 +159,6 @@ impl<'a> Encoder<'a> {
                 })?;
             }
         }
-        ids.extend_from_slice(if special { after } else { &[] });
         Ok(())
     }
 
@@ -84,14 +179,14 @@ impl<'a> Encoder<'a> {
         for part in parts {
             let own = &text[part.clone()];
             if !touches(&part) {
-                self.append(own, false, ids)?;
+                self.append(own, ids)?;
                 labels.resize(ids.len(), IGNORED_LABEL);
             } else if spans.iter().any(|span| span.start <= part.start && part.end <= span.end) {
-                self.append(own, false, ids)?;
+                self.append(own, ids)?;
                 labels.extend_from_slice(&ids[labels.len()..]);
             } else {
                 // Only here is it worth tracking where each token came from.
-                let encoded = self.loaded.encode(own, false, true)?;
+                let encoded = self.loaded.encode(own, Offsets::Bytes)?;
                 for (&id, &(start, end)) in encoded.get_ids().iter().zip(encoded.get_offsets()) {
                     let is_trained = touches(&(part.start + start..part.start + end));
                     ids.push(id.into());
@@ -110,12 +205,13 @@ impl Drop for Encoder<'_> {
 }
 
 impl Loaded {
-    /// With `offsets`, each token knows the bytes of `text` that it came from.
-    fn encode(&self, text: &str, special: bool, offsets: bool) -> Result<Encoding> {
+    /// It adds no special tokens.
+    fn encode(&self, text: &str, offsets: Offsets) -> Result<Encoding> {
         let _memory = self.room_for(text.len())?;
         let encoded = match offsets {
-            true => self.tokenizer.encode(text, special),
-            false => self.tokenizer.encode_fast(text, special),
+            Offsets::None => self.tokenizer.encode_fast(text, false),
+            Offsets::Bytes => self.tokenizer.encode(text, false),
+            Offsets::Characters => self.tokenizer.encode_char_offsets(text, false),
         };
         encoded.map_err(|cause| failed(text, cause))
     }

@@ -1,14 +1,19 @@
-//! A `tokenizer.json`, shared by the calls that name it and counted in the pool.
+//! A tokenizer, shared by the calls that name it and counted in the pool.
 
 mod ascii;
 mod encoder;
+mod folder;
+mod frame;
+mod hub;
+mod vocab;
 mod words;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
+use tokenizers::PostProcessorWrapper;
 
 use super::call::{Loadable, not_ready};
 use super::site::File;
@@ -17,8 +22,13 @@ use crate::error::{Error, Result};
 use crate::memory::{KIB, Kind, MIB, Reservation, system};
 use crate::query::Relation;
 use crate::work::{Work, thread};
-pub(super) use encoder::{Encoder, Tokens};
+pub(super) use encoder::{Detail, Encoder, Options, Tokens};
+pub(super) use folder::Folder;
+use frame::Frame;
+use vocab::Recipe;
 use words::{ByWord, WordCache};
+
+pub(super) const CONFIG: &str = "tokenizer_config.json";
 
 /// What the crate holds, as a multiple of its file without the spacing: while parsing, and after.
 const PARSING_FACTOR: usize = 32;
@@ -30,9 +40,12 @@ const SLICE_BYTES: usize = 32 * KIB;
 
 pub(super) struct Tokenizer {
     /// As the spec spells it.
-    pub spelled: PathBuf,
+    spelled: PathBuf,
+    pub folder: Folder,
     path: PathBuf,
     digest: String,
+    /// With one, the file is a `vocab.txt`.
+    recipe: Option<Recipe>,
     /// The loader's own, which outlasts that of the epoch that loads it.
     work: Work,
     loaded: OnceLock<Loaded>,
@@ -41,6 +54,8 @@ pub(super) struct Tokenizer {
 struct Loaded {
     tokenizer: tokenizers::Tokenizer,
     by_word: Option<ByWord>,
+    /// For one text and for a pair, without special tokens and with them.
+    frames: [[Frame; 2]; 2],
     idle_caches: Mutex<Vec<WordCache>>,
     /// The threads that are tokenizing.
     busy: AtomicUsize,
@@ -48,27 +63,72 @@ struct Loaded {
     _memory: Reservation,
 }
 
+pub(super) struct Vocabulary<'a> {
+    tokenizer: &'a tokenizers::Tokenizer,
+    /// With the added tokens.
+    pub size: usize,
+}
+
+impl Vocabulary<'_> {
+    pub fn id(&self, token: &str) -> Option<i64> {
+        self.tokenizer.token_to_id(token).map(i64::from)
+    }
+
+    pub fn is_special(&self, id: i64) -> bool {
+        let added = self.tokenizer.get_added_vocabulary().get_added_tokens_decoder();
+        u32::try_from(id).ok().and_then(|id| added.get(&id)).is_some_and(|token| token.special)
+    }
+}
+
 type EncodeRow<'a> = &'a (dyn Fn(&mut Encoder, usize, &mut Tokens) -> Result<()> + Sync);
 
 impl Tokenizer {
     /// The one that the argument `tokenizer` names. It is parsed only if it has to run.
     pub fn of(site: &mut Site) -> Result<Arc<Self>> {
-        let mut spelled = PathBuf::from(site.text("tokenizer")?);
-        if site.shared.base.join(&spelled).is_dir() {
-            spelled.push("tokenizer.json");
-        }
-        let path = site.shared.base.join(&spelled);
-        if let Some(known) = site.shared.tokenizers.get(&path).cloned() {
+        let (folder, spelled, path) = Folder::locate(&site.text("tokenizer")?, site)?;
+        let known = site.shared.tokenizers.get(&path).filter(|known| known.recipe.is_none());
+        if let Some(known) = known.cloned() {
             site.note(&spelled, known.digest.clone());
             return Ok(known);
         }
-        let (digest, work) = (site.read(&spelled)?.digest(), site.shared.work.clone());
-        let tokenizer = Self { spelled, path: path.clone(), digest, work, loaded: OnceLock::new() };
-        Ok(Arc::clone(site.shared.tokenizers.entry(path).or_insert(Arc::new(tokenizer))))
+        let work = site.shared.work.clone();
+        let file = File::read(&path, &work)?;
+        let digest = file.digest();
+        site.note(&spelled, digest.clone());
+        let is_vocabulary =
+            path.extension().is_some_and(|it| it == "txt") && !file.bytes.starts_with(b"{");
+        let recipe = is_vocabulary.then(|| Recipe::read(site, &folder, &file.bytes)).transpose()?;
+        let (key, loaded) = (path.clone(), OnceLock::new());
+        let tokenizer = Self { spelled, folder, path, digest, recipe, work, loaded };
+        Ok(Arc::clone(site.shared.tokenizers.entry(key).or_insert(Arc::new(tokenizer))))
     }
 
-    pub fn folder(&self) -> &Path {
-        self.spelled.parent().unwrap_or(Path::new(""))
+    /// Whether it starts a text with a special token, and whether it ends one so. It need not be loaded.
+    pub fn special_ends(&self) -> Result<[bool; 2]> {
+        #[derive(serde::Deserialize)]
+        struct Head {
+            post_processor: Option<PostProcessorWrapper>,
+        }
+        if self.recipe.is_some() {
+            return Ok([true; 2]);
+        }
+        let head = serde_json::from_slice::<Head>(&File::read(&self.path, &self.work)?.bytes);
+        let frame =
+            head.map_err(Into::into).and_then(|it| Frame::of(it.post_processor.as_ref(), 1, true));
+        Ok(frame.map_err(|cause| self.unreadable(cause))?.ends())
+    }
+
+    pub fn vocabulary(&self) -> Result<Vocabulary<'_>> {
+        let tokenizer = &self.loaded.get().ok_or_else(not_ready)?.tokenizer;
+        let added = tokenizer.get_added_vocabulary().get_added_tokens_decoder().keys();
+        let size =
+            added.fold(tokenizer.get_vocab_size(false), |size, &id| size.max(id as usize + 1));
+        Ok(Vocabulary { tokenizer, size })
+    }
+
+    fn unreadable(&self, cause: tokenizers::Error) -> Error {
+        Error::spec(format!("{} cannot be read: {cause}", self.label()))
+            .with_help("name the tokenizer.json of a Hugging Face tokenizer")
     }
 
     /// Has `encode` append each of `rows` rows, which have about `bytes` of text together.
@@ -116,12 +176,14 @@ impl Tokenizer {
         });
         let mut all = Tokens::default();
         let result = done.into_iter().enumerate().try_for_each(|(slice, done)| {
-            let Some(Tokens { ids, labels, lengths }) = done.into_inner() else {
+            let Some(Tokens { ids, labels, details, lengths, cut }) = done.into_inner() else {
                 return append(slice, &mut all);
             };
             all.ids.extend(ids);
             all.labels.extend(labels);
+            all.details.extend(details);
             all.lengths.extend(lengths);
+            all.cut += cut;
             Ok(())
         });
         loaded.busy.fetch_sub(1, Relaxed);
@@ -140,21 +202,25 @@ impl Loadable for Tokenizer {
             return Err(Error::data(format!("{label} was changed after the spec was planned"))
                 .with_help("run again once nothing is writing to it"));
         }
-        let bytes = file.bytes.iter().filter(|byte| !byte.is_ascii_whitespace()).count();
+        let built = self.recipe.as_ref().map(|recipe| recipe.build(&file.bytes)).transpose()?;
+        let json = built.as_ref().unwrap_or(&file.bytes);
+        let bytes = json.iter().filter(|byte| !byte.is_ascii_whitespace()).count();
         let mut memory =
             work.pool.reserve(Kind::Query, FIXED_BYTES + bytes * PARSING_FACTOR, &label)?;
-        let wrong = |cause| {
-            Error::spec(format!("{label} cannot be read: {cause}"))
-                .with_help("name the tokenizer.json of a Hugging Face tokenizer")
-        };
-        let mut tokenizer = tokenizers::Tokenizer::from_bytes(&file.bytes).map_err(wrong)?;
+        let wrong = |cause| self.unreadable(cause);
+        let mut tokenizer = tokenizers::Tokenizer::from_bytes(json).map_err(wrong)?;
         // Cutting and padding are the loader's, which counts them.
         tokenizer.with_padding(None).with_truncation(None).map_err(wrong)?;
-        drop(file);
+        let frame = |texts, special| {
+            Frame::of(tokenizer.get_post_processor(), texts, special).map_err(wrong)
+        };
+        let frames = [[frame(1, false)?, frame(1, true)?], [frame(2, false)?, frame(2, true)?]];
+        drop((file, built));
         system::trim_heap();
         memory.resize(FIXED_BYTES + bytes * LOADED_FACTOR, &label)?;
         let _ = self.loaded.set(Loaded {
             by_word: ByWord::of(&tokenizer),
+            frames,
             tokenizer,
             idle_caches: Mutex::default(),
             busy: AtomicUsize::new(0),

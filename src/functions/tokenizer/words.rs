@@ -7,8 +7,7 @@ use std::ops::Range;
 
 use tokenizers::pre_tokenizers::split::SplitPattern;
 use tokenizers::{
-    Encoding, ModelWrapper, NormalizerWrapper, PreTokenizerWrapper, SplitDelimiterBehavior, Token,
-    Tokenizer,
+    ModelWrapper, NormalizerWrapper, PreTokenizerWrapper, SplitDelimiterBehavior, Tokenizer,
 };
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -35,22 +34,14 @@ pub(super) fn words(text: &str) -> impl Iterator<Item = Range<usize>> {
 
 /// What it takes to go word by word.
 pub(super) struct ByWord {
-    /// The special ids before a text, and after it.
-    pub frame: [Vec<i64>; 2],
     pub ascii: Option<Ascii>,
 }
 
 impl ByWord {
     /// `None` unless `tokenizer` is known to treat each word alone.
     pub fn of(tokenizer: &Tokenizer) -> Option<Self> {
-        const TEXT: u32 = u32::MAX;
         let ascii = word_rule(tokenizer)?.and_then(|rule| Ascii::new(rule, tokenizer));
-        let text = Encoding::from_tokens(vec![Token::new(TEXT, "x".into(), (0, 1))], 0);
-        let framed = tokenizer.post_process(text, None, true).ok()?;
-        let around = framed.get_ids().split(|&id| id == TEXT);
-        let around: Vec<_> =
-            around.map(|ids| ids.iter().copied().map(i64::from).collect()).collect();
-        Some(Self { frame: around.try_into().ok()?, ascii })
+        Some(Self { ascii })
     }
 }
 

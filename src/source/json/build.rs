@@ -27,7 +27,7 @@ pub(super) struct Meter {
 
 impl Meter {
     #[inline]
-    fn add(&mut self, bytes: usize) -> Parsed<()> {
+    pub fn add(&mut self, bytes: usize) -> Parsed<()> {
         self.bytes = self.bytes.saturating_add(bytes);
         if self.bytes > self.reservation.bytes() / 2 {
             let what = format_args!("a record of {}", self.file);

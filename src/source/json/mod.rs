@@ -8,13 +8,13 @@ mod shape;
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use arrow::array::AsArray;
+use arrow::array::{AsArray, BinaryBuilder};
 use arrow::datatypes::{DataType, Field, Fields, Schema};
 use parking_lot::Mutex;
 
 use self::build::{Column, Meter};
 use self::frame::{Form, Records};
-use self::parse::Parser;
+pub(crate) use self::parse::{Parsed, Parser, Token, read_whole};
 use self::shape::Shape;
 use super::file::{Files, SourceFile, each_file};
 use super::format::{self, Format, Part, Wanted};
@@ -22,7 +22,7 @@ use super::options::{Declared, Options};
 use super::store::ReadAhead;
 use super::table::until_error;
 use super::text::{self, Charset, Coding, Overrides, Sample, shown};
-use super::{Cut, chunk};
+use super::{Cut, RECORD, chunk};
 use crate::error::{Error, Result};
 use crate::memory::{KIB, Kind};
 use crate::monitor::Monitor;
@@ -59,6 +59,8 @@ pub(super) struct Json {
     only_keys: Option<Arc<HashSet<Vec<u8>>>>,
     /// The places whose values are of several kinds, and so are text.
     mixed: Vec<String>,
+    /// The columns that `types` leaves to the survey.
+    inferred: HashSet<String>,
     notes: Vec<String>,
     monitor: Monitor,
 }
@@ -101,6 +103,7 @@ impl Json {
             are_objects: true,
             only_keys: None,
             mixed: Vec::new(),
+            inferred: HashSet::new(),
             monitor: work.monitor.clone(),
         };
         json.find_columns(files, &options.types()?, work)?;
@@ -179,6 +182,8 @@ impl Json {
             None => Arc::clone(field),
         };
         self.fields = columns.unwrap_or_else(value).iter().map(field).collect();
+        let names = self.fields.iter().map(|field| field.name().clone());
+        self.inferred = names.filter(|name| declared.named(name).is_none()).collect();
         self.mixed.retain(|path| declared.named(path.split('.').next().unwrap_or("")).is_none());
         Ok(())
     }
@@ -210,6 +215,11 @@ impl Format for Json {
         Ok(())
     }
 
+    fn path_in_record(&self, column: &str) -> Option<Vec<String>> {
+        let key = self.are_objects.then(|| column.to_owned());
+        self.inferred.contains(column).then(|| key.into_iter().collect())
+    }
+
     fn parts(&self, index: usize, file: &SourceFile, cut: Cut) -> Vec<Part> {
         let (coding, form) = self.files[index];
         let whole = Part::whole(index, file, coding.text_bytes(file.bytes));
@@ -238,6 +248,8 @@ impl Format for Json {
         let mut meter = Meter { bytes: 0, reservation, file: Arc::clone(file) };
         let (mut only_keys, monitor, file) =
             (self.only_keys.clone(), work.monitor.clone(), Arc::clone(file));
+        let is_traced = wanted.schema.column_with_name(RECORD).is_some();
+        let mut raw = (is_traced && self.fields.find(RECORD).is_none()).then(BinaryBuilder::new);
         Ok(Box::new(until_error(move || {
             let mut other = |key: &[u8]| {
                 if only_keys.take_if(|keys| !keys.contains(key)).is_some() {
@@ -250,15 +262,22 @@ impl Format for Json {
             meter.bytes = 0;
             while column.len() < CHUNK_ROWS
                 && meter.bytes < CHUNK_BYTES
-                && records.next(|parser| column.push_row(parser, &mut meter, &mut other))?
-            {
-            }
+                && records.next(|parser| {
+                    if let Some(raw) = &mut raw {
+                        meter.add(parser.bytes().len())?;
+                        raw.append_value(parser.bytes());
+                    }
+                    column.push_row(parser, &mut meter, &mut other)
+                })?
+            {}
             let (rows, array) = (column.len(), column.finish()?);
             let columns =
                 if are_objects { array.as_struct().columns().to_vec() } else { vec![array] };
-            Ok((rows > 0)
-                .then(|| chunk::with_rows(Arc::clone(&schema), columns, rows))
-                .transpose()?)
+            let mut batch = chunk::with_rows(Arc::clone(&schema), columns, rows)?;
+            if let Some(raw) = &mut raw {
+                batch = chunk::with_column(&batch, RECORD, Arc::new(raw.finish()))?;
+            }
+            Ok((rows > 0).then_some(batch))
         })))
     }
 }

@@ -7,16 +7,16 @@ use std::borrow::Cow;
 use crate::error::Error;
 use crate::source::schema::MAX_DEPTH;
 
-pub(super) enum Fault {
+pub(crate) enum Fault {
     /// The problem, at a place in the record.
     At(usize, Cow<'static, str>),
     Other(Error),
 }
 
-pub(super) type Parsed<T> = Result<T, Fault>;
+pub(crate) type Parsed<T> = Result<T, Fault>;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Token {
+pub(crate) enum Token {
     Null,
     Boolean,
     Number,
@@ -25,7 +25,20 @@ pub(super) enum Token {
     Object,
 }
 
-pub(super) struct Parser<'a> {
+/// Reads JSON that is in no file. `read` must take exactly one value.
+pub(crate) fn read_whole<'a, T: Default>(
+    bytes: &'a [u8],
+    read: impl FnOnce(&mut Parser<'a>) -> Parsed<T>,
+) -> Result<T, Error> {
+    let mut value = T::default();
+    match Parser::whole(bytes, |parser| read(parser).map(|found| value = found)) {
+        Ok(()) => Ok(value),
+        Err(Fault::At(at, problem)) => Err(Error::data(format!("{problem}, at byte {at}"))),
+        Err(Fault::Other(error)) => Err(error),
+    }
+}
+
+pub(crate) struct Parser<'a> {
     bytes: &'a [u8],
     at: usize,
     depth: usize,
@@ -48,6 +61,11 @@ impl<'a> Parser<'a> {
             true => Fault::At(self.at, problem.into()),
             false => Fault::At(self.bytes.trim_ascii_end().len(), "the value is cut short".into()),
         }
+    }
+
+    /// All that it was given.
+    pub fn bytes(&self) -> &'a [u8] {
+        self.bytes
     }
 
     pub fn position(&self) -> usize {

@@ -1,0 +1,284 @@
+//! A model's files on the Hugging Face Hub, through the cache that huggingface_hub keeps.
+//!
+//! What the cache has is used without asking the Hub, and whatever it lacks is fetched from the same
+//! commit. So a model's files always belong together, and no run changes because the model did.
+
+use std::fs::Permissions;
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use reqwest::{Client, Response, StatusCode, Url, redirect};
+use tempfile::NamedTempFile;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::work::{Work, on_own_thread};
+
+const ENDPOINT: &str = "https://huggingface.co";
+const CONNECT_TIME: Duration = Duration::from_secs(10);
+const READ_TIME: Duration = Duration::from_secs(60);
+const POLL: Duration = Duration::from_millis(50);
+const MAX_REDIRECTS: usize = 10;
+const ATTEMPTS: u32 = 4;
+/// What files are kept under when a mirror does not say which commit they are of.
+const UNKNOWN_COMMIT: &str = "0000000000000000000000000000000000000000";
+
+pub(super) struct Model {
+    name: String,
+    revision: String,
+    /// Its folder in the cache.
+    cache: PathBuf,
+    work: Work,
+}
+
+struct Answer {
+    commit: Option<String>,
+    /// `None` if the model has no such file.
+    file: Option<NamedTempFile>,
+}
+
+enum Failure {
+    Unreachable(String),
+    Refused(StatusCode),
+    Other(Error),
+}
+
+fn variable(names: &[&str]) -> Option<String> {
+    names.iter().find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
+}
+
+fn is_on(names: &[&str]) -> bool {
+    variable(names).is_some_and(|it| matches!(&*it.to_lowercase(), "1" | "on" | "yes" | "true"))
+}
+
+fn folder(names: &[&str]) -> Option<PathBuf> {
+    variable(names).map(|path| match path.strip_prefix("~/").zip(std::env::home_dir()) {
+        Some((rest, home)) => home.join(rest),
+        None => path.into(),
+    })
+}
+
+fn home() -> PathBuf {
+    let caches = || std::env::home_dir().unwrap_or_default().join(".cache");
+    let usual = || folder(&["XDG_CACHE_HOME"]).unwrap_or_else(caches).join("huggingface");
+    folder(&["HF_HOME"]).unwrap_or_else(usual)
+}
+
+fn token() -> Option<String> {
+    if is_on(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]) {
+        return None;
+    }
+    let path = folder(&["HF_TOKEN_PATH"]).unwrap_or_else(|| home().join("token"));
+    let token = variable(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]);
+    let token = token.or_else(|| std::fs::read_to_string(path).ok())?;
+    Some(token.trim().to_owned()).filter(|token| !token.is_empty())
+}
+
+fn is_commit(text: &str) -> bool {
+    text.len() == UNKNOWN_COMMIT.len() && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+impl Model {
+    /// `None` unless `text` is `name` or `owner/name`, with any `@revision`.
+    pub fn named(text: &str, work: &Work) -> Option<Self> {
+        let (name, revision) = text.split_once('@').unwrap_or((text, "main"));
+        // Both become parts of a path and of a URL.
+        let is_word = |word: &str| {
+            word.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
+                && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+        };
+        let is_name = name.split('/').count() <= 2 && !name.contains("--");
+        (is_name && name.split('/').chain(revision.split('/')).all(is_word)).then(|| {
+            let cache = folder(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]);
+            let own = format!("models--{}", name.replace('/', "--"));
+            let cache = cache.unwrap_or_else(|| home().join("hub")).join(own);
+            Self { name: name.into(), revision: revision.into(), cache, work: work.clone() }
+        })
+    }
+
+    /// Where the file `name` is in the cache, or `None` if the model has no such file.
+    pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
+        let reference = self.cache.join("refs").join(&self.revision);
+        let noted = std::fs::read_to_string(&reference).unwrap_or_else(|_| self.revision.clone());
+        let known = Some(noted.trim()).filter(|commit| is_commit(commit));
+        let path = |kind: &str, commit: &str| self.cache.join(kind).join(commit).join(name);
+        if let Some(commit) = known {
+            if path("snapshots", commit).is_file() {
+                return Ok(Some(path("snapshots", commit)));
+            } else if path(".no_exist", commit).exists() {
+                return Ok(None);
+            }
+        }
+        let is_cached =
+            known.is_some_and(|commit| self.cache.join("snapshots").join(commit).is_dir());
+        if is_on(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]) {
+            return match is_cached {
+                true => Ok(None),
+                false => {
+                    Err(self.missing("it is not in the Hub's cache, and HF_HUB_OFFLINE is set"))
+                }
+            };
+        }
+        let answer =
+            self.fetch(&self.revision, name).and_then(|answer| match (known, &answer.commit) {
+                (Some(known), Some(commit)) if known != commit && known != UNKNOWN_COMMIT => {
+                    self.fetch(known, name)
+                }
+                _ => Ok(answer),
+            });
+        let Answer { commit, file } = match answer {
+            Ok(answer) => answer,
+            // As in transformers, a cached model serves on a machine with no network or no token.
+            Err(Failure::Unreachable(_)) if is_cached => return Ok(None),
+            Err(Failure::Refused(status)) if is_cached && matches!(status.as_u16(), 401 | 403) => {
+                return Ok(None);
+            }
+            Err(failure) => return Err(self.explain(failure, name)),
+        };
+        let commit = known.or(commit.as_deref());
+        let Some(file) = file else {
+            if let Some(commit) = commit {
+                // Only to spare the next run a request.
+                let _ = self.scratch().and_then(|empty| keep(empty, &path(".no_exist", commit)));
+            }
+            return Ok(None);
+        };
+        let commit = commit.unwrap_or(UNKNOWN_COMMIT);
+        let store = || {
+            keep(file, &path("snapshots", commit))?;
+            if known.is_none() {
+                let mut note = self.scratch()?;
+                note.write_all(commit.as_bytes())?;
+                keep(note, &reference)?;
+            }
+            Ok(Some(path("snapshots", commit)))
+        };
+        store().map_err(|cause| self.unwritable(cause))
+    }
+
+    fn scratch(&self) -> std::io::Result<NamedTempFile> {
+        std::fs::create_dir_all(&self.cache)?;
+        tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(&self.cache)
+    }
+
+    fn fetch(&self, revision: &str, name: &str) -> Result<Answer, Failure> {
+        let endpoint = variable(&["HF_ENDPOINT"]).unwrap_or(ENDPOINT.into());
+        let (endpoint, revision) = (endpoint.trim_end_matches('/'), revision.replace('/', "%2F"));
+        let url = Url::parse(&format!("{endpoint}/{}/resolve/{revision}/{name}", self.name));
+        let url = url.map_err(|cause| {
+            Failure::Other(Error::setting(format!("HF_ENDPOINT is not a URL: {cause}")))
+        })?;
+        let attempts = async {
+            for attempt in 1..ATTEMPTS {
+                match self.download(&url).await {
+                    Err(Failure::Refused(status)) if status.is_server_error() || status == 429 => {
+                        tokio::time::sleep(POLL * 4u32.pow(attempt)).await
+                    }
+                    outcome => return outcome,
+                }
+            }
+            self.download(&url).await
+        };
+        let stopped = async {
+            while self.work.check().is_ok() {
+                tokio::time::sleep(POLL).await;
+            }
+        };
+        // The caller may be inside another runtime.
+        let outcome = on_own_thread(|| {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+            let runtime = runtime.map_err(|cause| Error::io("start a download", cause))?;
+            let outcome = runtime.block_on(async {
+                tokio::select! {
+                    outcome = attempts => Ok(outcome),
+                    () = stopped => Err(Error::closed()),
+                }
+            });
+            runtime.shutdown_timeout(POLL);
+            outcome
+        });
+        outcome.map_err(Failure::Other)?
+    }
+
+    async fn download(&self, url: &Url) -> Result<Answer, Failure> {
+        let (commit, mut response) = follow(url).await?;
+        match response.status() {
+            StatusCode::OK => {}
+            StatusCode::NOT_FOUND => return Ok(Answer { commit, file: None }),
+            status => return Err(Failure::Refused(status)),
+        }
+        let unwritable = |cause| Failure::Other(self.unwritable(cause));
+        let cut_short = |cause| {
+            Failure::Other(Error::io(format_args!("download '{}'", self.name), reason(cause)))
+        };
+        let mut file = self.scratch().map_err(unwritable)?;
+        while let Some(chunk) = response.chunk().await.map_err(cut_short)? {
+            file.write_all(&chunk).map_err(unwritable)?;
+        }
+        Ok(Answer { commit, file: Some(file) })
+    }
+
+    fn missing(&self, why: impl std::fmt::Display) -> Error {
+        Error::spec(format!("cannot read '{}': it is no local path, and {why}", self.name))
+            .with_help("check the name; a private or gated model needs HF_TOKEN")
+    }
+
+    fn explain(&self, failure: Failure, name: &str) -> Error {
+        let help = "try again, or name a local folder";
+        match failure {
+            Failure::Refused(status) if matches!(status.as_u16(), 401 | 403) => {
+                self.missing(format_args!("the Hub answered {status}"))
+            }
+            Failure::Refused(status) => {
+                let action = format!("fetch {name} of '{}'", self.name);
+                Error::io(action, format_args!("the Hub answered {status}")).with_help(help)
+            }
+            Failure::Unreachable(cause) => {
+                let error = self.missing(format_args!("the Hub cannot be reached: {cause}"));
+                error.with_kind(ErrorKind::Io).with_help(help)
+            }
+            Failure::Other(error) => error,
+        }
+    }
+
+    fn unwritable(&self, cause: std::io::Error) -> Error {
+        Error::io(format_args!("write to {}", self.cache.display()), cause)
+            .with_help("set HF_HOME to a folder that can be written")
+    }
+}
+
+/// The last response, and the commit that the Hub named before it passed the request on.
+async fn follow(first: &Url) -> Result<(Option<String>, Response), Failure> {
+    let unreachable = |cause| Failure::Unreachable(reason(cause));
+    let client = Client::builder().redirect(redirect::Policy::none());
+    let client = client.connect_timeout(CONNECT_TIME).read_timeout(READ_TIME);
+    let client = client.user_agent(concat!("sql-loader/", env!("CARGO_PKG_VERSION")));
+    let client = client.build().map_err(unreachable)?;
+    let (mut url, mut commit, mut token) = (first.clone(), None, token());
+    for _ in 0..MAX_REDIRECTS {
+        token = token.filter(|_| url.origin() == first.origin());
+        let request = token.iter().fold(client.get(url.clone()), |it, token| it.bearer_auth(token));
+        let response = request.send().await.map_err(unreachable)?;
+        let header = |name: &str| response.headers().get(name)?.to_str().ok();
+        commit = commit.or(header("x-repo-commit").filter(|it| is_commit(it)).map(String::from));
+        let next = header("location").filter(|_| response.status().is_redirection());
+        match next.and_then(|next| url.join(next).ok()) {
+            Some(next) => url = next,
+            None => return Ok((commit, response)),
+        }
+    }
+    Err(Failure::Unreachable("it redirects without end".into()))
+}
+
+/// Without the URL, which may be signed.
+fn reason(error: reqwest::Error) -> String {
+    let error: &dyn std::error::Error = &error.without_url();
+    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+}
+
+/// Whole or not at all, since other ranks may be reading.
+fn keep(file: NamedTempFile, path: &Path) -> std::io::Result<()> {
+    path.parent().map(std::fs::create_dir_all).transpose()?;
+    Ok(file.persist(path).map(drop)?)
+}
