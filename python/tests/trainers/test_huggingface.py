@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -301,3 +302,19 @@ def test_a_dataset_gives_the_right_rows_or_names_the_new_trainer():
         assert trained(make(), step).seen == whole.seen[step:]
     with pytest.warns(LoaderWarning, match=r"(?s)8 batches.*sql_loader\.huggingface\.Trainer"):
         make(per_device_train_batch_size=8).train()
+
+
+@pytest.mark.parametrize("make", [llama_trainer, sft_trainer])
+def test_packed_rows_are_kept_apart(make):
+    chat = (Path(__file__).parents[3] / "queries/chat.sql").read_text()
+    tensors = re.search("loader.tensors = '(.*?)'", chat, re.S)[1]
+    spec = f"""SELECT {TOKENS} AS chat__ids, pad({TOKENS}, value => -100) AS chat__labels
+               FROM range(9)"""
+    # Every rank's one batch has all the rows, and a copy of one sequence.
+    packed = DataLoader(spec, pack=16, batch=4, last="pad", tensors=tensors, world=1)
+    trainer = make()
+    loss = trainer.evaluate(packed)["eval_loss"]
+    names = "chat__ids AS input_ids, chat__labels AS labels"
+    (rows,) = Loader(spec, framework="torch", tensors=names, world=1)
+    assert loss == pytest.approx(trainer.model.eval()(**rows).loss.item(), rel=1e-5)
+    assert packed.stats()["added_rows"] > 0
