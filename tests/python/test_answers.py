@@ -57,7 +57,8 @@ QUERIES = [
     BY_DAY.format("", "INTERVAL '3 days' PRECEDING", "INTERVAL '1 second' PRECEDING"),
     BY_DAY.format("DESC", "INTERVAL '1 hour' FOLLOWING", "INTERVAL '36 hours' FOLLOWING"),
     BY_DAY.format("", "3 PRECEDING", "CURRENT ROW"),
-    "SELECT a.d, count(*) AS n FROM days a JOIN days b ON b.d <= a.d - INTERVAL '1 second' GROUP BY 1",
+    "SELECT a.d, count(*) AS n FROM days a JOIN days b ON b.d <= a.d - INTERVAL '1 second'"
+    " GROUP BY 1",
     "SELECT d FROM (SELECT INTERVAL '90 minutes' + d AS d FROM days) WHERE d > DATE '2024-03-01'",
     "SELECT g, min(x) AS lo, max(x) AS hi FROM odd GROUP BY g",
     "SELECT x, count(*) AS n FROM odd GROUP BY x",
