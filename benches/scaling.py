@@ -47,7 +47,7 @@ CHILD = """
 import json, re, sys, time, sql_loader
 def mib(name):
     return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1024
-list(sql_loader.Loader("SELECT 1"))
+list(sql_loader.Loader("SELECT 1 AS x"))
 before, started = mib("VmRSS"), time.perf_counter()
 with sql_loader.Loader(sys.argv[1], memory=sys.argv[2], batch=4096, progress=False) as loader:
     rows = sum(len(next(iter(batch.values()))) for batch in loader)

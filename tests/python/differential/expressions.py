@@ -114,7 +114,8 @@ FORMS = {
         "(<text> <not>LIKE '%')",
         "isnan(<float>)",
         "(<list> IS <not>NULL)",
-        "array_has(<list>, <int>)",
+        # Of a null, DuckDB gives false or null, depending on the rows beside it.
+        "array_has(<list>, coalesce(<int>, 0))",
     ],
 }
 

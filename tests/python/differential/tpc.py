@@ -26,7 +26,7 @@ import pickle, re, sys
 from differential.results import loaded
 def mib(name):
     return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1024
-loaded("SELECT 1")
+loaded("SELECT 1 AS x")
 before = mib("VmRSS")
 rows = loaded(sys.stdin.read(), memory=sys.argv[1] + "MiB")
 pickle.dump((rows, mib("VmHWM") - before), sys.stdout.buffer)
@@ -50,7 +50,11 @@ def generate(suite, scale, folder):
 
 def check(connection, views, query, memory):
     """What is wrong with the query's result, if anything, and the growth of the process in MiB."""
-    spec = "".join(view for table, view in views.items() if table in query) + query
+    query, expected = query.rstrip("; \n"), judged(connection, query)
+    # A tensor needs a name, which not every column of these queries has.
+    names = ", ".join(f"c{number}" for number in range(len(connection.description)))
+    spec = "".join(view for table, view in views.items() if table in query)
+    spec += f"SELECT * FROM ({query}) AS answer({names})"
     command = [sys.executable, "-c", CHILD, str(memory)]
     child = subprocess.run(command, input=spec.encode(), capture_output=True)
     if child.returncode:
@@ -58,9 +62,9 @@ def check(connection, views, query, memory):
     found, peak = pickle.loads(child.stdout)
     if peak > memory:
         return f"it took {peak:.0f} MiB", peak
-    fault = difference(found, judged(connection, query), tolerance=TOLERANCE)
+    fault = difference(found, expected, tolerance=TOLERANCE)
     # Where a LIMIT falls among ties, either engine may keep any of them.
-    whole = re.sub(r"LIMIT \d+\s*;?\s*$", "", query)
+    whole = re.sub(r"LIMIT \d+$", "", query)
     if fault and whole != query:
         return check(connection, views, whole, memory)
     return fault, peak
