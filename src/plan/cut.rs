@@ -156,9 +156,8 @@ fn has_late(expr: &Expr) -> bool {
 fn collect_early(expr: &Expr, early: &mut Vec<Expr>) -> Result<()> {
     expr.apply(|part| {
         let reads_data = contains(part, |inner| match inner {
-            Expr::Column(_) | Expr::ScalarSubquery(_) | Expr::Exists(_) | Expr::InSubquery(_) => {
-                true
-            }
+            Expr::Column(_) | Expr::ScalarSubquery(_) | Expr::Exists(_) => true,
+            Expr::InSubquery(_) | Expr::SetComparison(_) => true,
             Expr::ScalarFunction(call) => {
                 call.func.signature().volatility != datafusion::logical_expr::Volatility::Immutable
             }

@@ -38,6 +38,7 @@ QUERIES = [
     "SELECT k FROM orders EXCEPT ALL SELECT k FROM people",
     "SELECT k FROM orders INTERSECT ALL SELECT k FROM people",
     "SELECT v FROM orders WHERE k NOT IN (SELECT k FROM people) OR v = 40",
+    "SELECT v, 2 < ANY (SELECT k FROM people) AS larger FROM orders",
     "SELECT v, k IN (SELECT k FROM people) AS known FROM orders",
     "SELECT v FROM orders o WHERE k NOT IN (SELECT k FROM people p WHERE p.age > o.v)",
     "SELECT v FROM orders o WHERE 0 IN (SELECT count(*) FROM people p WHERE p.k = o.k)",

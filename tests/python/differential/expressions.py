@@ -201,9 +201,10 @@ class Expressions:
             if name in CHOICES:
                 return self.random.choice(CHOICES[name])
             if name == "finite":
-                # DuckDB raises an error for the variance of an infinity.
+                # DuckDB raises an error for the variance of an infinity. The cast is for a column
+                # that a file stores in 32 bits, whose quantiles would be rounded to those.
                 value = self.of("float", depth)
-                return f"CASE WHEN abs({value}) < 1000 THEN {value} END"
+                return f"CASE WHEN abs({value}) < 1000 THEN {value} END::DOUBLE"
             if match[2]:
                 return self.literal(name)
             # Conditions over bare boolean columns alone would hardly test comparisons.
