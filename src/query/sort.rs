@@ -126,19 +126,31 @@ impl Relation {
 }
 
 fn sorted_order(arena: &Arena, work: &Work) -> Result<Vec<u32>> {
-    const PREFIX_BYTES: usize = 12;
     let _memory = work.pool.reserve(Kind::Query, arena.rows() * size_of::<u128>(), "a sort")?;
+    let mut entries: Vec<u128> = (0..arena.rows() as u128).collect();
+    sort_from(0, &mut entries, arena);
+    Ok(entries.iter().map(|&entry| entry as u32).collect())
+}
+
+/// Sorts rows whose keys agree before `offset`. An entry has twelve bytes of the key above the row's
+/// number, so most rows are ordered with no look at the arena.
+fn sort_from(offset: usize, entries: &mut [u128], arena: &Arena) {
+    const PREFIX_BYTES: usize = 12;
+    const MOST_PASSES: usize = 3;
     let key = |entry: u128| Codec::key(arena.row(entry as u32 as usize));
-    // Twelve bytes of the key above the row's number: most rows are ordered by one comparison.
-    let mut entries: Vec<u128> =
-        (0..arena.rows() as u128).map(|row| prefix(key(row)) >> 32 << 32 | row).collect();
+    if offset == MOST_PASSES * PREFIX_BYTES {
+        return entries.sort_unstable_by(|&a, &b| key(a).cmp(key(b)).then(a.cmp(&b)));
+    }
+    for entry in entries.iter_mut() {
+        *entry = prefix(&key(*entry)[offset..]) >> 32 << 32 | u128::from(*entry as u32);
+    }
     entries.sort_unstable();
     for tied in entries.chunk_by_mut(|a, b| a >> 32 == b >> 32) {
-        if tied.len() > 1 && key(tied[0]).len() > PREFIX_BYTES {
-            tied.sort_unstable_by(|&a, &b| key(a).cmp(key(b)).then(a.cmp(&b)));
+        // No key is the start of another, so if one goes on, all do.
+        if tied.len() > 1 && key(tied[0]).len() > offset + PREFIX_BYTES {
+            sort_from(offset + PREFIX_BYTES, tied, arena);
         }
     }
-    Ok(entries.iter().map(|&entry| entry as u32).collect())
 }
 
 fn write_run(arena: &Arena, order: &[u32], work: &Work) -> Result<SortedRun> {

@@ -8,6 +8,7 @@ use arrow::array::timezone::Tz;
 use arrow::datatypes::{
     DataType, IntervalMonthDayNano, TimeUnit, TimestampMicrosecondType, UInt64Type,
 };
+use arrow::temporal_conversions::NANOSECONDS_IN_DAY;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{WindowFrame, WindowFrameBound, WindowFrameUnits};
 
@@ -15,8 +16,6 @@ use super::Sorted;
 use super::pages::Cursor;
 use crate::error::{Error, Result};
 use crate::query::order::{float_of, float_ordinal, has_ordinals, ordinals};
-
-const DAY_NANOSECONDS: i128 = 86_400_000_000_000;
 
 pub(super) struct Frames {
     start: Bound,
@@ -164,7 +163,7 @@ fn order_keys(key_type: &DataType, sign: i128, sorted: &Sorted) -> Cursor<i128> 
     let (expr, options) = (Arc::clone(&sorted.order[0].expr), sorted.order[0].options);
     let null = if options.nulls_first { i128::MIN } else { i128::MAX };
     let unit = match key_type {
-        DataType::Date32 => DAY_NANOSECONDS,
+        DataType::Date32 => i128::from(NANOSECONDS_IN_DAY),
         DataType::Timestamp(TimeUnit::Second, _) => 1_000_000_000,
         DataType::Date64 | DataType::Timestamp(TimeUnit::Millisecond, _) => 1_000_000,
         DataType::Timestamp(TimeUnit::Microsecond, _) => 1_000,
@@ -193,7 +192,7 @@ impl Shift {
             });
         };
         let IntervalMonthDayNano { months, days, nanoseconds } = *interval;
-        let length = (i128::from(months) * 30 + i128::from(days)) * DAY_NANOSECONDS
+        let length = (i128::from(months) * 30 + i128::from(days)) * i128::from(NANOSECONDS_IN_DAY)
             + i128::from(nanoseconds);
         if length < 0 {
             return Err(negative_offset());

@@ -15,6 +15,7 @@ mod pages;
 mod picks;
 mod quantiles;
 mod ranking;
+mod ranks;
 mod sliding;
 
 use std::ops::Range;

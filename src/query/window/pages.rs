@@ -9,7 +9,6 @@ use arrow::array::RecordBatch;
 
 use crate::error::Result;
 use crate::memory::Reservation;
-use crate::query::Relation;
 use crate::query::part::Part;
 use crate::work::{CHUNK_BYTES, Work};
 
@@ -25,7 +24,7 @@ pub(super) struct Pages {
 
 enum Source {
     Loaded(RecordBatch),
-    Stored { whole: Part, pages: Vec<Part>, cache: RefCell<VecDeque<Cached>> },
+    Stored { pages: Vec<Part>, cache: RefCell<VecDeque<Cached>> },
 }
 
 struct Cached {
@@ -46,7 +45,7 @@ impl Pages {
         let pages = whole.split((page_rows * row_weight).min(most));
         let mut starts = vec![0];
         pages.iter().for_each(|page| starts.push(starts[starts.len() - 1] + page.rows()));
-        let source = Source::Stored { whole: whole.clone(), pages, cache: RefCell::default() };
+        let source = Source::Stored { pages, cache: RefCell::default() };
         Rc::new(Self { starts, source, work: work.clone() })
     }
 
@@ -59,10 +58,8 @@ impl Pages {
         self.starts.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0)
     }
 
-    /// All the rows, unless they are in memory.
-    pub fn as_relation(&self) -> Option<Relation> {
-        let Source::Stored { whole, .. } = &self.source else { return None };
-        Some(whole.clone().into_relation(self.work.tuning.piece_bytes))
+    pub fn is_stored(&self) -> bool {
+        matches!(self.source, Source::Stored { .. })
     }
 
     /// The page that holds `row`, and the numbers of its rows.
