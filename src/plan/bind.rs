@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
-use datafusion::common::{Column, SchemaError};
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::common::{Column, DFSchema, SchemaError};
 use datafusion::error::DataFusionError;
 use datafusion::logical_expr::planner::ContextProvider;
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableSource};
+use datafusion::logical_expr::{EmptyRelation, Expr, LogicalPlan, LogicalPlanBuilder, TableSource};
 use datafusion::sql::planner::SqlToRel;
 use sqlparser::ast::{self, Query, Statement};
 
@@ -53,7 +53,10 @@ impl Catalog {
             let name = definition.name.value.clone();
             (calls.resolve(&mut definition.query, None, params, self))
                 .map_err(|error| error.at(definition.span))?;
-            let kind = self.bind(&mut definition.query, params).and_then(|plan| {
+            self.is_in_view = !definition.computed;
+            let plan = self.bind(&mut definition.query, params);
+            self.is_in_view = false;
+            let kind = plan.and_then(|plan| {
                 if self.tables.keys().any(|other| other.to_lowercase() == name.to_lowercase()) {
                     return Err(Error::spec(format!("\"{name}\" is defined twice"))
                         .with_help("give each view and table a name of its own"));
@@ -154,7 +157,37 @@ impl Catalog {
             ))
             .with_help("define a view that is read many times with CREATE TABLE … AS"));
         }
-        self.analyze(plan).map_err(|error| self.explain(error, query))
+        let analyzed =
+            if self.is_in_view { self.analyze_own_steps(plan) } else { self.analyze(plan) };
+        analyzed.map_err(|error| self.explain(error, query))
+    }
+
+    /// Leaves out the views that `plan` reads, so that a stack of them is not analyzed at each level.
+    fn analyze_own_steps(&self, plan: LogicalPlan) -> datafusion::error::Result<LogicalPlan> {
+        let mut views = HashMap::new();
+        let hidden = plan.transform_down_with_subqueries(|mut step| {
+            if let LogicalPlan::SubqueryAlias(alias) = &mut step
+                && let Some(InputKind::View(view)) =
+                    self.tables.get(alias.alias.table()).map(|it| &it.kind)
+                && Arc::ptr_eq(view.schema(), alias.input.schema())
+            {
+                let schema = Arc::new(DFSchema::clone(view.schema()));
+                views.insert(Arc::as_ptr(&schema), (Arc::clone(&schema), view));
+                alias.input =
+                    LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: false, schema })
+                        .into();
+            }
+            Ok(Transformed::no(step))
+        })?;
+        let restored = self.analyze(hidden.data)?.transform_up_with_subqueries(|step| {
+            Ok(match (&step, views.get(&Arc::as_ptr(step.schema()))) {
+                (LogicalPlan::EmptyRelation(_), Some((_, view))) => {
+                    Transformed::yes(LogicalPlan::clone(view))
+                }
+                _ => Transformed::no(step),
+            })
+        });
+        Ok(restored?.data)
     }
 
     fn planned(&self, query: &mut Query) -> Result<LogicalPlan> {

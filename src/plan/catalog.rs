@@ -21,7 +21,7 @@ use datafusion::optimizer::{Analyzer, OptimizerConfig};
 use sqlparser::ast::Query;
 
 use super::dependencies::HideKeys;
-use super::{coercion, optimizer};
+use super::{coercion, optimizer, outer_types};
 use crate::error::{Error, Result};
 use crate::query::{Input, InputKind, MemoryTable, Series};
 use crate::spec::{Host, Params, TableRequest, replace_tables};
@@ -61,6 +61,8 @@ pub(super) struct Catalog {
     pub hide_keys: Option<Arc<HideKeys>>,
     relation_planners: Vec<Arc<dyn RelationPlanner>>,
     pub has_corrected: AtomicBool,
+    /// A view is being planned, whose plan is analyzed again within each query that reads it.
+    pub is_in_view: bool,
     options: Arc<ConfigOptions>,
     started: chrono::DateTime<chrono::Utc>,
     aliases: Arc<AliasGenerator>,
@@ -109,6 +111,7 @@ impl Catalog {
             relation_planners: vec![Arc::clone(&hide_keys) as _],
             hide_keys: Some(hide_keys),
             has_corrected: AtomicBool::new(false),
+            is_in_view: false,
             inputs: tables.values().cloned().collect(),
             tables,
             started: shared.started,
@@ -214,6 +217,15 @@ impl Catalog {
 
     /// Checks types, and casts where SQL does.
     pub fn analyze(&self, mut plan: LogicalPlan) -> datafusion::error::Result<LogicalPlan> {
+        if self.corrects() {
+            let corrected = outer_types::correct(plan, &|outer| self.coerced(outer))?;
+            corrected.transformed.then(|| self.note_correction());
+            plan = corrected.data;
+        }
+        self.coerced(plan)
+    }
+
+    fn coerced(&self, mut plan: LogicalPlan) -> datafusion::error::Result<LogicalPlan> {
         if self.corrects() {
             let corrected = coercion::correct(plan)?;
             corrected.transformed.then(|| self.note_correction());

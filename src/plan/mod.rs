@@ -13,6 +13,7 @@ mod inspect;
 mod lineage;
 mod needs;
 mod optimizer;
+mod outer_types;
 mod pack;
 mod special_tokens;
 mod unnest;

@@ -69,6 +69,19 @@ QUERIES = [
     "SELECT a.g, b.g AS h FROM odd a FULL JOIN odd b ON a.x > b.x AND a.g <= b.g",
     "SELECT k, length(vs) AS n, vs[1:array_length(vs) - 1] AS history FROM lists",
     "SELECT quantile_cont(v, 0.35) AS q FROM orders",
+    "SELECT concat(NULL::TEXT, '') AS s FROM orders",
+    *(
+        query.format(mixed)
+        for mixed in (
+            "(SELECT k FROM cities UNION ALL SELECT 2.5::DOUBLE) o",
+            "(SELECT CASE WHEN v < 35 THEN k ELSE 2.5::DOUBLE END AS k FROM orders) o",
+        )
+        for query in (
+            "SELECT k FROM {} WHERE EXISTS (SELECT 1 FROM people p WHERE p.k::BIGINT = o.k)",
+            "SELECT k, (SELECT count(*) FROM people p WHERE p.k = o.k) AS n FROM {}",
+            "SELECT o.k, age FROM {}, LATERAL (SELECT age FROM people p WHERE p.k::INT = o.k) q",
+        )
+    ),
 ]
 
 
@@ -148,6 +161,12 @@ def test_a_sample_is_about_half_of_the_rows_that_it_is_written_on(query):
     for sample in ("TABLESAMPLE (50 PERCENT)", "WHERE random() < 0.5"):
         rows = Counter(loaded(f"CREATE VIEW v AS {query}; SELECT * FROM v {sample}"))
         assert rows <= whole and 0.25 < rows.total() / whole.total() < 0.75
+
+
+def test_a_lambda_takes_the_type_that_a_union_ends_up_with():
+    lists = "SELECT [1::INT] AS xs UNION ALL SELECT [1.25::DOUBLE]"
+    query = f"SELECT array_transform(xs, x -> x + 1::BIGINT) AS y FROM ({lists})"
+    assert loaded(query) == [((2.0,),), ((2.25,),)]
 
 
 def test_a_lambda_draws_for_each_item_and_a_column_once():

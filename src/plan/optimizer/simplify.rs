@@ -258,6 +258,10 @@ fn function(call: ScalarFunction, context: &SimplifyContext) -> Result<Expr> {
         }
         // Their rewrites lose nulls, as in `power(x, 0)`.
         Some("power" | "log") => return Ok(func.call(args)),
+        // With nothing but nulls and empty texts, it would be left with no argument.
+        Some("concat") if args.iter().all(|it| it.as_literal().is_some()) => {
+            return Ok(func.call(args));
+        }
         Some("array_has") if !has_no_null(&args[0]) => return Ok(func.call(args)),
         _ => {}
     }
