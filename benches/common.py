@@ -15,8 +15,6 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 LOADER = Path(os.environ.get("LOADER", ROOT / "target/release/loader"))
 PLAIN_DATAFUSION = LOADER.parent / "examples/plain_datafusion"
-# generate.py and score.py are kept beside the repository, with the public data of the tests.
-TOOLS = ROOT.parent / "shared/workloads"
 MIB = 1 << 20
 
 COUNTS = [f"i{n}" for n in range(1, 14)]
@@ -48,7 +46,8 @@ def table(name: str, scale: float = 1) -> Path:
     """The folder of a workload's Parquet files."""
 
     def write(folder: Path) -> None:
-        command = [sys.executable, TOOLS / "generate.py", folder.parent, name, f"--scale={scale}"]
+        # In a process of its own, since a child's peak size starts from its parent's.
+        command = [sys.executable, ROOT / "benches/generate.py", name, folder, f"--scale={scale}"]
         subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
 
     return generated(name, write, scale)

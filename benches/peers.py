@@ -22,7 +22,6 @@ from common import (
     MIB,
     QUERIES,
     ROOT,
-    TOOLS,
     medians,
     print_heading,
     print_row,
@@ -30,6 +29,7 @@ from common import (
     tables_of,
     warm,
 )
+from score import score
 
 HERE = Path(__file__).parent
 # These read files one at a time, and have no joins or aggregates.
@@ -150,11 +150,9 @@ def shuffle_score(ids: str, workload: str) -> str:
     order = np.fromfile(ids, np.int32)
     if workload not in QUERIES:
         return ""
-    checks = importlib.import_module("score").score(
-        np.split(order, range(1024, len(order), 1024)), len(order)
-    )
-    figures = " / ".join(f"{figure:,.2f}" for _, figure, _ in checks[1:])
-    return f"{'passes' if all(holds for *_, holds in checks) else 'fails'}: {figures}"
+    found = score(np.split(order, range(1024, len(order), 1024)), len(order))
+    figures = " / ".join(f"{measure.figure:,.2f}" for measure in found.measures)
+    return f"{'passes' if found.passes else 'fails'}: {figures or 'rows are lost or repeated'}"
 
 
 @dataclass
@@ -214,7 +212,6 @@ def main() -> None:
     parser.add_argument("--timeout", type=float, default=120, help="seconds for each run")
     parser.add_argument("--chart", type=Path, help=f"where to draw, such as {ROOT}/docs/peers.png")
     args = parser.parse_args()
-    sys.path.append(str(TOOLS))
     results: dict[str, dict[str, dict[str, float]]] = {}
     print_heading(
         *("Workload", "Loader", "First batch", "First epoch", "Rows/s", "Against ours"),

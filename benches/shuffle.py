@@ -3,12 +3,12 @@
 import argparse
 import importlib
 import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import LOADER, QUERIES, ROOT, TOOLS, print_heading, print_row, run_loader, with_tables
+from common import LOADER, QUERIES, ROOT, print_heading, print_row, run_loader, with_tables
+from score import Ids, read_ids, score
 
 KINDS = ("global", "streaming")
 ROWS = 10_000_000
@@ -16,11 +16,12 @@ ROWS = 10_000_000
 CLOSE_POSITIONS = 250_000
 
 
-def id_batches(sql: str, kind: str, scorer: Any) -> list[Any]:
+def id_batches(sql: str, kind: str) -> list[Ids]:
     flags = ["--shuffle", kind, "--memory", "256MiB", "--epochs", "2", "--tensors", "id"]
     command = [str(LOADER), "-c", sql, *flags, "--out", "-"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as loader:
-        return [batch["id"].copy() for batch in scorer.batches(loader.stdout)]
+        assert loader.stdout
+        return list(read_ids(loader.stdout))
 
 
 def draw(orders: dict[str, Any], path: Path) -> None:
@@ -40,15 +41,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--picture", type=Path, default=ROOT / "docs/shuffle.png")
     args = parser.parse_args()
-    sys.path.append(str(TOOLS))
-    scorer = importlib.import_module("score")
     sql = f"{with_tables(QUERIES['clicks'])} ORDER BY random()"
     runs = [run_loader(sql, "--shuffle", kind, "--memory", "256MiB") for kind in KINDS]
-    batches = {kind: id_batches(sql, kind, scorer) for kind in KINDS}
+    batches = {kind: id_batches(sql, kind) for kind in KINDS}
+    scores = [score(batches[kind], ROWS) for kind in KINDS]
     print_heading("", *KINDS)
-    for checks in zip(*(scorer.score(batches[kind], ROWS) for kind in KINDS), strict=True):
-        figures = [figure if figure is True else f"{figure:.3f}" for _, figure, _ in checks]
-        print_row(checks[0][0], *figures)
+    print_row("each epoch is a permutation", *(each.is_complete for each in scores))
+    for measures in zip(*(each.measures for each in scores), strict=True):
+        print_row(measures[0].label, *(f"{measure.figure:.3f}" for measure in measures))
     print_row("first batch", *(f"{run['first_batch_seconds']:.2f} s" for run in runs))
     print_row("first epoch", *(f"{run['seconds']:.1f} s" for run in runs))
     print_row("peak", *(f"{run['peak_mib']:.0f} MiB" for run in runs))
