@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from common import IDS, LOADER, ROOT, print_heading, print_row, run_loader, timed, with_tables
+from dialogs import stand_in
 
-VISDIAL = ROOT.parent / "shared/data/visdial/visdial_1.0_val_crowdsourced.json"
 BATCH = 32
 COLUMNS = {
     "one scalar column": "SELECT c6 FROM {clicks}",
@@ -100,10 +100,10 @@ def iterate(file: str, tokenizer: str, padder: str, workers: str) -> None:
         print(time.perf_counter() - started)
 
 
-def visual_dialog(dialogs: int, threads: int, tokenizer: str) -> None:
-    document = json.loads(VISDIAL.read_bytes())
-    real = document["data"]["dialogs"]
-    document["data"]["dialogs"] = [{**real[n % len(real)], "image_id": n} for n in range(dialogs)]
+def visual_dialog(visdial: Path | None, dialogs: int, threads: int, tokenizer: str) -> None:
+    document = json.loads(visdial.read_bytes()) if visdial else stand_in()
+    given = document["data"]["dialogs"]
+    document["data"]["dialogs"] = [{**given[n % len(given)], "image_id": n} for n in range(dialogs)]
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
         json.dump(document, file)
         file.flush()
@@ -147,6 +147,7 @@ def main() -> None:
     parser.add_argument(
         "--dialogs", type=int, default=2064, help="default: VisDial's validation set"
     )
+    parser.add_argument("--visdial", type=Path, help="a VisDial JSON file; default: a stand-in")
     parser.add_argument("--scale", type=float, default=1)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--tokenizer", help="a tokenizer.json; default: bert-base-uncased's")
@@ -159,7 +160,7 @@ def main() -> None:
 
         bert = "google-bert/bert-base-uncased"
         tokenizer = args.tokenizer or hf_hub_download(bert, "tokenizer.json")
-        visual_dialog(args.dialogs, args.threads, str(Path(tokenizer).absolute()))
+        visual_dialog(args.visdial, args.dialogs, args.threads, str(Path(tokenizer).absolute()))
         print()
     if "multi-hot" in args.names:
         multi_hot(args.scale, args.threads)

@@ -1,6 +1,7 @@
-"""The generator and the scorer that the benchmarks' figures rest on."""
+"""The generators and the scorer that the benchmarks' figures rest on."""
 
 import io
+import json
 import subprocess
 
 import generate
@@ -9,6 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
+from common import ROOT
+from dialogs import stand_in
 from score import read_ids, score
 
 ROWS, BATCH = 100_030, 100
@@ -51,6 +54,16 @@ def test_every_event_has_a_user(tmp_path):
     events, users = (written(name, tmp_path, 0.0002) for name in ("events", "users"))
     assert set(events["user_id"].to_pylist()) == set(users["id"].to_pylist())
     assert users["embedding"].type == pa.list_(pa.float32(), 64)
+
+
+def test_the_stand_in_dialogs_fit_their_spec(batches, pretrained, tmp_path):
+    file = tmp_path / "dialogs.json"
+    file.write_text(json.dumps(stand_in()))
+    tokenizer = pretrained("google-bert/bert-base-uncased")
+    params = [f"--param=data={file}", f"--param=tokenizer={tokenizer}"]
+    [batch] = batches(ROOT / "queries/visual_dialog.sql", *params, "--batch=100")
+    assert batch["options"].shape == (97, 10, 100, 20)
+    assert np.count_nonzero(batch["options"], axis=-1).mean() == pytest.approx(4.7, abs=0.2)
 
 
 def uniform(seed):
