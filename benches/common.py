@@ -14,7 +14,6 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 LOADER = Path(os.environ.get("LOADER", ROOT / "target/release/loader"))
-PLAIN_DATAFUSION = LOADER.parent / "examples/plain_datafusion"
 MIB = 1 << 20
 
 COUNTS = [f"i{n}" for n in range(1, 14)]
@@ -105,6 +104,12 @@ def run_loader(sql: str, *flags: object) -> dict[str, Any]:
     """The program's `--stats`, with its `wall_seconds` and `peak_mib` measured from outside."""
     run = timed([LOADER, "-c", sql, "--stats", "/dev/stdout", *flags])
     return {**json.loads(run.output), "wall_seconds": run.seconds, "peak_mib": run.peak_mib}
+
+
+def plain_datafusion_seconds(*queries: str) -> float:
+    """By the process's own clock, as the program's `--stats` are."""
+    script = ROOT / "benches/plain_datafusion.py"
+    return float(timed([sys.executable, script, *map(with_tables, queries)]).output)
 
 
 def medians(runs: Iterable[dict[str, float]]) -> dict[str, float]:

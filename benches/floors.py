@@ -10,9 +10,9 @@ from pathlib import Path
 from common import (
     LOADER,
     MIB,
-    PLAIN_DATAFUSION,
     QUERIES,
     medians,
+    plain_datafusion_seconds,
     print_heading,
     print_row,
     run_loader,
@@ -20,16 +20,17 @@ from common import (
     table,
     tables_of,
     timed,
-    with_tables,
 )
 
 # What each workload has to decode, with nothing computed.
 DECODING = {
-    "clicks": "SELECT * FROM {clicks}",
-    "sessions": "SELECT * FROM {sessions}",
-    "history": "SELECT id, user_id, item_id FROM {events}",
-    "join": "SELECT id, user_id, item_id FROM {events} WHERE id < 8000000;"
-    " SELECT id, embedding FROM {users}",
+    "clicks": ["SELECT * FROM {clicks}"],
+    "sessions": ["SELECT * FROM {sessions}"],
+    "history": ["SELECT id, user_id, item_id FROM {events}"],
+    "join": [
+        "SELECT id, user_id, item_id FROM {events} WHERE id < 8000000",
+        "SELECT id, embedding FROM {users}",
+    ],
 }
 
 
@@ -57,7 +58,7 @@ def seconds_to_read(path: Path) -> float:
 
 def measure(name: str) -> dict[str, float]:
     sql, limit = shuffled(name), ["--memory", "256MiB"]
-    run = {"decoding": timed([PLAIN_DATAFUSION, with_tables(DECODING[name])]).seconds}
+    run = {"decoding": plain_datafusion_seconds(*DECODING[name])}
     stats = run_loader(sql, *limit, "--epochs", 2)
     run["later"] = stats["epoch_seconds"][1]
     run["first"] = stats["seconds"] - run["later"]

@@ -5,15 +5,14 @@ import tempfile
 
 from common import (
     LOADER,
-    PLAIN_DATAFUSION,
     QUERIES,
     medians,
+    plain_datafusion_seconds,
     print_heading,
     print_row,
     run_loader,
     shuffled,
     timed,
-    with_tables,
 )
 
 # Plain DataFusion takes minutes, and more memory than a small machine has, for the history.
@@ -21,7 +20,6 @@ SCANNED = ("clicks", "sessions", "join")
 
 
 def measure(name: str, memory: str) -> dict[str, float]:
-    query = with_tables(QUERIES[name])
     stats = run_loader(shuffled(name), "--memory", memory, "--epochs", 3)
     later = stats["epoch_seconds"][1:]
     return {
@@ -30,7 +28,7 @@ def measure(name: str, memory: str) -> dict[str, float]:
         "first": stats["seconds"] - sum(later),
         "later": sum(later) / len(later),
         "peak": stats["peak_mib"],
-        "scan": timed([PLAIN_DATAFUSION, query]).seconds if name in SCANNED else 0,
+        "scan": plain_datafusion_seconds(QUERIES[name]) if name in SCANNED else 0,
     }
 
 
