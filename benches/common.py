@@ -14,9 +14,6 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 LOADER = Path(os.environ.get("LOADER", ROOT / "target/release/loader"))
-PLAIN_DATAFUSION = LOADER.parent / "examples/plain_datafusion"
-# generate.py and score.py are kept beside the repository, with the public data of the tests.
-TOOLS = ROOT.parent / "shared/workloads"
 MIB = 1 << 20
 
 COUNTS = [f"i{n}" for n in range(1, 14)]
@@ -48,7 +45,8 @@ def table(name: str, scale: float = 1) -> Path:
     """The folder of a workload's Parquet files."""
 
     def write(folder: Path) -> None:
-        command = [sys.executable, TOOLS / "generate.py", folder.parent, name, f"--scale={scale}"]
+        # In a process of its own, since a child's peak size starts from its parent's.
+        command = [sys.executable, ROOT / "benches/generate.py", name, folder, f"--scale={scale}"]
         subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
 
     return generated(name, write, scale)
@@ -106,6 +104,12 @@ def run_loader(sql: str, *flags: object) -> dict[str, Any]:
     """The program's `--stats`, with its `wall_seconds` and `peak_mib` measured from outside."""
     run = timed([LOADER, "-c", sql, "--stats", "/dev/stdout", *flags])
     return {**json.loads(run.output), "wall_seconds": run.seconds, "peak_mib": run.peak_mib}
+
+
+def plain_datafusion_seconds(*queries: str) -> float:
+    """By the process's own clock, as the program's `--stats` are."""
+    script = ROOT / "benches/plain_datafusion.py"
+    return float(timed([sys.executable, script, *map(with_tables, queries)]).output)
 
 
 def medians(runs: Iterable[dict[str, float]]) -> dict[str, float]:
