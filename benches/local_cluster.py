@@ -27,8 +27,8 @@ class Server:
             time.sleep(0.01)
         return found
 
-    def pieces(self) -> int:
-        return len(re.findall(r"piece \d+ of \d+, \S+ s: wrote", self.said()))
+    def tasks(self) -> int:
+        return len(re.findall(r"task \d+ of \d+, \S+ s: wrote", self.said()))
 
     def peak_mib(self) -> float:
         status = Path(f"/proc/{self.process.pid}/status").read_text()

@@ -1,6 +1,8 @@
 //! The one error type: what went wrong, where in the spec, and the cure.
 
 use std::fmt;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 
 use arrow::error::ArrowError;
 use datafusion::error::DataFusionError;
@@ -44,7 +46,11 @@ struct Details {
     help: Option<String>,
     span: Option<Span>,
     excerpt: Option<String>,
+    /// It is only ever read, so a panic cannot leave it half changed.
+    source: Option<Arc<AssertUnwindSafe<Box<Cause>>>>,
 }
+
+type Cause = dyn std::error::Error + Send + Sync;
 
 /// A stretch of one line of a spec, counted in characters from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -100,14 +106,24 @@ impl Error {
             help: None,
             span: None,
             excerpt: None,
+            source: None,
         }))
     }
 
     constructors!(spec => Spec, setting => Setting, data => Data, memory => Memory, state => State, internal => Internal);
 
     /// `action` completes "cannot …", as in `read data.csv`.
-    pub(crate) fn io(action: impl fmt::Display, cause: impl fmt::Display) -> Self {
-        Self::new(ErrorKind::Io, format!("cannot {action}: {cause}"))
+    pub(crate) fn io(action: impl fmt::Display, cause: impl Into<Box<Cause>>) -> Self {
+        let cause = cause.into();
+        let error = Self::new(ErrorKind::Io, format!("cannot {action}: {cause}"));
+        if cause.is::<std::io::Error>() { error.caused_by(cause) } else { error }
+    }
+
+    /// A cause whose text holds a secret is not kept.
+    fn caused_by(mut self, cause: Box<Cause>) -> Self {
+        let text = format!("{cause} {cause:?}");
+        self.0.source = (hide_secrets(&text) == text).then(|| Arc::new(AssertUnwindSafe(cause)));
+        self
     }
 
     pub(crate) fn closed() -> Self {
@@ -202,7 +218,12 @@ impl fmt::Display for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    /// The error of the system, Arrow or DataFusion that this one words, if there was one.
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_ref().map(|cause| &*cause.0 as _)
+    }
+}
 
 /// Finds an error of ours that travelled through DataFusion or Arrow.
 fn ours(error: &(dyn std::error::Error + 'static)) -> Option<Error> {
@@ -212,7 +233,9 @@ fn ours(error: &(dyn std::error::Error + 'static)) -> Option<Error> {
 
 impl From<ArrowError> for Error {
     fn from(error: ArrowError) -> Self {
-        ours(&error).unwrap_or_else(|| Self::data(foreign(&error.to_string(), DATA_CHARACTERS)))
+        ours(&error).unwrap_or_else(|| {
+            Self::data(foreign(&error.to_string(), DATA_CHARACTERS)).caused_by(error.into())
+        })
     }
 }
 
@@ -223,7 +246,7 @@ impl From<DataFusionError> for Error {
         }
         let root = error.find_root();
         let about = |characters| foreign(&root.message(), characters);
-        match root {
+        let worded = match root {
             DataFusionError::Plan(_)
             | DataFusionError::SQL(..)
             | DataFusionError::SchemaError(..) => Self::spec(about(SPEC_CHARACTERS)),
@@ -233,7 +256,8 @@ impl From<DataFusionError> for Error {
             }
             DataFusionError::ResourcesExhausted(_) => Self::memory(about(SPEC_CHARACTERS)),
             _ => Self::data(about(DATA_CHARACTERS)),
-        }
+        };
+        worded.caused_by(error.into())
     }
 }
 

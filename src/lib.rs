@@ -1,12 +1,11 @@
 #![doc = include_str!("../docs/rust.md")]
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
-// The stages can hand their work to a cluster in every build. Only that feature has one to give.
-#![cfg_attr(not(feature = "cluster"), allow(dead_code, unused_imports))]
 
 #[cfg(not(all(unix, target_endian = "little", target_pointer_width = "64")))]
 compile_error!("sql-loader needs a 64-bit, little-endian Unix");
 
 mod batch;
+mod build;
 #[cfg(feature = "candle")]
 mod candle;
 #[cfg(feature = "cluster")]
@@ -31,16 +30,18 @@ mod servers;
 mod snapshot;
 mod source;
 mod spec;
+mod store;
+mod task;
 mod tuning;
 mod value;
 mod warning;
-mod work;
+mod wire;
 
-pub use batch::{Batch, DType, Element, Tensor, TensorInfo, Text};
+pub use batch::{Axis, Batch, DType, Element, Nulls, Tensor, TensorInfo, Text};
 /// The version that [`Batch::to_candle`] gives.
 #[cfg(feature = "candle")]
 pub use candle_core;
-pub use epoch::State;
+pub use epoch::{Last, State};
 pub use error::{Error, ErrorKind, Result};
 pub use functions::function_reference;
 pub use loader::{BatchStream, Builder, Closed, Description, Epoch, Loader, Stats};
@@ -48,8 +49,10 @@ pub use memory::{Budget, MemoryReport, Usage};
 pub use monitor::{Monitor, Progress};
 #[cfg(feature = "cluster")]
 pub use servers::{Executor, Scheduler};
-pub use snapshot::cache::{CacheEntry, clear_cache, list_cache};
-pub use spec::Setting;
+pub use snapshot::CacheEntry;
+pub use snapshot::cache::{clear_cache, list_cache};
+pub use spec::{Setting, Shuffle};
 pub use value::Value;
+pub use warning::Warning;
 /// The versions that [`Builder::table`], [`Builder::function`] and [`Tensor::as_slice`] take.
 pub use {arrow, datafusion, half};

@@ -87,6 +87,17 @@ pub(crate) fn foreign(message: &str, most_characters: usize) -> String {
     cut(as_sql(&rewrite(&cut(message, 100_000), &REWRITES)).trim_end(), most_characters)
 }
 
+/// The longest line that a step is given, in characters.
+const MAX_STEP_WIDTH: usize = 240;
+
+pub(super) fn shorten(line: String) -> String {
+    let line = as_sql(&line).replace('\n', " ");
+    match line.char_indices().nth(MAX_STEP_WIDTH) {
+        Some((end, _)) => format!("{}…", &line[..end]),
+        None => line,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -16,18 +16,18 @@ use crate::warning::{Policy, Warning};
 /// Give one to [`Builder::monitor`](crate::Builder::monitor) to watch the files being inspected,
 /// before there is a loader to ask.
 #[derive(Clone, Debug, Default)]
-pub struct Monitor(Arc<Shared>, Arc<Judge>);
+pub struct Monitor(Arc<MonitorState>, Arc<WarningFilter>);
 
 /// Each loader's own, since several may share a monitor.
 #[derive(Debug, Default)]
-struct Judge {
+struct WarningFilter {
     policy: Policy,
     /// The first warning that `strict` made an error of.
     refused: OnceLock<Error>,
 }
 
 #[derive(Debug, Default)]
-struct Shared {
+struct MonitorState {
     stopped: AtomicBool,
     rows: AtomicU64,
     stages: Mutex<Stages>,
@@ -64,7 +64,7 @@ impl Monitor {
         let current = self.0.stages.lock().current;
         current.map_or_else(Progress::default, |(stage, since)| Progress {
             stage,
-            rows: self.0.rows.load(Ordering::Relaxed),
+            rows: self.rows(),
             seconds: since.elapsed().as_secs_f64(),
         })
     }
@@ -88,12 +88,12 @@ impl Monitor {
 
     /// A handle on the same monitor, whose warnings follow `policy`.
     pub(crate) fn with_policy(&self, policy: Policy) -> Self {
-        Self(Arc::clone(&self.0), Arc::new(Judge { policy, refused: OnceLock::new() }))
+        Self(Arc::clone(&self.0), Arc::new(WarningFilter { policy, refused: OnceLock::new() }))
     }
 
     /// Under `strict`, the work fails at its next [`check_warnings`](Self::check_warnings).
     pub(crate) fn warn(&self, kind: Warning, message: impl std::fmt::Display) {
-        let (Judge { policy, refused }, name) = (&*self.1, kind.name());
+        let (WarningFilter { policy, refused }, name) = (&*self.1, kind.name());
         if policy.allowed.contains(&kind) {
             return;
         }
@@ -118,14 +118,19 @@ impl Monitor {
         }
     }
 
+    /// Since a stage was last entered or left.
+    pub(crate) fn rows(&self) -> u64 {
+        self.0.rows.load(Ordering::Relaxed)
+    }
+
     pub(crate) fn add_rows(&self, rows: usize) {
         self.0.rows.fetch_add(rows as u64, Ordering::Relaxed);
     }
 
     /// Shows `stage`, and counts time under it, until the result is dropped.
-    pub(crate) fn enter(&self, stage: &'static str) -> Stage {
+    pub(crate) fn enter(&self, stage: &'static str) -> StageTimer {
         tracing::debug!(stage);
-        Stage { monitor: self.clone(), outer: self.switch(Some(stage)) }
+        StageTimer { monitor: self.clone(), outer: self.switch(Some(stage)) }
     }
 
     pub(crate) fn seconds_by_stage(&self) -> BTreeMap<&'static str, f64> {
@@ -147,12 +152,12 @@ impl Monitor {
     }
 }
 
-pub(crate) struct Stage {
+pub(crate) struct StageTimer {
     monitor: Monitor,
     outer: Option<&'static str>,
 }
 
-impl Drop for Stage {
+impl Drop for StageTimer {
     fn drop(&mut self) {
         self.monitor.switch(self.outer);
     }

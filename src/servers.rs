@@ -11,13 +11,13 @@ use ballista_scheduler::config::SchedulerConfig;
 use ballista_scheduler::scheduler_process::{create_scheduler, start_grpc_service_with_listener};
 use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
 
-use crate::cluster::{Codec, Host, reach, release, resolve};
+use crate::cluster::{PlanCodec, TaskServer, reach, release_name, resolve};
 use crate::error::{Error, Result};
-use crate::loader::{Builder, build_as_replica};
+use crate::loader::{Builder, plan_sent_spec};
 use crate::message::printable;
+use crate::task::on_own_thread;
 use crate::tuning::Tuning;
 use crate::value::Value;
-use crate::work::on_own_thread;
 
 /// The scheduler may be starting along with its executors.
 const SCHEDULER_TIME: Duration = Duration::from_secs(5);
@@ -37,7 +37,7 @@ fn serve<E: std::fmt::Display>(server: impl Future<Output = Result<(), E>>) -> R
         .enable_all()
         .build()
         .map_err(|cause| Error::io("start a server", cause))?;
-    let outcome = runtime.block_on(server).map_err(|cause| Error::io("serve", cause));
+    let outcome = runtime.block_on(server).map_err(|cause| Error::io("serve", cause.to_string()));
     runtime.shutdown_background();
     outcome
 }
@@ -83,7 +83,9 @@ impl Scheduler {
             no_executors_grace_period_seconds: timeout,
             finished_job_data_clean_up_interval_seconds: 10,
             finished_job_state_clean_up_interval_seconds: 600,
-            override_physical_codec: Some(Arc::new(Codec::Scheduler(release(&Tuning::default())))),
+            override_physical_codec: Some(Arc::new(PlanCodec::Scheduler(release_name(
+                &Tuning::default(),
+            )))),
             ..SchedulerConfig::default()
         };
         on_own_thread(|| {
@@ -101,7 +103,7 @@ impl Scheduler {
     }
 }
 
-/// Runs pieces of the snapshots that clients order, inside a memory limit.
+/// Runs the tasks of clients' builds, inside a memory limit.
 ///
 /// Anyone who can reach its ports, or its scheduler's, can read what it can. Ballista handles
 /// SIGINT and SIGTERM while it runs.
@@ -111,14 +113,14 @@ pub struct Executor {
     scheduler: String,
     listen: String,
     advertise: Option<String>,
-    means: Builder,
+    settings: Builder,
 }
 
 impl Executor {
     /// An executor for the scheduler at `HOST:PORT`.
     pub fn new(scheduler: impl Into<String>) -> Self {
-        let (listen, means) = ("127.0.0.1:0".into(), Builder::default());
-        Self { scheduler: scheduler.into(), listen, advertise: None, means }
+        let (listen, settings) = ("127.0.0.1:0".into(), Builder::default());
+        Self { scheduler: scheduler.into(), listen, advertise: None, settings }
     }
 
     /// `HOST:PORT`. It takes that port and the next, or two free ones for 0. Default: `127.0.0.1:0`.
@@ -133,17 +135,22 @@ impl Executor {
 
     /// Sets `memory`, `threads`, `spill_dir` or `max_spill`. The client decides the rest.
     pub fn set(self, name: &str, value: impl Into<Value>) -> Self {
-        Self { means: self.means.set(name, value), ..self }
+        Self { settings: self.settings.set(name, value), ..self }
     }
 
     /// As [`Builder::limit_whole_process`].
     pub fn limit_whole_process(self, notify: fn(usize)) -> Self {
-        Self { means: self.means.limit_whole_process(notify), ..self }
+        Self { settings: self.settings.limit_whole_process(notify), ..self }
     }
 
-    /// Serves until it is told to end. `log` gets a line for a person for each piece of work.
+    /// As [`Builder::reclaim_with`].
+    pub fn reclaim_with(self, reclaim: fn()) -> Self {
+        Self { settings: self.settings.reclaim_with(reclaim), ..self }
+    }
+
+    /// Serves until it is told to end. `log` gets a line for a person for each task.
     pub fn run(self, log: impl Fn(&str) + Send + Sync + 'static) -> Result<()> {
-        let work = self.means.work_alone()?;
+        let (threads, release) = self.settings.executor_threads()?;
         let started = Instant::now();
         let scheduler = loop {
             match reach(&self.scheduler) {
@@ -166,12 +173,12 @@ impl Executor {
         let host = self.advertise.or(bracketed(data).filter(|_| !data.ip().is_unspecified()));
         let name = format!("the executor {}:{}", host.as_deref().unwrap_or("on port"), data.port());
 
-        let dir = work.spill.dir().unwrap_or_else(std::env::temp_dir);
+        let dir = threads.pool.spill.dir().unwrap_or_else(std::env::temp_dir);
         let work_dir = std::fs::create_dir_all(&dir)
             .and_then(|()| tempfile::Builder::new().prefix("sql-loader-executor-").tempdir_in(&dir))
             .map_err(|cause| Error::io(format_args!("use {}", dir.display()), cause))?;
         let (slots, log) =
-            (work.affordable_threads(), Arc::new(move |line: &str| log(&printable(line))));
+            (threads.affordable(), Arc::new(move |line: &str| log(&printable(line))));
         log(&format!("{name} joins {scheduler}, and runs {slots} at a time"));
         let config = ExecutorProcessConfig {
             bind_host: bracketed(data).unwrap_or_default(),
@@ -186,12 +193,13 @@ impl Executor {
             metric_collection_policy: ExecutorMetricCollectionPolicy::Off,
             // Ballista's own pool would only see the tasks' short reports.
             memory_pool_size: Some(0),
-            override_physical_codec: Some(Arc::new(Codec::Executor(Arc::new(Host::new(
+            override_physical_codec: Some(Arc::new(PlanCodec::Executor(TaskServer::start(
                 name,
-                work,
-                build_as_replica,
+                release,
+                threads,
+                plan_sent_spec,
                 log,
-            ))))),
+            )?))),
             ..ExecutorProcessConfig::default()
         };
         on_own_thread(|| serve(start_executor_process(config.into())))

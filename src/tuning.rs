@@ -15,7 +15,7 @@ pub(crate) struct Tuning {
     /// The rows that a join, aggregate or window holds at once.
     pub part_bytes: usize,
     /// The stored bytes that one thread reads in a row.
-    pub piece_bytes: usize,
+    pub partition_bytes: usize,
     /// Stored rows stay in memory only up to this.
     pub resident_bytes: usize,
     /// Off, only the rules that a plan cannot run without are applied.
@@ -32,7 +32,7 @@ impl Default for Tuning {
             run_bytes: 16 * MIB,
             block_bytes: 32 * KIB,
             part_bytes: 12 * MIB,
-            piece_bytes: 32 * MIB,
+            partition_bytes: 32 * MIB,
             resident_bytes: usize::MAX,
             optimizes: true,
             fail_reservation: 0,
@@ -55,7 +55,7 @@ impl Tuning {
                 "run_bytes" => tuning.run_bytes = size,
                 "block_bytes" => tuning.block_bytes = size,
                 "part_bytes" => tuning.part_bytes = size,
-                "piece_bytes" => tuning.piece_bytes = size,
+                "partition_bytes" | "piece_bytes" => tuning.partition_bytes = size,
                 "resident_bytes" => tuning.resident_bytes = value as usize,
                 "optimizes" => tuning.optimizes = value != 0,
                 "fail_reservation" => tuning.fail_reservation = value.into(),
@@ -69,6 +69,6 @@ impl Tuning {
 
     /// The sizes that decide the order of rows.
     pub fn order_key(&self) -> [usize; 4] {
-        [self.run_bytes, self.block_bytes, self.part_bytes, self.piece_bytes]
+        [self.run_bytes, self.block_bytes, self.part_bytes, self.partition_bytes]
     }
 }

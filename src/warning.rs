@@ -2,15 +2,17 @@
 
 macro_rules! warnings {
     ($($variant:ident $name:literal,)*) => {
-        /// `docs/warnings.md` says what each means.
+        /// A kind of warning. `docs/warnings.md` says what each means.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub(crate) enum Warning {
-            $($variant,)*
+        #[non_exhaustive]
+        pub enum Warning {
+            $(#[doc = concat!("`", $name, "`")] $variant,)*
         }
 
         impl Warning {
-            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+            pub(crate) const ALL: &[Self] = &[$(Self::$variant,)*];
 
+            /// What `allow` and its messages call it.
             pub fn name(self) -> &'static str {
                 match self {
                     $(Self::$variant => $name,)*

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from . import _fork, _native, _ranks
+from ._arguments import Arguments
 from ._errors import ClosedError, Error, SettingError, StateError
 from ._frameworks import Batch, Convert, Framework, converters
 from ._lightning import Fit
 from ._pace import Pace, check_not_dealt
 from ._progress import Progress, is_watched, warn
-from ._recipe import Recipe
 
 T = TypeVar("T")
 
@@ -51,14 +51,14 @@ class Loader:
         progress: bool | None = None,
         **settings: Any,
     ) -> None:
-        recipe = Recipe(
+        arguments = Arguments(
             spec, {} if params is None else params, {} if tables is None else tables, settings
         )
-        self.__setstate__((recipe, framework, progress, {}, None, None, Pace(0), None))
+        self.__setstate__((arguments, framework, progress, {}, None, None, Pace(0), None))
         self._pace.first_epoch = self.epoch
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._recipe: Recipe = state[0]
+        self._arguments: Arguments = state[0]
         self._framework: Framework = state[1]
         self._shows_progress: bool | None = state[2]
         # What the launcher said when this was last looked at, which a DataLoader's worker inherits.
@@ -80,7 +80,7 @@ class Loader:
 
     def __getstate__(self) -> tuple[Any, ...]:
         self._note_place()
-        made_from = (self._recipe, self._framework, self._shows_progress)
+        made_from = (self._arguments, self._framework, self._shows_progress)
         place = (self._defaults, self._epoch, self._loaded_state, self._pace, self._override)
         return (*made_from, *place)
 
@@ -105,7 +105,7 @@ class Loader:
         self.close()
 
     def __repr__(self) -> str:
-        spec = textwrap.shorten(str(self._recipe.spec), 80, placeholder=" …")
+        spec = textwrap.shorten(str(self._arguments.spec), 80, placeholder=" …")
         return f"<sql_loader.Loader {spec!r}{', closed' if self._is_closed else ''}>"
 
     @property
@@ -218,7 +218,7 @@ class Loader:
             if self._is_closed:
                 raise ClosedError("the loader is closed")
             if not _ranks.data_loader_worker() or self._epoch is None:
-                self._defaults = _ranks.defaults(self._recipe.settings, self._override)
+                self._defaults = _ranks.defaults(self._arguments.settings, self._override)
             if self._native is None or self._opened_with != self._defaults:
                 self._note_place()
                 self._native = self._open()
@@ -230,11 +230,11 @@ class Loader:
     def _open(self) -> _native.Loader:
         shows = self._shows_progress
         if shows is None:
-            shows = is_watched() and not self._recipe.settings.get(
+            shows = is_watched() and not self._arguments.settings.get(
                 "rank", self._defaults.get("rank")
             )
         self._progress = Progress(shows)
-        native = self._recipe.open(self._defaults, self._progress)
+        native = self._arguments.open(self._defaults, self._progress)
         if self._loaded_state is not None:
             native.resume(self._loaded_state)
         if self._epoch is not None:
@@ -260,7 +260,7 @@ class Loader:
         if self._native is not None:
             self._epoch = self.epoch
         if not _ranks.data_loader_worker():
-            self._defaults = _ranks.defaults(self._recipe.settings, self._override)
+            self._defaults = _ranks.defaults(self._arguments.settings, self._override)
 
     def _before_fork(self) -> None:
         self._lock.acquire()
@@ -292,7 +292,7 @@ class _Pass(Iterator[Batch]):
         self._is_finished = False
         self._since = time.perf_counter()
         worker = _ranks.data_loader_worker()
-        if worker and worker.id > 0 and "rank" not in loader._recipe.settings:
+        if worker and worker.id > 0 and "rank" not in loader._arguments.settings:
             loader._warn(
                 "repeated_rows",
                 "each worker of this DataLoader gives the same rows: use sql_loader.torch.Dataset",

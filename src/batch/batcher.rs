@@ -7,42 +7,31 @@ use arrow::array::RecordBatch;
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Schema};
 
+use super::axis::Axis;
 use super::draft::Draft;
+use super::dtype::DType;
 use super::fill::Fill;
-use super::leaf::{Leaf, Role};
+use super::leaf::{Leaf, TensorRole};
 use super::packed::{Extra, POSITIONS, Packed};
-use super::tensor::{Names, TextInfo};
+use super::tally::Tally;
+use super::tensor::{Batch, TensorInfo, TensorNames, TextInfo};
 use super::walk::walk;
-use super::{Batch, Column, DType, Layout, Nulls, Tally, TensorInfo};
+use super::{Layout, OutputColumn, TensorOptions};
 use crate::error::{Error, Result};
 use crate::memory::Pool;
 use crate::rows::plain_type;
 
 const REAL: &str = "__real";
 
-pub(crate) struct Options<'a> {
-    /// The length of packed sequences.
-    pub pack: Option<usize>,
-    pub nulls: Nulls,
-    pub float: Option<DType>,
-    /// The `tensors` setting.
-    pub chosen: Option<&'a str>,
-    /// Adds `__real`.
-    pub marks_real: bool,
-    /// A list named `labels` is a language model's, even if an expression has lost its mark.
-    pub has_labels: bool,
-    pub counts_lengths: bool,
-}
-
 /// Where a tensor comes from.
 #[derive(Clone, Copy, PartialEq)]
-enum Origin {
-    Leaf(usize, Role),
+enum TensorOrigin {
+    Leaf(usize, TensorRole),
     Real,
     Packing(Extra),
 }
 
-impl Origin {
+impl TensorOrigin {
     fn leaf(self) -> Option<usize> {
         if let Self::Leaf(leaf, _) = self { Some(leaf) } else { None }
     }
@@ -52,7 +41,7 @@ impl Origin {
 type NamedText = (String, usize, usize);
 
 /// What a batch of packed sequences needs beside its columns.
-struct Packing {
+struct PackedOutputs {
     length: usize,
     /// The column [`POSITIONS`].
     positions: usize,
@@ -62,21 +51,21 @@ struct Packing {
 }
 
 pub(crate) struct Batcher {
-    pub(super) columns: Vec<(Column, DataType)>,
+    pub(super) columns: Vec<(OutputColumn, DataType)>,
     /// Each leaf, with the tensors that it gives.
-    pub(super) leaves: Vec<(Leaf, Vec<(Role, usize)>)>,
+    pub(super) leaves: Vec<(Leaf, Vec<(TensorRole, usize)>)>,
     pub(super) real: Vec<usize>,
-    pub(super) names: Arc<Names>,
-    packing: Option<Packing>,
+    pub(super) names: Arc<TensorNames>,
+    packing: Option<PackedOutputs>,
 }
 
 impl Batcher {
     /// `at_risk` says of the first columns whether `pad` would cut a special token off them.
     pub fn new(
         schema: &Schema,
-        columns: &[Column],
+        columns: &[OutputColumn],
         at_risk: &[bool],
-        options: &Options,
+        options: &TensorOptions,
     ) -> Result<Self> {
         let (mut typed, mut leaves) = (Vec::new(), Vec::new());
         for (index, (column, field)) in columns.iter().zip(schema.fields()).enumerate() {
@@ -84,20 +73,20 @@ impl Batcher {
             leaves.extend(Leaf::all_of(index, column, &plain, options)?);
             typed.push((column.clone(), plain));
         }
-        let mut tensors: Vec<(Origin, TensorInfo)> = Vec::new();
+        let mut tensors: Vec<(TensorOrigin, TensorInfo)> = Vec::new();
         for (index, leaf) in leaves.iter().enumerate() {
             let outputs = leaf.outputs().into_iter();
             tensors.extend(outputs.map(|each| {
                 (
-                    Origin::Leaf(index, each.role),
-                    TensorInfo { name: each.name, dtype: each.dtype, axes: each.axes },
+                    TensorOrigin::Leaf(index, each.role),
+                    TensorInfo::new(&each.name, each.dtype, each.axes, leaf.list_depth() == 1),
                 )
             }));
         }
         if options.marks_real {
             tensors.push((
-                Origin::Real,
-                TensorInfo { name: REAL.into(), dtype: DType::Bool, axes: vec!["B".into()] },
+                TensorOrigin::Real,
+                TensorInfo::new(REAL, DType::Bool, vec![Axis::Rows], true),
             ));
         }
         let texts = leaves.iter().enumerate().filter(|(_, leaf)| leaf.is_text.is_some());
@@ -105,7 +94,7 @@ impl Batcher {
         refuse_clashes(&tensors, &texts, &leaves)?;
         if let Some(chosen) = options.chosen {
             let extras = Extra::ALL.into_iter().filter(|_| options.pack.is_some());
-            tensors.extend(extras.map(|extra| (Origin::Packing(extra), extra.info())));
+            tensors.extend(extras.map(|extra| (TensorOrigin::Packing(extra), extra.info())));
             tensors = choose(chosen, &tensors, &mut texts)?;
             refuse_clashes(&tensors, &[], &leaves)?;
         }
@@ -119,19 +108,19 @@ impl Batcher {
         let (mut real, mut extras) = (Vec::new(), Vec::new());
         for (tensor, (origin, _)) in tensors.iter().enumerate() {
             match *origin {
-                Origin::Leaf(leaf, role) => wanted[leaf].push((role, tensor)),
-                Origin::Real => real.push(tensor),
-                Origin::Packing(extra) => extras.push((extra, tensor)),
+                TensorOrigin::Leaf(leaf, role) => wanted[leaf].push((role, tensor)),
+                TensorOrigin::Real => real.push(tensor),
+                TensorOrigin::Packing(extra) => extras.push((extra, tensor)),
             }
         }
         let texts = texts.into_iter().filter_map(|(name, index, first)| {
             let (leaf, own) = (&leaves[index], wanted[index].iter().filter(|it| it.1 >= first));
             let tensor = |role| own.clone().find(|it| it.0 == role).map(|&(_, tensor)| tensor);
-            let offsets = (0..=leaf.list_depth()).map(|depth| tensor(Role::Bounds(depth)));
-            let (offsets, values) = (offsets.collect::<Option<_>>()?, tensor(Role::Values)?);
+            let offsets = (0..=leaf.list_depth()).map(|depth| tensor(TensorRole::Bounds(depth)));
+            let (offsets, values) = (offsets.collect::<Option<_>>()?, tensor(TensorRole::Values)?);
             Some(TextInfo { name, is_text: leaf.is_text?, values, offsets })
         });
-        let names = Arc::new(Names::new(
+        let names = Arc::new(TensorNames::new(
             texts.collect(),
             tensors.into_iter().map(|(_, info)| info).collect(),
         ));
@@ -139,7 +128,7 @@ impl Batcher {
         let packing = options.pack.zip(positions).map(|(length, positions)| {
             let is_input =
                 |leaf: &&Leaf| leaf.column < positions && leaf.has_tokens() && !leaf.is_labels();
-            Packing {
+            PackedOutputs {
                 length,
                 positions,
                 extras,
@@ -180,7 +169,8 @@ impl Batcher {
         real: usize,
         pool: &Arc<Pool>,
     ) -> Result<(Batch, Tally)> {
-        let (mut draft, mut tally) = (Draft::new(self, rows.num_rows()), Tally::new(real));
+        let (mut draft, mut tally) =
+            (Draft::new(&self.names, &self.real, rows.num_rows()), Tally::new(real));
         for (leaf, wanted) in &self.leaves {
             let (column, plain) = (rows.column(leaf.column), &self.columns[leaf.column].1);
             let converted =
@@ -198,7 +188,7 @@ impl Batcher {
 
     fn keep_rows_apart<'a>(
         &'a self,
-        packing: &Packing,
+        packing: &PackedOutputs,
         rows: &RecordBatch,
         draft: &mut Draft<'a>,
     ) -> Result<()> {
@@ -213,7 +203,7 @@ impl Batcher {
         }
         for (leaf, wanted) in labels.filter(|(leaf, _)| leaf.has_tokens()) {
             let places = packed.first_labels(rows, leaf, &packing.inputs)?;
-            for &(_, tensor) in wanted.iter().filter(|(role, _)| *role == Role::Values) {
+            for &(_, tensor) in wanted.iter().filter(|(role, _)| *role == TensorRole::Values) {
                 draft.then(
                     tensor,
                     Fill::Overwrite { places: places.clone(), with: &leaf.pad_value },
@@ -225,7 +215,7 @@ impl Batcher {
 }
 
 fn refuse_clashes(
-    tensors: &[(Origin, TensorInfo)],
+    tensors: &[(TensorOrigin, TensorInfo)],
     texts: &[NamedText],
     leaves: &[Leaf],
 ) -> Result<()> {
@@ -252,9 +242,9 @@ fn refuse_clashes(
 /// Applies `a, b AS c, …`. The name of a text column stands for all of its tensors.
 fn choose(
     list: &str,
-    tensors: &[(Origin, TensorInfo)],
+    tensors: &[(TensorOrigin, TensorInfo)],
     texts: &mut Vec<NamedText>,
-) -> Result<Vec<(Origin, TensorInfo)>> {
+) -> Result<Vec<(TensorOrigin, TensorInfo)>> {
     let unquoted = |name: &str| name.trim().trim_matches('"').to_owned();
     let (mut chosen, all_texts) = (Vec::new(), std::mem::take(texts));
     for item in list.split(',').filter(|item| !item.trim().is_empty()) {
@@ -263,7 +253,7 @@ fn choose(
             None => (unquoted(item), unquoted(item)),
         };
         let text = all_texts.iter().find(|text| text.0 == from).map(|text| text.1);
-        let matches = |(origin, info): &&(Origin, TensorInfo)| match text {
+        let matches = |(origin, info): &&(TensorOrigin, TensorInfo)| match text {
             Some(text) => origin.leaf() == Some(text),
             None => info.name == from,
         };

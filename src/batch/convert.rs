@@ -6,7 +6,7 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type, Int32Type, Int64Type};
 use half::{bf16, f16};
 
-use super::DType;
+use super::dtype::DType;
 use crate::error::{Error, Result};
 use crate::value::Value;
 

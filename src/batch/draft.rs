@@ -3,15 +3,17 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::fill::{Fill, Stretch};
-use super::leaf::Role;
-use super::tensor::Placed;
-use super::{Batch, Batcher, Tally};
+use super::fill::{Fill, FillSpan};
+use super::leaf::TensorRole;
+use super::tally::Tally;
+use super::tensor::{Batch, Placed, TensorNames};
 use crate::error::Result;
 use crate::memory::{ALIGNMENT, Buffer, Kind, Pool};
 
 pub(super) struct Draft<'a> {
-    batcher: &'a Batcher,
+    names: &'a Arc<TensorNames>,
+    /// The tensors that mark the real rows.
+    real: &'a [usize],
     rows: usize,
     fills: Vec<(usize, Fill<'a>)>,
     placed: Vec<Placed>,
@@ -20,10 +22,11 @@ pub(super) struct Draft<'a> {
 }
 
 impl<'a> Draft<'a> {
-    pub fn new(batcher: &'a Batcher, rows: usize) -> Self {
-        let tensors = batcher.tensors().len();
+    pub fn new(names: &'a Arc<TensorNames>, real: &'a [usize], rows: usize) -> Self {
+        let tensors = names.tensors.len();
         Self {
-            batcher,
+            names,
+            real,
             rows,
             fills: Vec::with_capacity(tensors),
             placed: vec![Placed::default(); tensors],
@@ -34,7 +37,7 @@ impl<'a> Draft<'a> {
 
     /// Gives `tensor` the next bytes of the buffer.
     pub fn place(&mut self, tensor: usize, shape: &[usize]) -> Range<usize> {
-        let width = self.batcher.tensors()[tensor].dtype.size();
+        let width = self.names.tensors[tensor].dtype.size();
         let len = shape.iter().fold(width, |len, &axis| len.saturating_mul(axis));
         let bytes = self.bytes..self.bytes.saturating_add(len);
         let axes = self.axes.len()..self.axes.len() + shape.len();
@@ -46,7 +49,13 @@ impl<'a> Draft<'a> {
 
     /// Places each tensor of `role` that is `wanted`. One with two names is written twice, since a
     /// caller may change either in place.
-    pub fn add(&mut self, wanted: &[(Role, usize)], role: Role, shape: &[usize], fill: Fill<'a>) {
+    pub fn add(
+        &mut self,
+        wanted: &[(TensorRole, usize)],
+        role: TensorRole,
+        shape: &[usize],
+        fill: Fill<'a>,
+    ) {
         let mut tensors =
             wanted.iter().filter(|(each, _)| *each == role).map(|&(_, tensor)| tensor);
         let Some(last) = tensors.next_back() else { return };
@@ -67,13 +76,13 @@ impl<'a> Draft<'a> {
 
     /// Of the rows, the first `real` are real.
     pub fn finish(mut self, real: usize, tally: &mut Tally, pool: &Arc<Pool>) -> Result<Batch> {
-        let (rows, tensors) = (self.rows, self.batcher.tensors());
-        for &tensor in &self.batcher.real {
+        let (rows, tensors) = (self.rows, &self.names.tensors);
+        for &tensor in self.real {
             self.place(tensor, &[rows]);
-            let stretches = [Stretch { from: 0, to: 0, len: real }].into();
+            let stretches = [FillSpan { from: 0, to: 0, len: real }].into();
             self.fills.push((tensor, Fill::Flags { stretches, nulls: None }));
         }
-        let Self { batcher, fills, placed, axes, bytes, .. } = self;
+        let Self { names, fills, placed, axes, bytes, .. } = self;
         let what = format_args!("a batch of {rows} rows");
         let mut buffer = Buffer::new(pool, Kind::Prefetch, bytes, what).map_err(|error| {
             let largest =
@@ -90,6 +99,6 @@ impl<'a> Draft<'a> {
         tally.cut_rows.retain(|&row| row < real);
         tally.cut_rows.sort_unstable();
         tally.cut_rows.dedup();
-        Ok(Batch::new(Arc::clone(&batcher.names), buffer, placed, axes, rows))
+        Ok(Batch::new(Arc::clone(names), buffer, placed, axes, rows))
     }
 }

@@ -8,7 +8,7 @@ use crate::rows::{Items, prefetch};
 
 /// Elements that are neighbours both in an Arrow array and in a tensor.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Stretch {
+pub(super) struct FillSpan {
     pub from: usize,
     pub to: usize,
     pub len: usize,
@@ -19,11 +19,11 @@ pub(super) enum Fill<'a> {
     /// These bytes as they are.
     Bytes(Buffer),
     /// Stretches of `values`, with `pad` between them and 0 for a null.
-    Values { values: Buffer, stretches: Rc<[Stretch]>, pad: &'a [u8], nulls: Option<NullBuffer> },
+    Values { values: Buffer, stretches: Rc<[FillSpan]>, pad: &'a [u8], nulls: Option<NullBuffer> },
     /// A stretch of each row's items, with `pad` between them.
-    Stored { items: &'a Items<'a>, stretches: Rc<[Stretch]>, pad: &'a [u8] },
+    Stored { items: &'a Items<'a>, stretches: Rc<[FillSpan]>, pad: &'a [u8] },
     /// True in the stretches, except at nulls.
-    Flags { stretches: Rc<[Stretch]>, nulls: Option<NullBuffer> },
+    Flags { stretches: Rc<[FillSpan]>, nulls: Option<NullBuffer> },
     /// These lengths at these places, and 0 at the others.
     Lengths(Vec<(usize, usize)>),
     /// This element at these places, over what another fill wrote.
@@ -83,7 +83,7 @@ impl Fill<'_> {
 /// Items that are stored narrow are unsigned, so zeros extend them.
 fn write_items<const STORED: usize, const WIDTH: usize>(
     rows: &[&[u8]],
-    stretches: &[Stretch],
+    stretches: &[FillSpan],
     pad: &[u8],
     out: &mut [u8],
 ) {
@@ -126,7 +126,7 @@ fn repeat(out: &mut [u8], element: &[u8]) {
     }
 }
 
-fn clear_nulls(out: &mut [u8], width: usize, stretches: &[Stretch], nulls: Option<&NullBuffer>) {
+fn clear_nulls(out: &mut [u8], width: usize, stretches: &[FillSpan], nulls: Option<&NullBuffer>) {
     let Some(nulls) = nulls else { return };
     for stretch in stretches {
         for index in (0..stretch.len).filter(|index| nulls.is_null(stretch.from + index)) {

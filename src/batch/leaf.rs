@@ -2,8 +2,10 @@
 
 use arrow::datatypes::DataType;
 
+use super::axis::Axis;
 use super::convert::{dtype_of, element_of};
-use super::{Column, DType, IGNORED_LABEL, LABEL_MARK, Layout, Nulls, Options, Padding};
+use super::dtype::DType;
+use super::{IGNORED_LABEL, LABEL_MARK, Layout, Nulls, OutputColumn, Padding, TensorOptions};
 use crate::error::{Error, Result, Span};
 
 /// A way down from an array to the one inside it.
@@ -17,7 +19,7 @@ pub(super) enum Level {
 
 /// Which of a leaf's tensors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Role {
+pub(super) enum TensorRole {
     Values,
     Mask,
     Valid,
@@ -47,20 +49,20 @@ pub(super) struct Leaf {
 }
 
 /// A tensor of a leaf. An axis is a number, or a name where its size differs between batches.
-pub(super) struct Output {
-    pub role: Role,
+pub(super) struct LeafOutput {
+    pub role: TensorRole,
     pub name: String,
     pub dtype: DType,
-    pub axes: Vec<String>,
+    pub axes: Vec<Axis>,
 }
 
 impl Leaf {
     /// The leaves of a column whose type is plain.
     pub fn all_of(
         index: usize,
-        column: &Column,
+        column: &OutputColumn,
         data_type: &DataType,
-        options: &Options,
+        options: &TensorOptions,
     ) -> Result<Vec<Self>> {
         let mut found = Vec::new();
         collect(data_type, column.name.clone(), Vec::new(), &mut found);
@@ -100,11 +102,11 @@ impl Leaf {
 
     fn new(
         index: usize,
-        column: &Column,
+        column: &OutputColumn,
         name: String,
         levels: Vec<Level>,
         data_type: &DataType,
-        options: &Options,
+        options: &TensorOptions,
     ) -> Result<Self> {
         let is_text = match data_type {
             DataType::Utf8 => Some(true),
@@ -159,7 +161,7 @@ impl Leaf {
     }
 
     /// Has labels pad with the value that a loss ignores, unless `pad` gives one for them alone.
-    fn pad_labels(&mut self, column_type: &DataType, is_alone: bool, options: &Options) {
+    fn pad_labels(&mut self, column_type: &DataType, is_alone: bool, options: &TensorOptions) {
         let is_named =
             options.has_labels && (self.name == "labels" || self.name.ends_with("__labels"));
         let is_chosen =
@@ -188,14 +190,14 @@ impl Leaf {
     }
 
     /// In the order in which a walk gives them.
-    pub fn outputs(&self) -> Vec<Output> {
-        let output = |role, suffix: &str, dtype, axes: &[String]| Output {
+    pub fn outputs(&self) -> Vec<LeafOutput> {
+        let output = |role, suffix: &str, dtype, axes: &[Axis]| LeafOutput {
             role,
             name: format!("{}{suffix}", self.name),
             dtype,
             axes: axes.to_vec(),
         };
-        let (mut axes, mut bounds, mut mask) = (vec!["B".to_owned()], Vec::new(), None);
+        let (mut axes, mut bounds, mut mask) = (vec![Axis::Rows], Vec::new(), None);
         let mut valid_axes = None;
         let bytes = self.is_text.map(|_| Level::List);
         for (at, level) in self.levels.iter().copied().chain(bytes).enumerate() {
@@ -206,40 +208,32 @@ impl Leaf {
             let number = if depth == 0 { String::new() } else { (depth + 1).to_string() };
             match (level, &self.padding) {
                 (Level::Field(_), _) => {}
-                (Level::Fixed(size), _) => axes.push(size.to_string()),
+                (Level::Fixed(size), _) => axes.push(Axis::Fixed(size)),
                 (Level::List, Some(padding)) => {
                     bounds.push(output(
-                        Role::Bounds(depth),
+                        TensorRole::Bounds(depth),
                         &format!("__lengths{number}"),
                         DType::I64,
                         &axes,
                     ));
-                    let varying =
-                        if self.list_depth() == 1 { "L".into() } else { format!("L{}", depth + 1) };
-                    axes.push(
-                        padding
-                            .lengths
-                            .get(depth)
-                            .copied()
-                            .flatten()
-                            .map_or(varying, |length| length.to_string()),
-                    );
-                    mask = Some(output(Role::Mask, "__mask", DType::Bool, &axes));
+                    let fixed = padding.lengths.get(depth).copied().flatten();
+                    axes.push(fixed.map_or(Axis::Padded { depth }, Axis::Fixed));
+                    mask = Some(output(TensorRole::Mask, "__mask", DType::Bool, &axes));
                 }
                 (Level::List, None) => {
-                    let count = [format!("{} + 1", axes.join(" × "))];
+                    let count = [Axis::Offsets(axes)];
                     bounds.push(output(
-                        Role::Bounds(depth),
+                        TensorRole::Bounds(depth),
                         &format!("__offsets{number}"),
                         DType::I64,
                         &count,
                     ));
-                    axes = vec![format!("N{number}")];
+                    axes = vec![Axis::Items { depth }];
                 }
             }
         }
         let values = output(
-            Role::Values,
+            TensorRole::Values,
             if self.padding.is_some() { "" } else { "__values" },
             self.dtype,
             &axes,
@@ -247,8 +241,9 @@ impl Leaf {
         if self.padding.as_ref().is_some_and(|padding| padding.bare) {
             return vec![values];
         }
-        let valid = (self.nulls == Nulls::Mask)
-            .then(|| output(Role::Valid, "__valid", DType::Bool, &valid_axes.unwrap_or(axes)));
+        let valid = (self.nulls == Nulls::Mask).then(|| {
+            output(TensorRole::Valid, "__valid", DType::Bool, &valid_axes.unwrap_or(axes))
+        });
         [values].into_iter().chain(mask).chain(bounds).chain(valid).collect()
     }
 }

@@ -3,6 +3,7 @@
 //! A [`Batcher`] works out from a schema which tensors each column gives. For each batch it walks
 //! the columns' offsets to find their shapes, takes one buffer, and fills it a column at a time.
 
+mod axis;
 mod batcher;
 mod convert;
 mod draft;
@@ -15,14 +16,14 @@ mod tally;
 mod tensor;
 mod walk;
 
-pub(crate) use batcher::{Batcher, Options};
+use crate::error::Span;
+use crate::value::Value;
+pub use axis::Axis;
+pub(crate) use batcher::Batcher;
 pub use dtype::{DType, Element};
 pub(crate) use packed::POSITIONS;
 pub(crate) use tally::{Cuts, Tally};
 pub use tensor::{Batch, Tensor, TensorInfo, Text};
-
-use crate::error::Span;
-use crate::value::Value;
 
 /// A key in the metadata of a list's items, which says that they are a language model's labels.
 pub(crate) const LABEL_MARK: &str = "sql_loader.labels";
@@ -31,7 +32,7 @@ pub(crate) const IGNORED_LABEL: i64 = -100;
 
 /// An output column of the query.
 #[derive(Clone, Debug)]
-pub(crate) struct Column {
+pub(crate) struct OutputColumn {
     pub name: String,
     pub layout: Layout,
     pub span: Option<Span>,
@@ -71,8 +72,26 @@ impl Default for Padding {
     }
 }
 
+/// What a null in a tensor does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Nulls {
+#[non_exhaustive]
+pub enum Nulls {
+    /// It ends the epoch with an error.
     Error,
+    /// It is written as 0, and each column gets a tensor `x__valid`.
     Mask,
+}
+
+pub(crate) struct TensorOptions<'a> {
+    /// The length of packed sequences.
+    pub pack: Option<usize>,
+    pub nulls: Nulls,
+    pub float: Option<DType>,
+    /// The `tensors` setting.
+    pub chosen: Option<&'a str>,
+    /// Adds `__real`.
+    pub marks_real: bool,
+    /// A list named `labels` is a language model's, even if an expression has lost its mark.
+    pub has_labels: bool,
+    pub counts_lengths: bool,
 }

@@ -5,8 +5,11 @@ use arrow::buffer::{Buffer, OffsetBuffer};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Int64Type};
 
+use super::IGNORED_LABEL;
+use super::axis::Axis;
+use super::dtype::DType;
 use super::leaf::{Leaf, Level};
-use super::{DType, IGNORED_LABEL, TensorInfo};
+use super::tensor::TensorInfo;
 use crate::error::{Error, Result};
 
 /// The column that numbers each token within its row.
@@ -26,11 +29,11 @@ impl Extra {
 
     pub fn info(self) -> TensorInfo {
         let (name, dtype, axis) = match self {
-            Self::CuSeqlens => ("__cu_seqlens", DType::I32, "S + 1"),
-            Self::MaxSeqlen => ("__max_seqlen", DType::I32, "1"),
-            Self::UseCache => ("__use_cache", DType::Bool, "1"),
+            Self::CuSeqlens => ("__cu_seqlens", DType::I32, Axis::Offsets(vec![Axis::Segments])),
+            Self::MaxSeqlen => ("__max_seqlen", DType::I32, Axis::Fixed(1)),
+            Self::UseCache => ("__use_cache", DType::Bool, Axis::Fixed(1)),
         };
-        TensorInfo { name: name.into(), dtype, axes: vec![axis.into()] }
+        TensorInfo::new(name, dtype, vec![axis], true)
     }
 }
 

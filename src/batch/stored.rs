@@ -5,11 +5,14 @@ use std::sync::Arc;
 
 use arrow::datatypes::DataType;
 
+use super::Nulls;
+use super::batcher::Batcher;
 use super::convert::needs_no_conversion;
 use super::draft::Draft;
 use super::leaf::{Leaf, Level};
+use super::tally::Tally;
+use super::tensor::Batch;
 use super::walk::walk_items;
-use super::{Batch, Batcher, Nulls, Tally};
 use crate::memory::Pool;
 use crate::rows::Codec;
 
@@ -32,7 +35,8 @@ impl Batcher {
         pool: &Arc<Pool>,
     ) -> Option<(Batch, Tally)> {
         let (items, mut tally) = (codec.items(rows)?, Tally::new(real));
-        let (mut draft, mut scalars) = (Draft::new(self, rows.len()), Vec::new());
+        let (mut draft, mut scalars) =
+            (Draft::new(&self.names, &self.real, rows.len()), Vec::new());
         for (leaf, wanted) in &self.leaves {
             let column = stored[leaf.column];
             if leaf.levels.is_empty() {

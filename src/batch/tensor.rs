@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::{DType, Element};
+use super::axis::Axis;
+use super::dtype::{DType, Element};
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, Kind};
 
@@ -22,6 +23,20 @@ pub struct TensorInfo {
     /// Each axis as a number, or as a name where it varies: `B` for the rows, `L` for a padded
     /// list, `N` for the items of a ragged one.
     pub axes: Vec<String>,
+    #[serde(skip)]
+    pub(super) typed_axes: Vec<Axis>,
+}
+
+impl TensorInfo {
+    pub(super) fn new(name: &str, dtype: DType, axes: Vec<Axis>, one_list: bool) -> Self {
+        let names = axes.iter().map(|axis| axis.name(one_list)).collect();
+        Self { name: name.into(), dtype, axes: names, typed_axes: axes }
+    }
+
+    /// The same [`axes`](Self::axes), as values to match on.
+    pub fn typed_axes(&self) -> &[Axis] {
+        &self.typed_axes
+    }
 }
 
 pub(super) struct TextInfo {
@@ -32,13 +47,13 @@ pub(super) struct TextInfo {
     pub offsets: Vec<usize>,
 }
 
-pub(super) struct Names {
+pub(super) struct TensorNames {
     pub tensors: Vec<TensorInfo>,
     texts: Vec<TextInfo>,
     index: HashMap<String, usize>,
 }
 
-impl Names {
+impl TensorNames {
     pub fn new(texts: Vec<TextInfo>, tensors: Vec<TensorInfo>) -> Self {
         let index =
             tensors.iter().enumerate().map(|(index, info)| (info.name.clone(), index)).collect();
@@ -56,7 +71,7 @@ pub(super) struct Placed {
 ///
 /// A batch is `Send`, and stays valid after its loader is closed.
 pub struct Batch {
-    names: Arc<Names>,
+    names: Arc<TensorNames>,
     buffer: Buffer,
     placed: Vec<Placed>,
     axes: Vec<usize>,
@@ -67,7 +82,7 @@ pub struct Batch {
 
 impl Batch {
     pub(super) fn new(
-        names: Arc<Names>,
+        names: Arc<TensorNames>,
         buffer: Buffer,
         placed: Vec<Placed>,
         axes: Vec<usize>,

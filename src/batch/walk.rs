@@ -8,21 +8,22 @@ use arrow::buffer::{Buffer, NullBuffer};
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
 
+use super::Nulls;
 use super::convert::values_of;
-use super::fill::{Fill, Stretch};
-use super::leaf::{Leaf, Level, Role};
-use super::{Nulls, Tally};
+use super::fill::{Fill, FillSpan};
+use super::leaf::{Leaf, Level, TensorRole};
+use super::tally::Tally;
 use crate::error::{Error, Result};
 use crate::rows::Items;
 
 /// Takes each tensor that a walk finds.
-pub(super) type Emit<'a, 'b> = &'b mut dyn FnMut(Role, &[usize], Fill<'a>);
+pub(super) type Emit<'a, 'b> = &'b mut dyn FnMut(TensorRole, &[usize], Fill<'a>);
 
 /// The elements of one level that reach the tensors, and where each goes.
 struct Walk<'a> {
     leaf: &'a Leaf,
     shape: Vec<usize>,
-    stretches: Rc<[Stretch]>,
+    stretches: Rc<[FillSpan]>,
     /// The nulls of the structs and fixed-size lists above this level.
     inherited: Option<NullBuffer>,
     depth: usize,
@@ -51,7 +52,7 @@ pub(super) fn walk<'a>(
         && leaf.nulls == Nulls::Error
         && column.logical_null_count() == 0
     {
-        emit(Role::Values, &[rows], Fill::Bytes(values(column)?));
+        emit(TensorRole::Values, &[rows], Fill::Bytes(values(column)?));
         return Ok(());
     }
     let mut walk = Walk::new(leaf, rows, tally.real);
@@ -69,7 +70,7 @@ pub(super) fn walk<'a>(
         Nulls::Error if nulls.as_ref().is_some_and(is_null) => return Err(null_error(leaf)),
         Nulls::Error => {}
         Nulls::Mask => emit(
-            Role::Valid,
+            TensorRole::Valid,
             &walk.shape,
             Fill::Flags { stretches: Rc::clone(&walk.stretches), nulls: nulls.clone() },
         ),
@@ -83,7 +84,7 @@ pub(super) fn walk<'a>(
         None => (values(array)?, nulls),
     };
     emit(
-        Role::Values,
+        TensorRole::Values,
         &walk.shape,
         Fill::Values { values, stretches: walk.stretches, pad: &leaf.pad_value, nulls },
     );
@@ -102,17 +103,17 @@ pub(super) fn walk_items<'a>(
     if let Level::Fixed(size) = level {
         walk.shape.push(size);
         walk.stretches =
-            rows.map(|(row, _)| Stretch { from: 0, to: row * size, len: size }).collect();
+            rows.map(|(row, _)| FillSpan { from: 0, to: row * size, len: size }).collect();
     } else {
         let shift = items.width.ilog2();
         let mut lists: Vec<_> =
-            rows.map(|(to, bytes)| Stretch { from: 0, to, len: bytes.len() >> shift }).collect();
+            rows.map(|(to, bytes)| FillSpan { from: 0, to, len: bytes.len() >> shift }).collect();
         walk.lay_out(&mut lists, emit);
         walk.stretches = lists.into();
     }
     walk.note(level, tally, emit);
     let fill = Fill::Stored { items, stretches: walk.stretches, pad: &leaf.pad_value };
-    emit(Role::Values, &walk.shape, fill);
+    emit(TensorRole::Values, &walk.shape, fill);
 }
 
 impl<'a> Walk<'a> {
@@ -120,7 +121,7 @@ impl<'a> Walk<'a> {
         Self {
             leaf,
             shape: vec![rows],
-            stretches: Rc::new([Stretch { from: 0, to: 0, len: rows }]),
+            stretches: Rc::new([FillSpan { from: 0, to: 0, len: rows }]),
             inherited: None,
             depth: 0,
             cut_rows: Vec::new(),
@@ -134,13 +135,15 @@ impl<'a> Walk<'a> {
     fn note(&mut self, level: Level, tally: &mut Tally, emit: Emit<'a, '_>) {
         let leaf = self.leaf;
         if let Some(lengths) = self.lengths.take() {
-            let own =
-                leaf.outputs().into_iter().find(|each| each.role == Role::Bounds(self.depth - 1));
+            let own = leaf
+                .outputs()
+                .into_iter()
+                .find(|each| each.role == TensorRole::Bounds(self.depth - 1));
             tally.lengths.extend(own.map(|output| (output.name, lengths)));
         }
         if level == Level::List && self.depth == leaf.list_depth() && leaf.padding.is_some() {
             emit(
-                Role::Mask,
+                TensorRole::Mask,
                 &self.shape,
                 Fill::Flags { stretches: Rc::clone(&self.stretches), nulls: None },
             );
@@ -188,7 +191,7 @@ impl<'a> Walk<'a> {
                 self.inherited = nulls.map(|nulls| nulls.expand(size));
                 self.shape.push(size);
                 self.lost.iter_mut().for_each(|lost| *lost = lost.start * size..lost.end * size);
-                let scale = |each: &Stretch| Stretch {
+                let scale = |each: &FillSpan| FillSpan {
                     from: each.from * size,
                     to: each.to.saturating_mul(size),
                     len: each.len * size,
@@ -218,7 +221,7 @@ impl<'a> Walk<'a> {
                 } else {
                     offsets[at + 1] - offsets[at]
                 };
-                Stretch {
+                FillSpan {
                     from: offsets[at] as usize,
                     to: stretch.to.saturating_add(index),
                     len: len as usize,
@@ -234,7 +237,7 @@ impl<'a> Walk<'a> {
     }
 
     /// Moves each of `lists` from its own place to that of its first item.
-    fn lay_out(&mut self, lists: &mut [Stretch], emit: Emit<'a, '_>) {
+    fn lay_out(&mut self, lists: &mut [FillSpan], emit: Emit<'a, '_>) {
         self.lengths =
             self.leaf.counts_lengths.then(|| lists.iter().map(|list| list.len).collect());
         match &self.leaf.padding {
@@ -244,7 +247,7 @@ impl<'a> Walk<'a> {
         self.depth += 1;
     }
 
-    fn pad(&mut self, lists: &mut [Stretch], padding: &super::Padding, emit: Emit<'a, '_>) {
+    fn pad(&mut self, lists: &mut [FillSpan], padding: &super::Padding, emit: Emit<'a, '_>) {
         let longest = || {
             lists
                 .iter()
@@ -273,11 +276,11 @@ impl<'a> Walk<'a> {
                 0
             });
         }
-        emit(Role::Bounds(self.depth), &self.shape, Fill::Lengths(lengths));
+        emit(TensorRole::Bounds(self.depth), &self.shape, Fill::Lengths(lengths));
         self.shape.push(width);
     }
 
-    fn concatenate(&mut self, lists: &mut [Stretch], emit: Emit<'a, '_>) {
+    fn concatenate(&mut self, lists: &mut [FillSpan], emit: Emit<'a, '_>) {
         let (mut offsets, mut total) = (Vec::with_capacity(lists.len() + 1), 0);
         offsets.push(0);
         for list in lists {
@@ -285,7 +288,11 @@ impl<'a> Walk<'a> {
             total += list.len;
             offsets.push(total as i64);
         }
-        emit(Role::Bounds(self.depth), &[offsets.len()], Fill::Bytes(Buffer::from_vec(offsets)));
+        emit(
+            TensorRole::Bounds(self.depth),
+            &[offsets.len()],
+            Fill::Bytes(Buffer::from_vec(offsets)),
+        );
         self.shape = vec![total];
     }
 }

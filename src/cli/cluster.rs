@@ -20,7 +20,7 @@ pub fn command() -> clap::Command {
                 .help("How long an executor may be silent before its work goes to others [default: 30]"),
         );
     let executor = clap::Command::new("executor")
-        .about("Run pieces of snapshots inside a memory limit")
+        .about("Run the tasks of builds inside a memory limit")
         .arg(address("scheduler", "The scheduler to join").required(true))
         .arg(address(
             "listen",
@@ -64,7 +64,10 @@ pub fn serve(matches: &ArgMatches, display: &Display) -> Result<(), Failure> {
     for name in OWN_SETTINGS {
         executor = text(name).fold(executor, |executor, value| executor.set(name, value));
     }
-    Ok(executor.limit_whole_process(crate::guard::enforce).run(log)?)
+    Ok(executor
+        .limit_whole_process(crate::guard::enforce)
+        .reclaim_with(crate::trim::trim_code)
+        .run(log)?)
 }
 
 #[cfg(not(feature = "cluster"))]

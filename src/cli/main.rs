@@ -9,7 +9,6 @@ mod output;
 mod progress;
 mod run;
 mod show;
-#[path = "../memory/trim.rs"]
 mod trim;
 mod words;
 

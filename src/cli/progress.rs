@@ -36,7 +36,11 @@ impl Display {
 
     /// Builds the loader, and holds the whole process to its limit from then on.
     pub fn build(&self, builder: Builder) -> Result<Loader, Failure> {
-        let loader = builder.monitor(&self.monitor).limit_whole_process(guard::enforce).build()?;
+        let loader = builder
+            .monitor(&self.monitor)
+            .limit_whole_process(guard::enforce)
+            .reclaim_with(crate::trim::trim_code)
+            .build()?;
         self.show_warnings();
         Ok(loader)
     }

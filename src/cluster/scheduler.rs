@@ -1,7 +1,7 @@
 //! A connection to Ballista's scheduler, behind calls that block.
 
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,17 +14,17 @@ use ballista_core::serde::protobuf::{
 use datafusion::physical_plan::ExecutionPlan;
 use tonic::transport::{Channel, Endpoint};
 
-use super::order::unseal;
-use super::{Codec, resolve};
+use super::failure::unseal;
+use super::job::PlanCodec;
 use crate::error::{Error, Result};
-use crate::work::Work;
+use crate::task::CancelToken;
 
 const CONNECT_TIME: Duration = Duration::from_secs(3);
 const REQUEST_TIME: Duration = Duration::from_secs(30);
 const POLL: Duration = Duration::from_millis(50);
 
 fn unreachable(address: &str, cause: impl std::fmt::Display) -> Error {
-    Error::io(format_args!("reach a scheduler at {address}"), cause).with_help(
+    Error::io(format_args!("reach a scheduler at {address}"), cause.to_string()).with_help(
         "start one with loader cluster scheduler --listen HOST:PORT, and check the address",
     )
 }
@@ -69,7 +69,7 @@ impl Connection {
     fn wait<T>(
         &self,
         request: impl Future<Output = Result<tonic::Response<T>, tonic::Status>>,
-        work: &Work,
+        cancel: &CancelToken,
     ) -> Result<T> {
         self.runtime.block_on(async {
             let mut request = std::pin::pin!(request);
@@ -77,17 +77,17 @@ impl Connection {
                 match tokio::time::timeout(POLL, &mut request).await {
                     Ok(Ok(response)) => return Ok(response.into_inner()),
                     Ok(Err(status)) => return Err(unreachable(&self.address, status.message())),
-                    Err(_) => work.check()?,
+                    Err(_) => cancel.check()?,
                 }
             }
         })
     }
 
     /// Gives the id of the job.
-    pub fn submit(&self, plan: Arc<dyn ExecutionPlan>, work: &Work) -> Result<String> {
+    pub fn submit(&self, plan: Arc<dyn ExecutionPlan>, cancel: &CancelToken) -> Result<String> {
         let plan = datafusion_proto::bytes::physical_plan_to_bytes_with_extension_codec(
             plan,
-            &Codec::Client,
+            &PlanCodec::Client,
         )?;
         let one_at_a_time = KeyValuePair {
             key: ballista_core::config::BALLISTA_SCHEDULER_MAX_PARTITIONS_PER_TASK.into(),
@@ -100,7 +100,7 @@ impl Connection {
             operation_id: String::new(),
         });
         ballista_core::version::insert_version_header(request.metadata_mut());
-        match self.wait(self.client.clone().execute_query(request), work)?.result {
+        match self.wait(self.client.clone().execute_query(request), cancel)?.result {
             Some(execute_query_result::Result::Success(accepted)) => Ok(accepted.job_id),
             refusal => Err(unseal(&format!("{refusal:?}")).unwrap_or_else(|| {
                 Error::setting(format!("the scheduler at {} cannot read our plans", self.address))
@@ -110,9 +110,9 @@ impl Connection {
     }
 
     /// Fails if the job has.
-    pub fn is_done(&self, job: &str, work: &Work) -> Result<bool> {
+    pub fn is_done(&self, job: &str, cancel: &CancelToken) -> Result<bool> {
         let request = GetJobStatusParams { job_id: job.into() };
-        let answer = self.wait(self.client.clone().get_job_status(request), work)?;
+        let answer = self.wait(self.client.clone().get_job_status(request), cancel)?;
         match answer.status.and_then(|status| status.status) {
             Some(job_status::Status::Successful(_)) => Ok(true),
             Some(job_status::Status::Failed(failed)) => {
@@ -128,6 +128,20 @@ impl Connection {
 
     pub fn cancel(&self, job: &str) {
         let request = CancelJobParams { job_id: job.into() };
-        let _ = Work::briefly(|work| self.wait(self.client.clone().cancel_job(request), work));
+        let _ = self.wait(self.client.clone().cancel_job(request), &CancelToken::for_cleanup());
     }
+}
+
+/// The addresses of `HOST:PORT`, which may have `http://` or `df://` before it.
+pub(crate) fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
+    let bare = address.split_once("://").map_or(address, |(_, rest)| rest).trim_end_matches('/');
+    let wrong = |cause: &dyn std::fmt::Display| {
+        Error::setting(format!("cannot use \"{address}\" as an address: {cause}"))
+            .with_help("write it as HOST:PORT, such as 127.0.0.1:50050")
+    };
+    if address.starts_with("https://") {
+        return Err(wrong(&"the cluster does not speak TLS"));
+    }
+    let found: Vec<_> = bare.to_socket_addrs().map_err(|cause| wrong(&cause))?.collect();
+    if found.is_empty() { Err(wrong(&"the host has no address")) } else { Ok(found) }
 }

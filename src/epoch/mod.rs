@@ -7,6 +7,7 @@ mod schedule;
 mod state;
 
 pub(crate) use deal::deal;
-pub(crate) use schedule::{Batching, Division, Last, Schedule, Step};
+pub use schedule::Last;
+pub(crate) use schedule::{Batching, Division, Schedule, Step};
 pub use state::State;
-pub(crate) use state::{Cursor, FITTED, Origin, Place, SourceStamp, Stint};
+pub(crate) use state::{Cursor, FITTED, Origin, Place, Segment, SourceStamp};

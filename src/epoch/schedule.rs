@@ -9,9 +9,13 @@ use crate::error::{Error, Result};
 /// How an epoch ends when its rows do not fill the last batches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Last {
+#[non_exhaustive]
+pub enum Last {
+    /// Every row comes, so the last batches may be short.
     Keep,
+    /// The rows that fill no batch are left out.
     Drop,
+    /// The last batches are filled with copies, which are false in `__real`.
     Pad,
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Division;
+use super::schedule::Division;
 use crate::error::{Error, Result};
 
 const VERSION: u32 = 1;
@@ -38,24 +38,25 @@ pub(crate) const FITTED: &str = "the hash of the fitted state";
 pub(crate) struct Place {
     pub epoch: u64,
     /// The steps taken in this epoch, under each division that it has been run with.
-    pub taken: Vec<Stint>,
+    pub taken: Vec<Segment>,
     /// Only for the streaming shuffle, where each rank has a place of its own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stream: Option<(u64, Cursor)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
-pub(crate) struct Stint {
+pub(crate) struct Segment {
     #[serde(flatten)]
     pub division: Division,
     pub steps: u64,
 }
 
-/// The next batch of a rank: its step and, where rows are streamed, the piece and row it starts at.
+/// The next batch of a rank: its step and, where rows are streamed, the partition and row it starts at.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub(crate) struct Cursor {
     pub step: u64,
-    pub piece: u64,
+    #[serde(rename = "piece")]
+    pub partition: u64,
     pub row: u64,
 }
 
@@ -88,7 +89,7 @@ impl State {
 
     /// The batches of that epoch that each rank has had.
     pub fn step(&self) -> u64 {
-        self.place.taken.iter().fold(0, |steps, stint| steps.saturating_add(stint.steps))
+        self.place.taken.iter().fold(0, |steps, segment| steps.saturating_add(segment.steps))
     }
 
     /// The state as small, versioned JSON.
@@ -137,14 +138,14 @@ impl State {
             Error::state(format!("the state cannot be resumed: {what}"))
                 .with_help("resume with what it was saved from, or start afresh with --epoch")
         };
-        let sane = |stint: &Stint| {
-            (1..=1 << 16).contains(&stint.division.world)
-                && (1..=1 << 30).contains(&stint.division.batch)
+        let sane = |segment: &Segment| {
+            (1..=1 << 16).contains(&segment.division.world)
+                && (1..=1 << 30).contains(&segment.division.batch)
         };
         let far = self
             .place
             .stream
-            .map_or(0, |(_, cursor)| cursor.step.max(cursor.piece).max(cursor.row));
+            .map_or(0, |(_, cursor)| cursor.step.max(cursor.partition).max(cursor.row));
         if !self.place.taken.iter().all(sane)
             || self.place.epoch.max(self.step()).max(far) > 1 << 56
         {

@@ -4,9 +4,9 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use super::Share;
+use super::share::Share;
 use crate::snapshot::Download;
-use crate::work::{Work, guarded, thread};
+use crate::task::{TaskContext, guarded, thread};
 
 /// The first download is this many windows, so that training starts soon. Each later one doubles.
 const FIRST_WINDOWS: u64 = 4;
@@ -24,15 +24,15 @@ pub(super) struct Downloads {
     most_bytes: u64,
     reads_ahead: bool,
     reader: Option<JoinHandle<()>>,
-    work: Work,
+    context: TaskContext,
 }
 
 impl Downloads {
-    pub fn new(share: &Arc<Share>, step: u64, reads_ahead: bool, work: &Work) -> Self {
-        let window_bytes = work.tuning.run_bytes as u64;
+    pub fn new(share: &Arc<Share>, step: u64, reads_ahead: bool, context: &TaskContext) -> Self {
+        let window_bytes = context.tuning.run_bytes as u64;
         let most_bytes = (share.windows.snapshot().bytes() / SHARE_DIVISOR)
             .clamp(4 * FIRST_WINDOWS * window_bytes, MOST_WINDOWS * window_bytes)
-            .min(work.spill.max_bytes().unwrap_or(u64::MAX) / 4);
+            .min(context.pool.spill.max_bytes().unwrap_or(u64::MAX) / 4);
         Self {
             share: Arc::clone(share),
             planned: VecDeque::new(),
@@ -41,7 +41,7 @@ impl Downloads {
             most_bytes,
             reads_ahead,
             reader: None,
-            work: work.scope(),
+            context: context.child(),
         }
     }
 
@@ -53,12 +53,12 @@ impl Downloads {
         {
             let download = self.plan_next();
             self.planned.push_back((self.next_step, Arc::clone(&download)));
-            let (share, work, before) =
-                (Arc::clone(&self.share), self.work.clone(), self.reader.take());
+            let (share, context, before) =
+                (Arc::clone(&self.share), self.context.clone(), self.reader.take());
             // If this fails, or does not start, the job that needs the download meets it.
             let reader = thread().spawn(move || {
                 before.map(JoinHandle::join);
-                let _ = guarded(|| download.fetch(&share.windows, &work).map(drop));
+                let _ = guarded(|| download.fetch(&share.windows, &context).map(drop));
             });
             self.reader = reader.ok();
         }
@@ -95,7 +95,7 @@ impl Downloads {
 
 impl Drop for Downloads {
     fn drop(&mut self) {
-        self.work.stop();
+        self.context.cancel.cancel();
         self.reader.take().map(JoinHandle::join);
     }
 }

@@ -2,56 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use arrow::array::RecordBatch;
-
 use super::downloads::Downloads;
-use super::{Effort, Feed, Gathered, Job, Rows, Task};
-use crate::epoch::{Cursor, Schedule, Step};
+use super::share::{Share, WindowRows, WindowSlot, WindowSpan};
+use super::{Effort, Feed, Gathered, Job, JobRows, Task};
+use crate::epoch::{Cursor, Step};
 use crate::error::Result;
-use crate::memory::{Kind, Reservation};
-use crate::rows::{Codec, Loaded};
-use crate::snapshot::{Arrangement, Download, Windows};
-use crate::work::Work;
-
-/// One rank's part of one epoch.
-pub(crate) struct Share {
-    pub windows: Windows,
-    pub schedule: Schedule,
-    pub rank: u64,
-    /// The columns to deliver, which are all but the tag.
-    pub columns: Vec<usize>,
-    pub bytes_read: Arc<AtomicU64>,
-}
-
-/// A window that the first thread to need it loads.
-struct Slot {
-    window: usize,
-    download: Option<Arc<Download>>,
-    loaded: OnceLock<Result<Loaded>>,
-}
-
-impl Slot {
-    fn load(&self, share: &Share, work: &Work) -> Result<&Loaded> {
-        let loaded = self.loaded.get_or_init(|| {
-            let loaded = match &self.download {
-                Some(download) => download.load(self.window, &share.windows, work)?,
-                None => share.windows.load(self.window, work)?,
-            };
-            share.bytes_read.fetch_add(loaded.bytes() as u64, Ordering::Relaxed);
-            Ok(loaded)
-        });
-        loaded.as_ref().map_err(Clone::clone)
-    }
-}
+use crate::memory::Kind;
+use crate::snapshot::Arrangement;
+use crate::task::TaskContext;
 
 pub(crate) struct SnapshotFeed {
     share: Arc<Share>,
     step: u64,
     /// The windows that later jobs may need.
-    slots: BTreeMap<usize, Arc<Slot>>,
+    slots: BTreeMap<usize, Arc<WindowSlot>>,
     /// The positions that this rank takes without a gap, within which windows are read ahead.
     stretch: Vec<Range<u64>>,
     windows_ahead: usize,
@@ -60,13 +26,14 @@ pub(crate) struct SnapshotFeed {
 }
 
 impl SnapshotFeed {
-    pub fn new(share: &Arc<Share>, start: Cursor, effort: Effort, work: &Work) -> Self {
+    pub fn new(share: &Arc<Share>, start: Cursor, effort: Effort, context: &TaskContext) -> Self {
         // An ordered snapshot is read in sequence, which the system reads ahead by itself.
         let reads_ahead = effort.reads_ahead
             && effort.threads > 1
             && share.windows.snapshot().arrangement != Arrangement::Ordered;
-        let room =
-            (work.pool.budget().pool_bytes / 3 / work.tuning.run_bytes).saturating_sub(1).max(1);
+        let room = (context.pool.budget().pool_bytes / 3 / context.tuning.run_bytes)
+            .saturating_sub(1)
+            .max(1);
         Self {
             share: Arc::clone(share),
             step: start.step,
@@ -75,20 +42,20 @@ impl SnapshotFeed {
             windows_ahead: if reads_ahead { effort.threads.div_ceil(2).min(room) } else { 0 },
             most_windows: room + 1,
             downloads: (share.windows.snapshot().is_in_a_store())
-                .then(|| Downloads::new(share, start.step, effort.reads_ahead, work)),
+                .then(|| Downloads::new(share, start.step, effort.reads_ahead, context)),
         }
     }
 
-    fn slot(&mut self, window: usize) -> Arc<Slot> {
+    fn slot(&mut self, window: usize) -> Arc<WindowSlot> {
         Arc::clone(self.slots.entry(window).or_insert_with(|| {
             let download = self.downloads.as_ref().and_then(|downloads| downloads.holding(window));
-            Arc::new(Slot { window, download, loaded: OnceLock::new() })
+            Arc::new(WindowSlot { window, download, loaded: OnceLock::new() })
         }))
     }
 }
 
 impl Feed for SnapshotFeed {
-    fn next(&mut self, _: &Work) -> Result<Option<Job>> {
+    fn next(&mut self, _: &TaskContext) -> Result<Option<Job>> {
         let share = Arc::clone(&self.share);
         if self.step >= share.schedule.steps {
             return Ok(None);
@@ -110,7 +77,7 @@ impl Feed for SnapshotFeed {
         if let Some((last, _)) = parts.last() {
             self.slots.retain(|&window, _| window >= last.window);
         }
-        let gather = Box::new(move |work: &Work| gather(share, step, parts, work));
+        let gather = Box::new(move |context: &TaskContext| gather(share, step, parts, context));
         Ok(Some(Job { gather, next: Cursor { step: self.step, ..Cursor::default() } }))
     }
 
@@ -135,63 +102,29 @@ impl Feed for SnapshotFeed {
         self.downloads.iter_mut().for_each(|downloads| downloads.reach(self.step));
         let slot = self.slot(share.windows.containing(start));
         // If it fails, the job that needs the window meets the error.
-        Some(Box::new(move |work| _ = slot.load(&share, work)))
+        Some(Box::new(move |context| _ = slot.load(&share, context)))
     }
 }
 
-/// Some rows of a window.
-type Part = (Arc<Slot>, Range<usize>);
-
-/// The rows of one batch, in windows that are loaded.
-pub(super) struct StoredRows {
+fn gather(
     share: Arc<Share>,
-    parts: Vec<Part>,
-    /// More than the parts have, if the batch is filled up with repeats.
-    count: usize,
-}
-
-impl StoredRows {
-    pub fn codec(&self) -> &Codec {
-        &self.share.windows.snapshot().codec
-    }
-
-    pub fn rows(&self) -> Vec<&[u8]> {
-        let mut rows = Vec::with_capacity(self.count);
-        for (slot, range) in &self.parts {
-            if let Some(Ok(window)) = slot.loaded.get() {
-                rows.extend(window.rows(range.clone()));
-            }
-        }
-        for repeated in 0..self.count - rows.len() {
-            rows.push(rows[repeated]);
-        }
-        rows
-    }
-
-    /// Lets go of the windows.
-    pub fn decode(self, memory: &mut Reservation) -> Result<RecordBatch> {
-        let (rows, columns) = (self.rows(), &self.share.columns);
-        let bytes = rows.iter().map(|row| row.len()).sum();
-        memory.grow(bytes, format_args!("a batch of {} rows", self.count))?;
-        let decoded = self.codec().decode(&rows)?;
-        Ok(if decoded.num_columns() > columns.len() { decoded.project(columns)? } else { decoded })
-    }
-}
-
-fn gather(share: Arc<Share>, step: Step, parts: Vec<Part>, work: &Work) -> Result<Gathered> {
+    step: Step,
+    parts: Vec<WindowSpan>,
+    context: &TaskContext,
+) -> Result<Gathered> {
     let what = format_args!("a batch of {} rows", step.rows);
-    let memory = work.pool.reserve(Kind::Prefetch, step.rows * size_of::<&[u8]>(), what)?;
+    let memory = context.pool.reserve(Kind::Prefetch, step.rows * size_of::<&[u8]>(), what)?;
     for (loaded, (slot, _)) in parts.iter().enumerate() {
-        slot.load(&share, work).map_err(|error| match loaded {
+        slot.load(&share, context).map_err(|error| match loaded {
             // The windows only pile up because the batch is so large, so say what it would need.
             2.. if error.kind() == crate::ErrorKind::Memory => {
                 let snapshot = share.windows.snapshot();
                 let row_bytes = (snapshot.bytes() / snapshot.rows().max(1)) as usize;
-                work.pool.refusal(4 * row_bytes * step.rows, 0, &what)
+                context.pool.refusal(4 * row_bytes * step.rows, 0, &what)
             }
             _ => error,
         })?;
     }
-    let rows = Rows::Stored(StoredRows { share, parts, count: step.rows });
+    let rows = JobRows::Stored(WindowRows { share, parts, count: step.rows });
     Ok(Gathered { rows, positions: step.positions, real: step.real, memory })
 }

@@ -1,12 +1,13 @@
 //! Makes an epoch's batches on worker threads, ahead of the caller and in order.
 //!
 //! A [`Feed`] hands out one job for each batch: from the snapshot, or straight from the query's
-//! pieces. A worker gathers the job's rows, computes the late columns, and fills the tensors.
+//! partitions. A worker gathers the job's rows, computes the late columns, and fills the tensors.
 
 mod downloads;
-mod from_pieces;
+mod from_partitions;
 mod from_snapshot;
 mod queue;
+mod share;
 mod streaming;
 mod workers;
 
@@ -18,17 +19,18 @@ use crate::batch::{Batch, Tally};
 use crate::epoch::Cursor;
 use crate::error::Result;
 use crate::memory::Reservation;
-use crate::work::Work;
-pub(crate) use from_pieces::{PieceFeed, Pieces};
-use from_snapshot::StoredRows;
-pub(crate) use from_snapshot::{Share, SnapshotFeed};
+use crate::task::TaskContext;
+pub(crate) use from_partitions::{PartitionFeed, StreamedRows};
+pub(crate) use from_snapshot::SnapshotFeed;
 pub(crate) use queue::{Queue, Taken};
+pub(crate) use share::Share;
+use share::WindowRows;
 pub(crate) use streaming::streaming_shuffle;
-pub(crate) use workers::{Effort, Timers, run};
+pub(crate) use workers::{Timers, run};
 
 pub(crate) trait Feed: Send {
     /// The next batch's job, or `None` at the end of the epoch.
-    fn next(&mut self, work: &Work) -> Result<Option<Job>>;
+    fn next(&mut self, context: &TaskContext) -> Result<Option<Job>>;
 
     /// Reading that should start before the next batch is made. It gives no batch itself.
     fn read_ahead(&mut self) -> Option<Task<()>> {
@@ -36,7 +38,7 @@ pub(crate) trait Feed: Send {
     }
 }
 
-type Task<T> = Box<dyn FnOnce(&Work) -> T + Send>;
+type Task<T> = Box<dyn FnOnce(&TaskContext) -> T + Send>;
 
 pub(crate) struct Job {
     gather: Task<Result<Gathered>>,
@@ -46,7 +48,7 @@ pub(crate) struct Job {
 
 /// The stored columns of one batch.
 pub(crate) struct Gathered {
-    rows: Rows,
+    rows: JobRows,
     /// The rows' positions in the epoch, from which their random draws follow.
     pub positions: Vec<Range<u64>>,
     /// The rows after these only fill the batch up.
@@ -54,9 +56,9 @@ pub(crate) struct Gathered {
     memory: Reservation,
 }
 
-enum Rows {
+enum JobRows {
     Decoded(RecordBatch),
-    Stored(StoredRows),
+    Stored(WindowRows),
 }
 
 pub(crate) struct Made {
@@ -64,4 +66,11 @@ pub(crate) struct Made {
     pub tally: Tally,
     pub real: usize,
     pub next: Cursor,
+}
+
+/// How much may be in hand at once. It is lowered until the work fits in memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Effort {
+    pub threads: usize,
+    pub reads_ahead: bool,
 }

@@ -9,7 +9,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use super::Made;
 use crate::error::{Error, Result};
 use crate::memory::MIB;
-use crate::work::Work;
+use crate::task::CancelToken;
 
 /// Enough to ride out a slow window, and little enough to stay in cache.
 const PREFETCH_BYTES: usize = 8 * MIB;
@@ -23,13 +23,13 @@ const SMALL_BATCH_BYTES: usize = MIB;
 
 #[derive(Default)]
 pub(crate) struct Queue {
-    state: Mutex<State>,
+    state: Mutex<QueueState>,
     room: Condvar,
     ready: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct QueueState {
     /// A slot for each job that was claimed, which is empty until its batch is made.
     slots: VecDeque<Option<Made>>,
     /// The number of the first slot.
@@ -54,10 +54,10 @@ pub(crate) enum Taken {
 impl Queue {
     /// Waits for room, and claims the next slot. `least` slots may be in use whatever their bytes;
     /// with 1, a batch is made only when the last has been taken.
-    pub(super) fn claim(&self, least: usize, work: &Work) -> Result<Option<u64>> {
+    pub(super) fn claim(&self, least: usize, cancel: &CancelToken) -> Result<Option<u64>> {
         let mut state = self.state.lock();
         loop {
-            work.check()?;
+            cancel.check()?;
             if state.halted {
                 return Ok(None);
             }
@@ -115,7 +115,7 @@ impl Queue {
         self.announce(state);
     }
 
-    fn announce(&self, mut state: MutexGuard<State>) {
+    fn announce(&self, mut state: MutexGuard<QueueState>) {
         let waker = state.waker.take();
         drop(state);
         self.ready.notify_one();

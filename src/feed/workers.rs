@@ -7,21 +7,15 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use super::{Feed, Gathered, Job, Made, Queue, Rows};
+use super::queue::Queue;
+use super::{Effort, Feed, Gathered, Job, JobRows, Made};
 use crate::batch::{Batch, Batcher, Tally};
 use crate::epoch::Cursor;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Kind, MIB, Reservation, system};
 use crate::query::Exprs;
 use crate::rows::batch_bytes;
-use crate::work::{Work, guarded, thread};
-
-/// How much may be in hand at once. It is lowered until the work fits in memory.
-#[derive(Clone, Copy)]
-pub(crate) struct Effort {
-    pub threads: usize,
-    pub reads_ahead: bool,
-}
+use crate::task::{TaskContext, guarded, thread};
 
 /// Nanoseconds that all workers together have spent on each step of making a batch.
 #[derive(Default)]
@@ -37,16 +31,17 @@ pub(crate) fn run(
     mut start: Cursor,
     (late, batcher): (&Exprs, &Batcher),
     (queue, timers): (&Queue, &Timers),
-    work: &Work,
+    threads: usize,
+    context: &TaskContext,
 ) -> Result<()> {
     // A worker here needs far less than one that runs the query.
-    let threads = (work.pool.budget().pool_bytes / (16 * MIB)).clamp(1, work.threads);
+    let threads = (context.pool.budget().pool_bytes / (16 * MIB)).clamp(1, threads);
     let mut effort = Effort { threads, reads_ahead: true };
     loop {
         let attempt = Attempt {
             claims: Mutex::new((open(start, effort)?, start)),
             failures: Mutex::default(),
-            callers_batch: Mutex::new(work.pool.nothing(Kind::Prefetch)),
+            callers_batch: Mutex::new(context.pool.nothing(Kind::Prefetch)),
             least_slots: if effort.reads_ahead { effort.threads + 1 } else { 1 },
             as_stored: OnceLock::new(),
             late,
@@ -56,9 +51,9 @@ pub(crate) fn run(
         };
         std::thread::scope(|scope| {
             for _ in 1..effort.threads {
-                let _ = thread().spawn_scoped(scope, || attempt.work(work));
+                let _ = thread().spawn_scoped(scope, || attempt.work(context));
             }
-            attempt.work(work);
+            attempt.work(context);
         });
         queue.rewind();
         // The earliest failure is the one that a single thread would have met.
@@ -90,7 +85,7 @@ struct Attempt<'a> {
 }
 
 impl Attempt<'_> {
-    fn work(&self, work: &Work) {
+    fn work(&self, context: &TaskContext) {
         loop {
             let mut claims = self.claims.lock();
             let cursor = claims.1;
@@ -98,22 +93,24 @@ impl Attempt<'_> {
             if let Some(read_ahead) = claims.0.read_ahead() {
                 drop(claims);
                 let _ = guarded(|| {
-                    read_ahead(work);
+                    read_ahead(context);
                     Ok(())
                 });
                 lap(&mut started, &self.timers.reading);
                 continue;
             }
             let claimed = guarded(|| {
-                let Some(slot) = self.queue.claim(self.least_slots, work)? else { return Ok(None) };
+                let Some(slot) = self.queue.claim(self.least_slots, &context.cancel)? else {
+                    return Ok(None);
+                };
                 started = Instant::now();
-                Ok(claims.0.next(work)?.map(|job| (slot, job)))
+                Ok(claims.0.next(context)?.map(|job| (slot, job)))
             });
             let outcome = match claimed {
                 Ok(Some((slot, job))) => {
                     claims.1 = job.next;
                     drop(claims);
-                    guarded(|| self.make(slot, job, started, work))
+                    guarded(|| self.make(slot, job, started, context))
                 }
                 Ok(None) => return self.queue.halt(),
                 Err(error) => {
@@ -129,18 +126,18 @@ impl Attempt<'_> {
         }
     }
 
-    fn make(&self, slot: u64, job: Job, mut since: Instant, work: &Work) -> Result<()> {
-        let Gathered { rows, positions, real, mut memory } = (job.gather)(work)?;
+    fn make(&self, slot: u64, job: Job, mut since: Instant, context: &TaskContext) -> Result<()> {
+        let Gathered { rows, positions, real, mut memory } = (job.gather)(context)?;
         lap(&mut since, &self.timers.reading);
-        let (batch, tally) = match self.make_from_stored(&rows, real, work) {
+        let (batch, tally) = match self.make_from_stored(&rows, real, context) {
             Some(made) => {
                 drop(rows);
                 made
             }
             None => {
                 let rows = match rows {
-                    Rows::Decoded(rows) => rows,
-                    Rows::Stored(rows) => rows.decode(&mut memory)?,
+                    JobRows::Decoded(rows) => rows,
+                    JobRows::Stored(rows) => rows.decode(&mut memory)?,
                 };
                 lap(&mut since, &self.timers.reading);
                 let numbers = positions.iter().cloned().flatten().cycle();
@@ -149,7 +146,7 @@ impl Attempt<'_> {
                     memory.grow(batch_bytes(&columns), "the late columns of a batch")?;
                 }
                 lap(&mut since, &self.timers.computing);
-                self.batcher.make(&columns, real, &work.pool)?
+                self.batcher.make(&columns, real, &context.pool)?
             }
         };
         drop(memory);
@@ -159,14 +156,19 @@ impl Attempt<'_> {
         Ok(())
     }
 
-    fn make_from_stored(&self, rows: &Rows, real: usize, work: &Work) -> Option<(Batch, Tally)> {
-        let Rows::Stored(rows) = rows else { return None };
+    fn make_from_stored(
+        &self,
+        rows: &JobRows,
+        real: usize,
+        context: &TaskContext,
+    ) -> Option<(Batch, Tally)> {
+        let JobRows::Stored(rows) = rows else { return None };
         let columns = self.as_stored.get_or_init(|| {
             let columns = self.late.passed_columns()?;
             self.batcher.can_take_stored(rows.codec(), &columns).then_some(columns)
         });
         let columns = columns.as_ref()?;
-        self.batcher.make_from_stored((rows.codec(), &rows.rows()), columns, real, &work.pool)
+        self.batcher.make_from_stored((rows.codec(), &rows.rows()), columns, real, &context.pool)
     }
 }
 

@@ -7,71 +7,17 @@ use arrow::array::ArrayRef;
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
 use datafusion::logical_expr::{
-    ColumnarValue, Expr, LogicalPlan, ScalarFunctionArgs, ScalarUDFImpl, Signature, Volatility,
+    ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDFImpl, Signature, Volatility,
 };
+use xxhash_rust::xxh3::xxh3_64;
 
-use super::fitted::State;
-use super::{Definition, Room, Timing};
+use super::definition::Definition;
+use super::kernel::{Kernel, Need};
+use super::signature::{Takes, Timing};
+use super::site::CallSite;
 use crate::error::{Error, Result, Span};
-use crate::query::{RANDOM, Relation};
+use crate::query::RANDOM;
 use crate::rows::plain_type;
-use crate::work::Work;
-
-/// A function with its constant arguments settled. It sees only plain types.
-pub(super) trait Kernel: Send + Sync {
-    /// Also refuses arguments of the wrong type.
-    fn return_type(&self, arguments: &[DataType]) -> Result<DataType>;
-
-    fn invoke(&self, arguments: &[ArrayRef]) -> Result<ArrayRef>;
-
-    fn need(&self) -> Option<Need> {
-        None
-    }
-
-    /// Whether it takes a last, hidden argument: a random draw for each row.
-    fn draws(&self) -> bool {
-        false
-    }
-
-    /// Whether its lists start with a tokenizer's special token, and whether they end with one.
-    fn special_ends(&self) -> Result<[bool; 2]> {
-        Ok([false; 2])
-    }
-}
-
-/// What must be ready before a kernel runs.
-#[derive(Clone)]
-pub(crate) enum Need {
-    Fitted(Arc<State>),
-    Loaded(Arc<dyn Loadable>),
-}
-
-impl PartialEq for Need {
-    fn eq(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::Fitted(ours), Self::Fitted(theirs)) => Arc::ptr_eq(ours, theirs),
-            (Self::Loaded(ours), Self::Loaded(theirs)) => Arc::ptr_eq(ours, theirs),
-            _ => false,
-        }
-    }
-}
-
-pub(crate) trait Loadable: Send + Sync {
-    /// What `describe` calls it.
-    fn label(&self) -> String;
-
-    /// The query whose rows `load` takes.
-    fn view(&self) -> Option<&LogicalPlan> {
-        None
-    }
-
-    fn load(&self, rows: Option<Relation>, room: &Room, work: &Work) -> Result<()>;
-}
-
-/// What a kernel says when the planner tries it on constants. The planner then leaves the call be.
-pub(super) fn not_ready() -> Error {
-    Error::internal("a function ran before what it needs was loaded")
-}
 
 pub(crate) struct Call {
     pub definition: &'static Definition,
@@ -172,5 +118,34 @@ impl Hash for Call {
 impl std::fmt::Debug for Call {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&self.label)
+    }
+}
+
+impl CallSite<'_> {
+    pub fn build(mut self, definition: &'static Definition, span: Option<Span>) -> Result<Call> {
+        let name = definition.name;
+        let kernel = (definition.build)(&mut self)
+            .map_err(|error| error.within(name.trim_start_matches('_')).at(span))?;
+        let constants = definition.parameters.iter().filter_map(|parameter| {
+            let value = self.constants.get(parameter.name)?;
+            // A URL can hold a secret.
+            let shown = match value.as_text().filter(|text| text.contains("://")) {
+                Some(url) => format!("#{:016x}", xxh3_64(url.as_bytes())),
+                None => value.to_string(),
+            };
+            (Some(value) != parameter.takes.default_value().as_ref())
+                .then(|| format!("{} => {shown}", parameter.name))
+        });
+        let digests = self.digests.iter().map(|digest| format!("#{digest}"));
+        // Where several expressions are optional, the arguments alone do not say which is which.
+        let optional = definition.parameters.iter().filter(|it| it.takes == Takes::MaybeExpression);
+        let named =
+            optional.clone().filter(|it| optional.clone().count() > 1 && self.is_given(it.name));
+        let named = named.map(|parameter| parameter.name.to_owned());
+        let label = match constants.chain(named).chain(digests).collect::<Vec<_>>().join(", ") {
+            details if details.is_empty() => name.into(),
+            details => format!("{name}[{details}]"),
+        };
+        Ok(Call::new(definition, label, kernel, span))
     }
 }

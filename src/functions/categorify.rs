@@ -5,10 +5,11 @@ use std::sync::Arc;
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
 
-use super::call::Kernel;
-use super::definition::parameter;
-use super::fitted::{self, Method, State};
-use super::{Definition, Need, Takes, Timing, lists};
+use super::definition::Definition;
+use super::fitted::{self, FitMethod, FittedState};
+use super::kernel::{Kernel, Need};
+use super::lists;
+use super::signature::{Takes, Timing, parameter};
 use crate::error::Result;
 
 const NULL_ID: i64 = 1;
@@ -39,12 +40,12 @@ FROM (VALUES ('Oslo'), ('Lima'), (NULL), ('Oslo'), ('Bern')) t(city);
     build: |site| {
         let min_count = site.count("min_count", 1..=1 << 62)?;
         let max_size = site.has("max_size").then(|| site.count("max_size", 1..=1 << 62));
-        let method = Method::Categorify { min_count, max_size: max_size.transpose()? };
-        Ok(Arc::new(Categorify(State::of(site, method)?)))
+        let method = FitMethod::Categorify { min_count, max_size: max_size.transpose()? };
+        Ok(Arc::new(Categorify(FittedState::of(site, method)?)))
     },
 };
 
-struct Categorify(Arc<State>);
+struct Categorify(Arc<FittedState>);
 
 impl Kernel for Categorify {
     fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {

@@ -11,12 +11,14 @@ use fast_image_resize::images::Image;
 use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader};
 
-use super::call::Kernel;
-use super::definition::parameter;
-use super::{Definition, Takes, Timing, keys, lists};
+use super::definition::Definition;
+use super::kernel::Kernel;
+use super::signature::{Takes, Timing, parameter};
+use super::{keys, lists};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Kind, Pool};
 use crate::random::Rng;
+use crate::rows::batch_of;
 use crate::value::Value;
 
 /// Above what cameras make, and refused from the header alone.
@@ -80,7 +82,7 @@ FROM read_files('data/shapes/box/0.png');
             flip: site.flag("flip")?,
             min_area: site.number("min_area", 0.001..=1.0)?,
             has_id: site.expressions > 1,
-            pool: Arc::clone(&site.shared.work.pool),
+            pool: Arc::clone(&site.shared.threads.pool),
         }))
     },
 };
@@ -281,7 +283,7 @@ fn md5(bytes: &[u8]) -> Option<String> {
         .call(vec![lit(ScalarValue::Binary(Some(bytes.into())))]);
     let call =
         crate::query::Exprs::compile(&[call], &DFSchema::empty(), &ExecutionProps::new()).ok()?;
-    let one_row = crate::query::batch_of(DFSchema::empty().inner(), Vec::new(), 1).ok()?;
+    let one_row = batch_of(DFSchema::empty().inner(), Vec::new(), 1).ok()?;
     arrow::util::display::array_value_to_string(&call.columns(&one_row, 0..).ok()?[0], 0).ok()
 }
 

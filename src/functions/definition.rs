@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::Site;
-use super::call::Kernel;
+use super::kernel::Kernel;
+use super::signature::{Parameter, Takes, Timing};
+use super::site::CallSite;
 use crate::error::Result;
-use crate::value::Value;
 
 pub(crate) struct Definition {
     pub name: &'static str,
@@ -15,47 +15,7 @@ pub(crate) struct Definition {
     pub(super) about: &'static str,
     /// A spec that runs in `queries/`, and then a `-- name: values` line for each tensor to check.
     pub(super) example: &'static str,
-    pub(super) build: fn(&mut Site) -> Result<Arc<dyn Kernel>>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Timing {
-    Once,
-    /// Learns from its first argument, and then runs once.
-    Fitted,
-    /// In the final select list, runs on each batch.
-    Late,
-}
-
-pub(crate) struct Parameter {
-    pub name: &'static str,
-    pub takes: Takes,
-    pub(super) about: &'static str,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Takes {
-    Expression,
-    /// One or more. The parameters after it need their names.
-    Expressions,
-    MaybeExpression,
-    Constant,
-    MaybeConstant,
-    /// A constant with this default, spelled as in SQL.
-    Default(&'static str),
-}
-
-pub(super) const fn parameter(name: &'static str, takes: Takes, about: &'static str) -> Parameter {
-    Parameter { name, takes, about }
-}
-
-impl Takes {
-    pub fn default_value(self) -> Option<Value> {
-        let Self::Default(sql) = self else { return None };
-        let whole = || sql.parse().ok().map(Value::Int);
-        let other = || sql.parse().map(Value::Bool).or(sql.parse().map(Value::Float)).ok();
-        Some(whole().or_else(other).unwrap_or_else(|| sql.trim_matches('\'').into()))
-    }
+    pub(super) build: fn(&mut CallSite) -> Result<Arc<dyn Kernel>>,
 }
 
 impl Definition {

@@ -5,10 +5,12 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Int64Array, ListArray, StructArray};
 use arrow::datatypes::{DataType, Field, Fields};
 
-use super::call::Kernel;
-use super::definition::parameter;
-use super::{Definition, Takes, Timing, lists};
+use super::definition::Definition;
+use super::kernel::Kernel;
+use super::lists;
+use super::signature::{Takes, Timing, parameter};
 use crate::error::Result;
+use crate::rows::{compact, item_of};
 
 pub(super) const DEFINITION: Definition = Definition {
     name: "enumerate",
@@ -31,12 +33,12 @@ fn fields(value: &DataType) -> Fields {
 
 impl Kernel for Enumerate {
     fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
-        let fields = fields(lists::item_of(&arguments[0])?.data_type());
+        let fields = fields(item_of(&arguments[0])?.data_type());
         Ok(DataType::List(lists::item(DataType::Struct(fields))))
     }
 
     fn invoke(&self, arguments: &[ArrayRef]) -> Result<ArrayRef> {
-        let (offsets, values) = lists::compact(&arguments[0])?;
+        let (offsets, values) = compact(&arguments[0])?;
         let indexes: Vec<_> = offsets.lengths().flat_map(|len| 0..len as i64).collect();
         let fields = fields(values.data_type());
         let item = lists::item(DataType::Struct(fields.clone()));

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
 
-use super::call::Kernel;
-use super::definition::parameter;
-use super::{Definition, Takes, Timing, fitted, keys, lists};
+use super::definition::Definition;
+use super::kernel::Kernel;
+use super::signature::{Takes, Timing, parameter};
+use super::{fitted, keys, lists};
 use crate::error::Result;
 
 pub(super) const DEFINITION: Definition = Definition {

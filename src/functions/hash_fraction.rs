@@ -5,10 +5,11 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Float64Array};
 use arrow::datatypes::DataType;
 
-use super::call::Kernel;
-use super::definition::parameter;
+use super::definition::Definition;
+use super::kernel::Kernel;
 use super::keys::{self, KeyType};
-use super::{Definition, Takes, Timing, lists};
+use super::lists;
+use super::signature::{Takes, Timing, parameter};
 use crate::error::Result;
 
 pub(super) const DEFINITION: Definition = Definition {

@@ -12,7 +12,7 @@ use datafusion::logical_expr::{
 
 use super::lists;
 use crate::error::{Error, Result};
-use crate::source::json::{Parser, Token, read_whole};
+use crate::source::formats::json::{Parser, Token, read_whole};
 use crate::value::Value;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

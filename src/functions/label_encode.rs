@@ -5,10 +5,11 @@ use std::sync::Arc;
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
 
-use super::call::Kernel;
-use super::definition::parameter;
-use super::fitted::{self, Method, State};
-use super::{Definition, Need, Takes, Timing, keys, lists};
+use super::definition::Definition;
+use super::fitted::{self, FitMethod, FittedState};
+use super::kernel::{Kernel, Need};
+use super::signature::{Takes, Timing, parameter};
+use super::{keys, lists};
 use crate::error::{Error, Result};
 
 pub(super) const DEFINITION: Definition = Definition {
@@ -20,10 +21,10 @@ pub(super) const DEFINITION: Definition = Definition {
     example: "SELECT label_encode(pet) AS label
 FROM (VALUES ('dog'), ('cat'), ('eel'), ('dog')) t(pet);
 -- label: [1, 0, 2, 1]",
-    build: |site| Ok(Arc::new(LabelEncode(State::of(site, Method::LabelEncode)?))),
+    build: |site| Ok(Arc::new(LabelEncode(FittedState::of(site, FitMethod::LabelEncode)?))),
 };
 
-struct LabelEncode(Arc<State>);
+struct LabelEncode(Arc<FittedState>);
 
 impl Kernel for LabelEncode {
     fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {

@@ -2,14 +2,12 @@
 
 use std::sync::Arc;
 
-use arrow::array::{
-    Array, ArrayRef, AsArray, FixedSizeListArray, ListArray, UInt32Array, make_array,
-};
+use arrow::array::{Array, ArrayRef, AsArray, FixedSizeListArray, ListArray, make_array};
 use arrow::buffer::{NullBuffer, OffsetBuffer};
-use arrow::compute::{cast, take};
 use arrow::datatypes::{DataType, Field, FieldRef};
 
 use crate::error::{Error, Result};
+use crate::rows::compact;
 
 pub(super) fn item(data_type: DataType) -> FieldRef {
     Arc::new(Field::new_list_field(data_type, true))
@@ -71,40 +69,6 @@ pub(super) fn leaves(array: &ArrayRef) -> Result<ArrayRef> {
         Ok(Arc::clone(values))
     })?;
     Ok(found)
-}
-
-/// The offsets of one level of lists, from 0, and only the values that they hold. A null is empty.
-pub(crate) fn compact(array: &ArrayRef) -> Result<(OffsetBuffer<i32>, ArrayRef)> {
-    let array = match array.data_type() {
-        DataType::List(_) => Arc::clone(array),
-        other => cast(array, &DataType::List(item_of(other)?))?,
-    };
-    let list = array.as_list::<i32>();
-    let offsets = list.offsets();
-    let held = |row: usize| match list.is_valid(row) {
-        true => offsets[row] as u32..offsets[row + 1] as u32,
-        false => 0..0,
-    };
-    let compact = OffsetBuffer::<i32>::from_lengths((0..list.len()).map(|row| held(row).len()));
-    let (first, count) = (offsets[0], compact[list.len()]);
-    let values = match offsets[list.len()] - first == count {
-        true => list.values().slice(first as usize, count as usize),
-        false => {
-            let kept = UInt32Array::from_iter_values((0..list.len()).flat_map(held));
-            take(list.values(), &kept, None)?
-        }
-    };
-    Ok((compact, values))
-}
-
-/// The field of a list's items.
-pub(super) fn item_of(data_type: &DataType) -> Result<FieldRef> {
-    match data_type {
-        DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _) => {
-            Ok(Arc::clone(item))
-        }
-        other => Err(Error::spec(format!("it takes a list, not {other}"))),
-    }
 }
 
 fn with_nulls(array: &ArrayRef, nulls: Option<&NullBuffer>) -> Result<ArrayRef> {

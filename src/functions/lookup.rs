@@ -6,21 +6,23 @@ use arrow::array::{
     Array, ArrayData, ArrayRef, AsArray, BinaryArray, RecordBatch, StructArray, UInt64Array,
     make_array, new_null_array,
 };
-use arrow::compute::cast;
+use arrow::compute::{cast, filter_record_batch, is_not_null};
 use arrow::datatypes::{DataType, Field, Fields, Schema, UInt64Type};
 use datafusion::logical_expr::LogicalPlan;
-use parking_lot::Mutex;
 
-use super::call::{Kernel, Loadable, not_ready};
-use super::definition::parameter;
+use super::definition::Definition;
+use super::kernel::{Kernel, Need};
 use super::keys::{self, KeyType};
-use super::store::{Index, Place, Tape};
-use super::{Definition, Need, Room, Site, Takes, Timing, lists};
+use super::lists;
+use super::loadable::{Loadable, not_ready};
+use super::signature::{Takes, Timing, parameter};
+use super::site::CallSite;
+use super::store::{KeyIndex, MemoryBudget, RecordAddress, RecordLog};
 use crate::error::{Error, Result};
-use crate::memory::Kind;
-use crate::query::{Relation, batch_of};
-use crate::rows::{Codec, plain_type};
-use crate::work::Work;
+use crate::memory::{Kind, Pool};
+use crate::query::{Relation, RowWriter};
+use crate::rows::{Codec, batch_of, plain_type, schema_of};
+use crate::task::Driver;
 
 pub(super) const DEFINITION: Definition = Definition {
     name: "lookup",
@@ -47,7 +49,7 @@ SELECT lookup(['jam', 'tea', 'figs'], 'prices', missing => 'zero') AS price;
 -- price: [[5, 3, 0]]",
     build: |site| {
         let choices = [("error", Missing::Error), ("null", Missing::Null), ("zero", Missing::Zero)];
-        let (missing, table) = (site.choice("missing", &choices)?, Table::of(site)?);
+        let (missing, table) = (site.choice("missing", &choices)?, KeyedTable::of(site)?);
         let null = new_null_array(table.value_type(), 1);
         let zero = make_array(without_nulls(null.to_data())?);
         let [null, zero] = [null, zero].map(|value| table.encoded(value));
@@ -56,7 +58,7 @@ SELECT lookup(['jam', 'tea', 'figs'], 'prices', missing => 'zero') AS price;
             missing,
             null: null?,
             zero: zero?,
-            work: site.shared.work.clone(),
+            pool: Arc::clone(&site.shared.threads.pool),
         }))
     },
 };
@@ -74,7 +76,7 @@ fn without_nulls(data: ArrayData) -> Result<ArrayData> {
     Ok(data.into_builder().nulls(None).child_data(children).build()?)
 }
 
-pub(super) struct Table {
+pub(super) struct KeyedTable {
     name: String,
     plan: LogicalPlan,
     /// `None` where the key is the row's number.
@@ -84,19 +86,19 @@ pub(super) struct Table {
     fields: Option<Fields>,
     /// Of the one column of values.
     codec: Arc<Codec>,
-    loaded: OnceLock<(Tape, Places)>,
+    loaded: OnceLock<(RecordLog, Addresses)>,
 }
 
-enum Places {
-    ByKey(Index),
+enum Addresses {
+    ByKey(KeyIndex),
     ByNumber { rows: u64, row_bytes: usize },
 }
 
-impl Table {
-    fn of(site: &mut Site) -> Result<Arc<Self>> {
+impl KeyedTable {
+    fn of(site: &mut CallSite) -> Result<Arc<Self>> {
         let (name, plan) = site.view()?;
-        if let Some(known) = site.shared.tables.iter().find(|table| table.plan == plan) {
-            return Ok(Arc::clone(known));
+        if let Some(known) = site.shared.find(|known: &Self| known.plan == plan) {
+            return Ok(known);
         }
         let plain =
             |field: &Arc<Field>| Ok(Field::new(field.name(), plain_type(field.data_type())?, true));
@@ -127,7 +129,7 @@ impl Table {
             plan,
             fields,
         });
-        site.shared.tables.push(Arc::clone(&table));
+        site.shared.resources.push(Arc::clone(&table) as _);
         Ok(table)
     }
 
@@ -143,50 +145,32 @@ impl Table {
         &self,
         rows: Relation,
         key_type: KeyType,
-        room: &Room,
-        work: &Work,
-    ) -> Result<(Tape, Places)> {
-        let fields = vec![
-            Field::new("key", DataType::Binary, true),
-            Field::new("place", DataType::UInt64, true),
-        ];
-        let schema = Arc::new(Schema::new(fields));
-        let written = Arc::new(Mutex::new((Tape::new(work), 0)));
-        let (codec, fields, shared) =
-            (Arc::clone(&self.codec), self.fields.clone(), Arc::clone(&written));
-        let own_room = room.clone();
-        // Writing to the tape is a side effect, so this is one piece, which is run only once.
-        let entries = rows.into_one_piece().wrap(&schema.clone(), move |rows, _, work, sink| {
-            rows.run(0, work, &mut |batch| {
-                let has_key = arrow::compute::is_not_null(batch.column(0))?;
-                let batch = arrow::compute::filter_record_batch(&batch, &has_key)?;
-                let (tape, count) = &mut *shared.lock();
-                let places = write(
-                    &values_of(&batch, fields.as_ref(), &codec)?,
-                    &codec,
-                    tape,
-                    &own_room,
-                    work,
-                )?;
-                *count += places.len();
-                let keys = Arc::new(key_type.encode(batch.column(0))?);
-                sink(batch_of(
-                    &schema,
-                    vec![keys, Arc::new(UInt64Array::from(places))],
-                    batch.num_rows(),
-                )?)
-            })
-        });
-        let stored = entries.stored(work)?;
-        drop(entries);
-        let (mut tape, count) = std::mem::replace(&mut *written.lock(), (Tape::new(work), 0));
-        tape.close(Some(room), work)?;
+        budget: &MemoryBudget,
+        driver: &Driver,
+    ) -> Result<(RecordLog, Addresses)> {
+        let (context, schema) = (
+            &driver.context,
+            schema_of([("key", DataType::Binary), ("address", DataType::UInt64)]),
+        );
+        let (mut log, mut entries, mut count) =
+            (RecordLog::new(&context.pool), RowWriter::new(&schema, context)?, 0);
+        rows.read_all(context, |batch| {
+            let batch = filter_record_batch(&batch, &is_not_null(batch.column(0))?)?;
+            let values = values_of(&batch, self.fields.as_ref(), &self.codec)?;
+            let addresses = UInt64Array::from(write(&values, &self.codec, &mut log, budget)?);
+            count += addresses.len();
+            let keys = Arc::new(key_type.encode(batch.column(0))?);
+            entries.write(&batch_of(&schema, vec![keys, Arc::new(addresses)], batch.num_rows())?)
+        })?;
+        let stored = entries.finish()?;
+        drop(rows);
+        log.close(Some(budget))?;
         let repeated = |key: BinaryArray| {
             let key = key_type.decode(&key).map(|key| keys::show(&key, 0)).unwrap_or_default();
             Error::data(format!("lookup: '{}' has the key {key} more than once", self.name))
                 .with_help("leave one row for each key, with GROUP BY or DISTINCT ON")
         };
-        Ok((tape, Places::ByKey(Index::build(&stored, count, repeated, room, work)?)))
+        Ok((log, Addresses::ByKey(KeyIndex::build(&stored, count, repeated, budget, driver)?)))
     }
 }
 
@@ -209,16 +193,15 @@ fn values_of(batch: &RecordBatch, fields: Option<&Fields>, codec: &Codec) -> Res
 fn write(
     values: &RecordBatch,
     codec: &Codec,
-    tape: &mut Tape,
-    room: &Room,
-    work: &Work,
+    log: &mut RecordLog,
+    budget: &MemoryBudget,
 ) -> Result<Vec<u64>> {
     let (bytes, bounds) = codec.encode(values)?;
     let rows = bounds.windows(2).map(|row| &bytes[row[0] as usize..row[1] as usize]);
-    rows.map(|row| Ok(tape.push(row, Some(room), work)?.0)).collect()
+    rows.map(|row| Ok(log.push(row, Some(budget))?.0)).collect()
 }
 
-impl Loadable for Table {
+impl Loadable for KeyedTable {
     fn label(&self) -> String {
         format!("'{}' for lookup", self.name)
     }
@@ -227,21 +210,21 @@ impl Loadable for Table {
         Some(&self.plan)
     }
 
-    fn load(&self, rows: Option<Relation>, room: &Room, work: &Work) -> Result<()> {
+    fn load(&self, rows: Option<Relation>, budget: &MemoryBudget, driver: &Driver) -> Result<()> {
         let rows = rows.ok_or_else(not_ready)?;
         if let Some(key_type) = self.key_type {
-            let _ = self.loaded.set(self.load_keyed(rows, key_type, room, work)?);
+            let _ = self.loaded.set(self.load_keyed(rows, key_type, budget, driver)?);
             return Ok(());
         }
-        let (mut tape, mut count, mut row_bytes) = (Tape::new(work), 0, 0);
-        rows.run_all(work, &mut |batch| {
-            for place in
-                write(&values_of(&batch, None, &self.codec)?, &self.codec, &mut tape, room, work)?
+        let (mut log, mut count, mut row_bytes) = (RecordLog::new(&driver.context.pool), 0, 0);
+        rows.read_all(&driver.context, |batch| {
+            for address in
+                write(&values_of(&batch, None, &self.codec)?, &self.codec, &mut log, budget)?
             {
                 if count == 0 {
-                    row_bytes = Place(place).bytes();
+                    row_bytes = RecordAddress(address).bytes();
                 }
-                if Place(place) != Place::of_nth(count, row_bytes) {
+                if RecordAddress(address) != RecordAddress::of_nth(count, row_bytes) {
                     return Err(Error::data(format!(
                         "lookup: '{}' has nulls or rows of several sizes",
                         self.name
@@ -251,81 +234,88 @@ impl Loadable for Table {
             }
             Ok(())
         })?;
-        tape.close(Some(room), work)?;
-        let _ = self.loaded.set((tape, Places::ByNumber { rows: count as u64, row_bytes }));
+        log.close(Some(budget))?;
+        let _ = self.loaded.set((log, Addresses::ByNumber { rows: count as u64, row_bytes }));
         Ok(())
     }
 }
 
 struct Lookup {
-    table: Arc<Table>,
+    table: Arc<KeyedTable>,
     missing: Missing,
     /// Encoded values.
     null: Vec<u8>,
     zero: Vec<u8>,
-    work: Work,
+    pool: Arc<Pool>,
 }
 
 impl Lookup {
-    fn places(&self, keys: &ArrayRef, places: &Places) -> Result<Vec<Option<Place>>> {
-        match *places {
-            Places::ByKey(ref index) => {
+    fn addresses(
+        &self,
+        keys: &ArrayRef,
+        addresses: &Addresses,
+    ) -> Result<Vec<Option<RecordAddress>>> {
+        match *addresses {
+            Addresses::ByKey(ref index) => {
                 let mut found = vec![None; keys.len()];
                 let keys = self.table.key_type.unwrap_or(KeyType::Nothing).encode(keys)?;
-                index.find(&keys, |row, place| found[row] = Some(Place(place)))?;
+                index.find(&keys, |row, address| found[row] = Some(RecordAddress(address)))?;
                 Ok(found)
             }
-            Places::ByNumber { rows, row_bytes } => {
+            Addresses::ByNumber { rows, row_bytes } => {
                 let numbers = cast(keys, &DataType::UInt64)?;
-                let place = |number: u64| {
-                    (number < rows).then(|| Place::of_nth(number as usize, row_bytes))
+                let address = |number: u64| {
+                    (number < rows).then(|| RecordAddress::of_nth(number as usize, row_bytes))
                 };
                 Ok(numbers
                     .as_primitive::<UInt64Type>()
                     .iter()
-                    .map(|number| place(number?))
+                    .map(|number| address(number?))
                     .collect())
             }
         }
     }
 
     fn values(&self, keys: &ArrayRef) -> Result<ArrayRef> {
-        /// A key as bytes, its place, and the slice of its value.
+        /// A key as bytes, its address, and the slice of its value.
         const BYTES_PER_KEY: usize = 48;
-        let (tape, places) = self.table.loaded.get().ok_or_else(not_ready)?;
+        let (log, addresses) = self.table.loaded.get().ok_or_else(not_ready)?;
         let what = format_args!("looking up {} keys", keys.len());
-        let mut memory =
-            self.work.pool.reserve(Kind::Prefetch, keys.len() * BYTES_PER_KEY, what)?;
-        let places = self.places(keys, places)?;
+        let mut memory = self.pool.reserve(Kind::Prefetch, keys.len() * BYTES_PER_KEY, what)?;
+        let addresses = self.addresses(keys, addresses)?;
         let (mut value_bytes, mut spilled_bytes) = (0, 0);
-        for place in &places {
-            value_bytes += place.map_or(self.null.len(), Place::bytes);
-            spilled_bytes +=
-                place.filter(|place| tape.resident(*place).is_none()).map_or(0, Place::bytes);
+        for address in &addresses {
+            value_bytes += address.map_or(self.null.len(), RecordAddress::bytes);
+            spilled_bytes += address
+                .filter(|address| log.resident(*address).is_none())
+                .map_or(0, RecordAddress::bytes);
         }
         memory.grow(value_bytes + spilled_bytes, what)?;
 
         let mut spilled = vec![0; spilled_bytes];
         let (mut unused, nulls) = (&mut spilled[..], keys.logical_nulls());
-        let mut rows: Vec<&[u8]> = Vec::with_capacity(places.len());
-        for (row, place) in places.into_iter().enumerate() {
-            rows.push(match (place.map(|place| (place, tape.resident(place))), self.missing) {
-                (Some((_, Some(value))), _) => value,
-                (Some((place, None)), _) => {
-                    let value = unused.split_off_mut(..place.bytes()).ok_or_else(not_ready)?;
-                    tape.read(place, value)?;
-                    value
-                }
-                _ if nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) => &self.null,
-                (None, Missing::Null) => &self.null,
-                (None, Missing::Zero) => &self.zero,
-                (None, Missing::Error) => {
-                    let (name, key) = (&self.table.name, keys::show(keys, row));
-                    return Err(Error::data(format!("'{name}' has no key {key}")).with_help(
-                        "add missing => 'zero' or missing => 'null', or filter such rows out",
-                    ));
-                }
-            });
+        let mut rows: Vec<&[u8]> = Vec::with_capacity(addresses.len());
+        for (row, address) in addresses.into_iter().enumerate() {
+            rows.push(
+                match (address.map(|address| (address, log.resident(address))), self.missing) {
+                    (Some((_, Some(value))), _) => value,
+                    (Some((address, None)), _) => {
+                        let value =
+                            unused.split_off_mut(..address.bytes()).ok_or_else(not_ready)?;
+                        log.read(address, value)?;
+                        value
+                    }
+                    _ if nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) => &self.null,
+                    (None, Missing::Null) => &self.null,
+                    (None, Missing::Zero) => &self.zero,
+                    (None, Missing::Error) => {
+                        let (name, key) = (&self.table.name, keys::show(keys, row));
+                        return Err(Error::data(format!("'{name}' has no key {key}")).with_help(
+                            "add missing => 'zero' or missing => 'null', or filter such rows out",
+                        ));
+                    }
+                },
+            );
         }
         Ok(Arc::clone(self.table.codec.decode(&rows)?.column(0)))
     }

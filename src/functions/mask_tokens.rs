@@ -6,15 +6,16 @@ use arrow::array::{ArrayRef, AsArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type, Int64Type};
 
-use super::call::Kernel;
-use super::definition::parameter;
+use super::definition::Definition;
+use super::kernel::{Kernel, Need};
+use super::signature::{Takes, Timing, parameter};
 use super::tokenize::TOKENIZER;
 use super::tokenize_chat::{labelled, labelled_type};
 use super::tokenizer::Tokenizer;
-use super::{Definition, Need, Takes, Timing, lists};
 use crate::batch::IGNORED_LABEL;
 use crate::error::{Error, Result};
 use crate::random::Rng;
+use crate::rows::{compact, item_of};
 
 pub(super) const DEFINITION: Definition = Definition {
     name: "mask_tokens",
@@ -50,7 +51,7 @@ struct MaskTokens {
 
 impl Kernel for MaskTokens {
     fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
-        match lists::item_of(&arguments[0]) {
+        match item_of(&arguments[0]) {
             Ok(item) if item.data_type().is_integer() => Ok(labelled_type()),
             _ => Err(Error::spec(format!("it takes a list of token ids, not {}", arguments[0]))
                 .with_help("give it what tokenize gives")),
@@ -63,7 +64,7 @@ impl Kernel for MaskTokens {
             Error::spec(format!("the tokenizer has no token {}", self.names.join(" or ")))
                 .with_help("name one that it has, with mask_token =>")
         })?;
-        let (offsets, ids) = lists::compact(&arguments[0])?;
+        let (offsets, ids) = compact(&arguments[0])?;
         let ids = cast(&ids, &DataType::Int64)?;
         if ids.null_count() > 0 {
             return Err(

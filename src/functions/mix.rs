@@ -6,9 +6,9 @@ use arrow::array::{ArrayRef, AsArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Int64Type};
 
-use super::call::Kernel;
-use super::definition::parameter;
-use super::{Definition, Takes, Timing};
+use super::definition::Definition;
+use super::kernel::Kernel;
+use super::signature::{Takes, Timing, parameter};
 use crate::error::{Error, Result};
 use crate::value::Value;
 

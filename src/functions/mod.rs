@@ -14,9 +14,11 @@ pub(crate) mod fitted;
 mod hash_bucket;
 mod hash_fraction;
 mod json_text;
+mod kernel;
 mod keys;
 mod label_encode;
 mod lists;
+mod loadable;
 mod lookup;
 mod markers;
 mod mask_tokens;
@@ -25,6 +27,7 @@ mod negatives;
 mod quantile_bucket;
 mod random;
 mod reference;
+mod signature;
 mod site;
 mod stack;
 mod standardize;
@@ -38,15 +41,17 @@ use std::sync::Arc;
 
 use datafusion::logical_expr::ScalarUDF;
 
-pub(crate) use call::{Call, Need, is_late};
-pub(crate) use definition::{Definition, Takes, Timing};
+pub(crate) use call::{Call, is_late};
+pub(crate) use definition::Definition;
 pub(crate) use json_text::JsonText;
-pub(crate) use lists::{compact, leaf_type};
+pub(crate) use kernel::Need;
+pub(crate) use lists::leaf_type;
 pub(crate) use markers::{NAMED, UNNEST, WHOLE};
 pub(crate) use mix::COPIES;
 pub use reference::function_reference;
-pub(crate) use site::{Shared, Site};
-pub(crate) use store::Room;
+pub(crate) use signature::{Takes, Timing};
+pub(crate) use site::{CallEnvironment, CallSite};
+pub(crate) use store::MemoryBudget;
 
 /// In the order of the reference.
 pub(crate) const DEFINITIONS: &[&Definition] = &[

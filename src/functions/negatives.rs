@@ -10,16 +10,20 @@ use arrow::compute::{cast, concat, take};
 use arrow::datatypes::{DataType, Float64Type};
 use datafusion::logical_expr::LogicalPlan;
 
-use super::call::{Kernel, Loadable, not_ready};
-use super::definition::parameter;
+use super::definition::Definition;
+use super::kernel::{Kernel, Need};
 use super::keys::{self, KeyType};
-use super::{Definition, Need, Room, Site, Takes, Timing, lists};
+use super::lists;
+use super::loadable::{Loadable, not_ready};
+use super::signature::{Takes, Timing, parameter};
+use super::site::CallSite;
+use super::store::MemoryBudget;
 use crate::error::{Error, Result};
 use crate::memory::{Kind, Pool, Reservation};
 use crate::query::Relation;
 use crate::random::Rng;
-use crate::rows::{batch_bytes, plain_type};
-use crate::work::Work;
+use crate::rows::{batch_bytes, compact, item_of, plain_type};
+use crate::task::Driver;
 
 /// After this many excluded draws in a row, the draw is made among the other ids alone.
 const MAX_REJECTIONS: usize = 64;
@@ -52,21 +56,21 @@ SELECT negatives('items', 3, exclude => seen) AS other FROM (VALUES (7), (8)) t(
 -- other: [[8, 8, 8], [7, 7, 7]]",
     build: |site| {
         let n = site.count("n", 1..=1 << 20)? as usize;
-        let pool = Arc::clone(&site.shared.work.pool);
-        Ok(Arc::new(Negatives { urn: Arc::new(Urn::of(site)?), n, pool }))
+        let pool = Arc::clone(&site.shared.threads.pool);
+        Ok(Arc::new(Negatives { sampler: Arc::new(Sampler::of(site)?), n, pool }))
     },
 };
 
-struct Urn {
+struct Sampler {
     name: String,
     plan: LogicalPlan,
     id_type: DataType,
     key_type: KeyType,
     power: f64,
-    loaded: OnceLock<Contents>,
+    loaded: OnceLock<WeightedIds>,
 }
 
-struct Contents {
+struct WeightedIds {
     ids: ArrayRef,
     keys: BinaryArray,
     /// The running sum of the chances.
@@ -74,8 +78,8 @@ struct Contents {
     _memory: Reservation,
 }
 
-impl Urn {
-    fn of(site: &mut Site) -> Result<Self> {
+impl Sampler {
+    fn of(site: &mut CallSite) -> Result<Self> {
         let (power, (name, plan)) = (site.number("power", -8.0..=8.0)?, site.view()?);
         let id_type = match &plan.schema().fields()[..] {
             [id] if power == 0.0 => plain_type(id.data_type())?,
@@ -98,7 +102,7 @@ impl Urn {
     }
 }
 
-impl Loadable for Urn {
+impl Loadable for Sampler {
     fn label(&self) -> String {
         format!("'{}' for negatives", self.name)
     }
@@ -107,15 +111,15 @@ impl Loadable for Urn {
         Some(&self.plan)
     }
 
-    fn load(&self, rows: Option<Relation>, _: &Room, work: &Work) -> Result<()> {
+    fn load(&self, rows: Option<Relation>, _: &MemoryBudget, driver: &Driver) -> Result<()> {
         let wrong = |what: &str| {
             Error::data(format!("negatives: '{}' {what}", self.name))
                 .with_help("give it ids that are not null, with finite weights from 0, not all 0")
         };
         let (mut parts, mut ends, mut total) =
             (vec![new_empty_array(&self.id_type)], Vec::new(), 0.0);
-        let (mut memory, label) = (work.pool.nothing(Kind::Query), self.label());
-        rows.ok_or_else(not_ready)?.run_all(work, &mut |batch| {
+        let (mut memory, label) = (driver.context.pool.nothing(Kind::Query), self.label());
+        rows.ok_or_else(not_ready)?.read_all(&driver.context, |batch| {
             // The ids in parts and whole, their keys, and a vector that grows by doubling.
             memory.grow(3 * batch_bytes(&batch.project(&[0])?) + 20 * batch.num_rows(), &label)?;
             if batch.columns().iter().any(|column| column.logical_null_count() > 0) {
@@ -149,12 +153,12 @@ impl Loadable for Urn {
             ids.get_buffer_memory_size() + keys.get_buffer_memory_size() + 8 * ends.len(),
             &label,
         )?;
-        let _ = self.loaded.set(Contents { ids, keys, ends, _memory: memory });
+        let _ = self.loaded.set(WeightedIds { ids, keys, ends, _memory: memory });
         Ok(())
     }
 }
 
-impl Contents {
+impl WeightedIds {
     fn draw(&self, mut fraction: impl FnMut() -> f64, excluded: &HashSet<&[u8]>) -> Option<usize> {
         let is_allowed =
             |&at: &usize| at < self.ends.len() && !excluded.contains(self.keys.value(at));
@@ -178,17 +182,16 @@ impl Contents {
 }
 
 struct Negatives {
-    urn: Arc<Urn>,
+    sampler: Arc<Sampler>,
     n: usize,
     pool: Arc<Pool>,
 }
 
 impl Kernel for Negatives {
     fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
-        let Urn { name, id_type, key_type, .. } = &*self.urn;
+        let Sampler { name, id_type, key_type, .. } = &*self.sampler;
         if let [exclude, _] = arguments {
-            let one =
-                lists::item_of(exclude).map_or(exclude.clone(), |item| item.data_type().clone());
+            let one = item_of(exclude).map_or(exclude.clone(), |item| item.data_type().clone());
             keys::check_units(
                 format_args!("'{name}'"),
                 keys::time_unit(id_type),
@@ -205,17 +208,17 @@ impl Kernel for Negatives {
     }
 
     fn invoke(&self, arguments: &[ArrayRef]) -> Result<ArrayRef> {
-        let contents = self.urn.loaded.get().ok_or_else(not_ready)?;
+        let contents = self.sampler.loaded.get().ok_or_else(not_ready)?;
         let seeds = arguments[arguments.len() - 1].as_primitive::<Float64Type>().values();
         let count = seeds.len() * self.n;
         let _memory =
             self.pool.reserve(Kind::Prefetch, count * 12, format_args!("{count} negatives"))?;
         let (offsets, exclude) = match arguments {
-            [exclude, _] if exclude.data_type().is_nested() => lists::compact(exclude)?,
+            [exclude, _] if exclude.data_type().is_nested() => compact(exclude)?,
             [exclude, _] => (lists::offsets(vec![1; seeds.len()])?, Arc::clone(exclude)),
             _ => (lists::offsets(vec![0; seeds.len()])?, new_empty_array(&DataType::Null)),
         };
-        let exclude = self.urn.key_type.encode(&exclude)?;
+        let exclude = self.sampler.key_type.encode(&exclude)?;
         let (mut drawn, mut excluded) = (Vec::with_capacity(count), HashSet::new());
         for (seed, own) in seeds.iter().zip(offsets.windows(2)) {
             let own = (own[0] as usize..own[1] as usize).filter(|&at| exclude.is_valid(at));
@@ -230,7 +233,7 @@ impl Kernel for Negatives {
                 let at = contents.draw(fraction, &excluded).ok_or_else(|| {
                     Error::data(format!(
                         "a row excludes every id that '{}' can give",
-                        self.urn.name
+                        self.sampler.name
                     ))
                     .with_help("exclude less, or filter such rows out")
                 })?;
@@ -238,12 +241,12 @@ impl Kernel for Negatives {
             }
         }
         let ids = take(&contents.ids, &UInt32Array::from(drawn), None)?;
-        let item = lists::item(self.urn.id_type.clone());
+        let item = lists::item(self.sampler.id_type.clone());
         Ok(Arc::new(FixedSizeListArray::try_new(item, self.n as i32, ids, None)?))
     }
 
     fn need(&self) -> Option<Need> {
-        Some(Need::Loaded(Arc::clone(&self.urn) as _))
+        Some(Need::Loaded(Arc::clone(&self.sampler) as _))
     }
 
     fn draws(&self) -> bool {

@@ -6,10 +6,12 @@ use arrow::array::{ArrayRef, AsArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type, Int64Type};
 
-use super::call::{Kernel, not_ready};
-use super::definition::parameter;
-use super::fitted::{self, Learned, Method, State};
-use super::{Definition, Need, Takes, Timing, lists};
+use super::definition::Definition;
+use super::fitted::{self, FitMethod, FittedState, Learned};
+use super::kernel::{Kernel, Need};
+use super::lists;
+use super::loadable::not_ready;
+use super::signature::{Takes, Timing, parameter};
 use crate::error::Result;
 
 pub(super) const DEFINITION: Definition = Definition {
@@ -28,11 +30,11 @@ FROM (VALUES (5), (900), (1), (70), (8), (20)) t(price);
 -- price: [0, 2, 0, 2, 1, 1]",
     build: |site| {
         let n = site.count("n", 1..=1 << 16)?;
-        Ok(Arc::new(QuantileBucket(State::of(site, Method::QuantileBucket { n })?)))
+        Ok(Arc::new(QuantileBucket(FittedState::of(site, FitMethod::QuantileBucket { n })?)))
     },
 };
 
-struct QuantileBucket(Arc<State>);
+struct QuantileBucket(Arc<FittedState>);
 
 impl Kernel for QuantileBucket {
     fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {

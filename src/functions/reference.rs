@@ -1,6 +1,8 @@
 //! The function reference, made from the definitions.
 
-use super::{DEFINITIONS, Definition, Timing};
+use super::DEFINITIONS;
+use super::definition::Definition;
+use super::signature::Timing;
 
 const INTRODUCTION: &str = "# Functions
 

@@ -1,5 +1,6 @@
 //! What a function is told about the place of a call, and what the calls of one spec share.
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::ops::RangeInclusive;
@@ -11,18 +12,19 @@ use chrono::{DateTime, Utc};
 use datafusion::logical_expr::LogicalPlan;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::fitted::State;
-use super::lookup::Table;
-use super::tokenizer::Tokenizer;
-use super::{Call, Definition, Takes};
-use crate::error::{Error, Result, Span};
-use crate::memory::{Kind, Reservation};
+use super::fitted::FittedState;
+use crate::error::{Error, Result};
+use crate::memory::{Kind, Pool, Reservation};
+use crate::monitor::Monitor;
 use crate::source::Places;
+use crate::task::Threads;
+use crate::tuning::Tuning;
 use crate::value::Value;
-use crate::work::Work;
 
-pub(crate) struct Shared {
-    pub work: Work,
+pub(crate) struct CallEnvironment {
+    pub threads: Threads,
+    pub monitor: Monitor,
+    pub tuning: Tuning,
     /// Where relative paths start.
     pub base: PathBuf,
     /// A hash of each file that a function read, by its path as the spec spells it.
@@ -37,15 +39,17 @@ pub(crate) struct Shared {
     pub started: DateTime<Utc>,
     /// The columns that each `stack(COLUMNS(…))` stands for.
     pub stacks: Vec<Vec<String>>,
-    pub states: BTreeMap<String, Arc<State>>,
-    pub(super) tokenizers: BTreeMap<PathBuf, Arc<Tokenizer>>,
-    pub(super) tables: Vec<Arc<Table>>,
+    pub states: BTreeMap<String, Arc<FittedState>>,
+    /// What several calls may use, such as a tokenizer or a table.
+    pub(super) resources: Vec<Arc<dyn Any + Send + Sync>>,
 }
 
-impl Shared {
-    pub fn new(base: &Path, work: &Work) -> Self {
+impl CallEnvironment {
+    pub fn new(base: &Path, threads: &Threads, monitor: &Monitor, tuning: Tuning) -> Self {
         Self {
-            work: work.clone(),
+            threads: threads.clone(),
+            monitor: monitor.clone(),
+            tuning,
             base: base.into(),
             files: BTreeMap::new(),
             has_labels: false,
@@ -54,14 +58,18 @@ impl Shared {
             cut_tokens: Arc::default(),
             started: Utc::now(),
             states: BTreeMap::new(),
-            tokenizers: BTreeMap::new(),
-            tables: Vec::new(),
+            resources: Vec::new(),
         }
+    }
+
+    /// The first resource of its type that passes `test`.
+    pub(super) fn find<T: Any + Send + Sync>(&self, test: impl Fn(&T) -> bool) -> Option<Arc<T>> {
+        self.resources.iter().filter_map(|it| Arc::clone(it).downcast().ok()).find(|it| test(it))
     }
 }
 
-pub(crate) struct Site<'a> {
-    pub shared: &'a mut Shared,
+pub(crate) struct CallSite<'a> {
+    pub shared: &'a mut CallEnvironment,
     /// The constant arguments that were given or have a default.
     pub constants: BTreeMap<&'static str, Value>,
     /// The rows that the constant `view` names.
@@ -74,34 +82,7 @@ pub(crate) struct Site<'a> {
     pub digests: Vec<String>,
 }
 
-impl Site<'_> {
-    pub fn build(mut self, definition: &'static Definition, span: Option<Span>) -> Result<Call> {
-        let name = definition.name;
-        let kernel = (definition.build)(&mut self)
-            .map_err(|error| error.within(name.trim_start_matches('_')).at(span))?;
-        let constants = definition.parameters.iter().filter_map(|parameter| {
-            let value = self.constants.get(parameter.name)?;
-            // A URL can hold a secret.
-            let shown = match value.as_text().filter(|text| text.contains("://")) {
-                Some(url) => format!("#{:016x}", xxh3_64(url.as_bytes())),
-                None => value.to_string(),
-            };
-            (Some(value) != parameter.takes.default_value().as_ref())
-                .then(|| format!("{} => {shown}", parameter.name))
-        });
-        let digests = self.digests.iter().map(|digest| format!("#{digest}"));
-        // Where several expressions are optional, the arguments alone do not say which is which.
-        let optional = definition.parameters.iter().filter(|it| it.takes == Takes::MaybeExpression);
-        let named =
-            optional.clone().filter(|it| optional.clone().count() > 1 && self.is_given(it.name));
-        let named = named.map(|parameter| parameter.name.to_owned());
-        let label = match constants.chain(named).chain(digests).collect::<Vec<_>>().join(", ") {
-            details if details.is_empty() => name.into(),
-            details => format!("{name}[{details}]"),
-        };
-        Ok(Call::new(definition, label, kernel, span))
-    }
-
+impl CallSite<'_> {
     /// The constant `name`, through `read`. `wanted` completes "it must be …".
     pub(super) fn get<T>(
         &self,
@@ -162,8 +143,8 @@ impl Site<'_> {
     }
 
     /// Reads a local file, whose contents then count in the cache key and in a saved state.
-    pub(super) fn read(&mut self, path: &Path) -> Result<File> {
-        let file = File::read(&self.shared.base.join(path), &self.shared.work)?;
+    pub(super) fn read(&mut self, path: &Path) -> Result<LoadedFile> {
+        let file = LoadedFile::read(&self.shared.base.join(path), &self.shared.threads.pool)?;
         self.note(path, file.digest());
         Ok(file)
     }
@@ -175,13 +156,13 @@ impl Site<'_> {
 }
 
 /// The whole of a small file.
-pub(super) struct File {
+pub(super) struct LoadedFile {
     pub bytes: Vec<u8>,
     _memory: Reservation,
 }
 
-impl File {
-    pub fn read(path: &Path, work: &Work) -> Result<Self> {
+impl LoadedFile {
+    pub fn read(path: &Path, pool: &Arc<Pool>) -> Result<Self> {
         let unreadable = |cause| {
             Error::spec(format!("cannot read {}: {cause}", path.display()))
                 .with_help("name a local file; a relative path starts at the spec's folder")
@@ -191,7 +172,7 @@ impl File {
             return Err(unreadable(std::io::Error::other("it is not a file")));
         }
         let len = metadata.len();
-        let memory = work.pool.reserve(Kind::Readers, len as usize, path.display())?;
+        let memory = pool.reserve(Kind::Readers, len as usize, path.display())?;
         let mut bytes = Vec::with_capacity(len as usize);
         (std::fs::File::open(path).and_then(|file| file.take(len).read_to_end(&mut bytes)))
             .map_err(unreadable)?;

@@ -7,9 +7,10 @@ use arrow::buffer::Buffer;
 use arrow::compute::{CastOptions, cast, cast_with_options, interleave};
 use arrow::datatypes::{ArrowNativeType, DataType, Float64Type};
 
-use super::call::Kernel;
-use super::definition::parameter;
-use super::{Definition, Takes, Timing, lists};
+use super::definition::Definition;
+use super::kernel::Kernel;
+use super::lists;
+use super::signature::{Takes, Timing, parameter};
 use crate::error::{Error, Result};
 
 pub(super) const DEFINITION: Definition = Definition {

@@ -6,10 +6,12 @@ use arrow::array::{ArrayRef, AsArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type};
 
-use super::call::{Kernel, not_ready};
-use super::definition::parameter;
-use super::fitted::{self, Learned, Method, State};
-use super::{Definition, Need, Takes, Timing, lists};
+use super::definition::Definition;
+use super::fitted::{self, FitMethod, FittedState, Learned};
+use super::kernel::{Kernel, Need};
+use super::lists;
+use super::loadable::not_ready;
+use super::signature::{Takes, Timing, parameter};
 use crate::error::Result;
 
 pub(super) const DEFINITION: Definition = Definition {
@@ -24,10 +26,10 @@ pub(super) const DEFINITION: Definition = Definition {
             as they are. `coalesce(standardize(x), 0)` fills nulls with the mean.",
     example: "SELECT standardize(age) AS age FROM (VALUES (20), (40), (20), (40)) t(age);
 -- age: [-1.0, 1.0, -1.0, 1.0]",
-    build: |site| Ok(Arc::new(Standardize(State::of(site, Method::Standardize)?))),
+    build: |site| Ok(Arc::new(Standardize(FittedState::of(site, FitMethod::Standardize)?))),
 };
 
-struct Standardize(Arc<State>);
+struct Standardize(Arc<FittedState>);
 
 fn float_for(leaf: &DataType) -> DataType {
     if *leaf == DataType::Float32 { DataType::Float32 } else { DataType::Float64 }

@@ -1,7 +1,8 @@
 //! `tokenize`: text as token ids.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::{
     Array, ArrayRef, AsArray, FixedSizeListArray, Int64Array, ListArray, StructArray,
@@ -10,11 +11,13 @@ use arrow::buffer::NullBuffer;
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, Fields};
 
-use super::call::Kernel;
-use super::definition::{Parameter, parameter};
-use super::tokenizer::{Detail, Encoder, Options, Tokenizer, Tokens};
-use super::{Definition, Need, Takes, Timing, lists};
+use super::definition::Definition;
+use super::kernel::{Kernel, Need};
+use super::lists;
+use super::signature::{Parameter, Takes, Timing, parameter};
+use super::tokenizer::{Detail, EncodeOptions, TextEncoder, Tokenizer, Tokens};
 use crate::error::{Error, Result};
+use crate::rows::{compact, item_of};
 
 pub(super) const TOKENIZER: Parameter = parameter(
     "tokenizer",
@@ -49,7 +52,7 @@ pub(super) const DEFINITION: Definition = Definition {
 -- t__word_ids: [[-1, 0, 1, -1, 0, -1]]",
     build: |site| {
         let max_length = site.has("max_length").then(|| site.count("max_length", 1..=1 << 30));
-        let options = Options {
+        let options = EncodeOptions {
             special: site.flag("special")?,
             max_length: max_length.transpose()?.map(|length| length as usize),
             details: site.flag("details")?,
@@ -65,7 +68,7 @@ pub(super) const DEFINITION: Definition = Definition {
 
 struct Tokenize {
     tokenizer: Arc<Tokenizer>,
-    options: Options,
+    options: EncodeOptions,
     pretokenized: bool,
     cut_tokens: Arc<AtomicU64>,
 }
@@ -86,7 +89,7 @@ impl Tokenize {
         let mut sides = Vec::with_capacity(columns.len());
         for column in columns {
             let (offsets, words) = match self.pretokenized {
-                true => lists::compact(column).map(|(offsets, words)| (Some(offsets), words))?,
+                true => compact(column).map(|(offsets, words)| (Some(offsets), words))?,
                 false => (None, Arc::clone(column)),
             };
             let words = cast(&words, &DataType::Utf8)?.as_string::<i32>().clone();
@@ -94,7 +97,7 @@ impl Tokenize {
         }
         let bytes =
             sides.iter().map(|(_, words, _)| words.offsets().lengths().sum::<usize>()).sum();
-        let encode = |encoder: &mut Encoder, row: usize, tokens: &mut Tokens| {
+        let encode = |encoder: &mut TextEncoder, row: usize, tokens: &mut Tokens| {
             let given = sides
                 .iter()
                 .take_while(|(.., nulls)| nulls.as_ref().is_none_or(|it| it.is_valid(row)));
@@ -141,7 +144,7 @@ impl Kernel for Tokenize {
         let maps = arguments.len() == 1 && !self.pretokenized;
         for argument in arguments {
             let text = match self.pretokenized {
-                true => lists::item_of(argument)
+                true => item_of(argument)
                     .map_err(|error| error.within("with pretokenized"))?
                     .data_type()
                     .clone(),

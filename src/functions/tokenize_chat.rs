@@ -1,23 +1,27 @@
 //! `tokenize_chat`: a conversation as token ids, with labels for the turns that are trained on.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::{Array, ArrayRef, AsArray, Int64Array, ListArray, StringArray, StructArray};
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{DataType, Field, FieldRef, Fields};
 
-use super::call::Kernel;
 use super::chat::{Chat, ChatTemplate, Conversation, TrainOn};
-use super::definition::parameter;
+use super::definition::Definition;
+use super::kernel::{Kernel, Need};
+use super::signature::{Takes, Timing, parameter};
 use super::tokenize::TOKENIZER;
-use super::tokenizer::{Encoder, Tokenizer, Tokens};
-use super::{Definition, Need, Takes, Timing, json_text, lists};
+use super::tokenizer::{TextEncoder, Tokenizer, Tokens};
+use super::{json_text, lists};
 use crate::batch::LABEL_MARK;
 use crate::error::{Error, ErrorKind, Result};
+use crate::monitor::Monitor;
+use crate::rows::item_of;
 use crate::source::Places;
+use crate::task::CancelToken;
 use crate::warning::Warning;
-use crate::work::Work;
 
 pub(super) const DEFINITION: Definition = Definition {
     name: "tokenize_chat",
@@ -58,7 +62,8 @@ pub(super) const DEFINITION: Definition = Definition {
             prompt: site.flag("generation_prompt")?,
             given: site.given.clone(),
             places: Arc::clone(&site.shared.places),
-            work: site.shared.work.clone(),
+            monitor: site.shared.monitor.clone(),
+cancel: site.shared.threads.cancel.clone(),
         }))
     },
 };
@@ -71,7 +76,8 @@ struct TokenizeChat {
     /// The name of each argument. The plan may add one more: each row's place in its file.
     given: Vec<&'static str>,
     places: Arc<Places>,
-    work: Work,
+    monitor: Monitor,
+    cancel: CancelToken,
 }
 
 fn items() -> [FieldRef; 2] {
@@ -110,7 +116,7 @@ impl TokenizeChat {
         &self,
         json: &[StringArray],
         row: usize,
-        encoder: &mut Encoder,
+        encoder: &mut TextEncoder,
         tokens: &mut Tokens,
     ) -> Result<()> {
         let argument = |name| {
@@ -125,7 +131,7 @@ impl TokenizeChat {
         let chat = Chat::render(&self.template, &conversation, self.prompt)?;
         let trained = chat.trained(&self.train_on)?;
         if trained.is_none() && !self.prompt {
-            self.work.monitor.warn(Warning::NoLabels, format_args!(
+            self.monitor.warn(Warning::NoLabels, format_args!(
                 "tokenize_chat met a conversation with no message from '{}', whose labels are all -100",
                 self.train_on.role()
             ));
@@ -137,7 +143,7 @@ impl TokenizeChat {
     fn name(&self, arguments: &[ArrayRef], messages: &StringArray, row: usize) -> String {
         const SHOWN_LETTERS: usize = 100;
         let place = arguments.get(self.given.len());
-        place.and_then(|places| self.places.name(places, row, &self.work)).unwrap_or_else(|| {
+        place.and_then(|places| self.places.name(places, row, &self.cancel)).unwrap_or_else(|| {
             let start: String = messages.value(row).chars().take(SHOWN_LETTERS).collect();
             format!("the conversation that starts {start}")
         })
@@ -147,7 +153,7 @@ impl TokenizeChat {
 impl Kernel for TokenizeChat {
     fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
         for (&name, data_type) in self.given.iter().zip(arguments) {
-            let item = lists::item_of(data_type).ok();
+            let item = item_of(data_type).ok();
             let fits = match (name, data_type, item.as_ref().map(|item| item.data_type())) {
                 (_, DataType::Utf8 | DataType::Null, _) => true,
                 ("arguments", ..) => matches!(data_type, DataType::Struct(_) | DataType::Map(..)),

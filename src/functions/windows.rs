@@ -6,11 +6,13 @@ use arrow::array::{ArrayRef, FixedSizeListArray, ListArray, UInt32Array};
 use arrow::compute::take;
 use arrow::datatypes::DataType;
 
-use super::call::Kernel;
-use super::definition::parameter;
-use super::{Definition, Takes, Timing, lists};
+use super::definition::Definition;
+use super::kernel::Kernel;
+use super::lists;
+use super::signature::{Takes, Timing, parameter};
 use crate::error::Result;
 use crate::memory::{Kind, Pool};
+use crate::rows::{compact, item_of};
 
 pub(super) const DEFINITION: Definition = Definition {
     name: "windows",
@@ -26,25 +28,25 @@ pub(super) const DEFINITION: Definition = Definition {
 -- w: [[1, 2, 3], [3, 4, 5]]",
     build: |site| {
         let [size, step] = [site.count("size", 1..=1 << 24)?, site.count("step", 1..=1 << 30)?];
-        let pool = Arc::clone(&site.shared.work.pool);
-        Ok(Arc::new(Windows { size: size as usize, step: step as usize, pool }))
+        let pool = Arc::clone(&site.shared.threads.pool);
+        Ok(Arc::new(SlidingWindows { size: size as usize, step: step as usize, pool }))
     },
 };
 
-struct Windows {
+struct SlidingWindows {
     size: usize,
     step: usize,
     pool: Arc<Pool>,
 }
 
-impl Kernel for Windows {
+impl Kernel for SlidingWindows {
     fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
-        let window = DataType::FixedSizeList(lists::item_of(&arguments[0])?, self.size as i32);
+        let window = DataType::FixedSizeList(item_of(&arguments[0])?, self.size as i32);
         Ok(DataType::List(lists::item(window)))
     }
 
     fn invoke(&self, arguments: &[ArrayRef]) -> Result<ArrayRef> {
-        let (offsets, values) = lists::compact(&arguments[0])?;
+        let (offsets, values) = compact(&arguments[0])?;
         let count = |len: usize| len.checked_sub(self.size).map_or(0, |room| room / self.step + 1);
         let counts: Vec<_> = offsets.lengths().map(count).collect();
         let total = lists::offsets(counts.iter().map(|count| count * self.size).collect())?;
@@ -56,7 +58,7 @@ impl Kernel for Windows {
             .flat_map(|(&first, &count)| (first as u32..).step_by(self.step).take(count));
         let items = starts.flat_map(|start| start..start + self.size as u32);
         let items = take(&values, &UInt32Array::from_iter_values(items), None)?;
-        let item = lists::item_of(arguments[0].data_type())?;
+        let item = item_of(arguments[0].data_type())?;
         let windows: ArrayRef =
             Arc::new(FixedSizeListArray::try_new(item, self.size as i32, items, None)?);
         let (item, nulls) =

@@ -3,7 +3,9 @@
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::{Dice, mutate, run};
-use crate::{Builder, ErrorKind, Loader, Result, State};
+use crate::epoch::State;
+use crate::error::{ErrorKind, Result};
+use crate::loader::{Builder, Loader};
 
 /// Whether it succeeded. A panic in the library arrives as an internal error.
 fn is_accepted<T>(outcome: &Result<T>, input: &[u8]) -> bool {

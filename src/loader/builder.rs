@@ -7,17 +7,18 @@ use std::sync::Arc;
 use arrow::array::{RecordBatch, RecordBatchReader};
 use datafusion::logical_expr::{AggregateUDF, ScalarUDF, WindowUDF};
 
-use super::{Core, Loader, Owner};
+use super::core::Core;
+use super::{Loader, Owner};
+use crate::build::Build;
 use crate::error::{Error, Result};
 use crate::memory::system::Resident;
 use crate::memory::{Fault, Pool, Spill};
 use crate::monitor::Monitor;
-use crate::plan::{Extensions, Plan};
-use crate::query::MemoryTable;
-use crate::spec::{Params, Script, Settings, Text, with_settings};
+use crate::plan::{CallersTable, Extensions, Plan};
+use crate::source::MemoryTable;
+use crate::spec::{Params, Script, Settings, SpecText, with_settings};
+use crate::task::{CancelToken, TaskContext, on_own_thread};
 use crate::value::Value;
-use crate::warning::Policy;
-use crate::work::{Work, on_own_thread};
 
 /// Collects a spec, its parameters and settings. What is set here wins over the spec's `SET`.
 ///
@@ -32,6 +33,7 @@ pub struct Builder {
     pub(super) extensions: Extensions,
     monitor: Option<Monitor>,
     on_limit: Option<fn(usize)>,
+    reclaim: Option<fn()>,
     failure: Option<Error>,
 }
 
@@ -91,9 +93,28 @@ impl Builder {
         let schema = rows.schema();
         let batches = rows.collect::<Result<Vec<RecordBatch>, _>>().map_err(Error::from);
         match batches.and_then(|batches| MemoryTable::new(&schema, batches)) {
-            Ok(table) => self.extensions.tables.push((name.into(), table)),
+            Ok(table) => {
+                self.extensions.tables.push((name.into(), CallersTable::Memory(table.into())))
+            }
             Err(error) => self.failure = Some(error.within(format_args!("the table \"{name}\""))),
         }
+        self
+    }
+
+    /// Lets the spec read a DataFusion table as `name`, as a stream and inside the memory limit.
+    ///
+    /// A cache and a saved state know the table only by `version`, so change that whenever its rows
+    /// change. Each partition of a scan must give the same rows, in the same order, each time that it
+    /// is executed. The partitions are read side by side.
+    pub fn table_provider(
+        mut self,
+        name: &str,
+        provider: Arc<dyn datafusion::catalog::TableProvider>,
+        version: impl std::fmt::Display,
+    ) -> Self {
+        self.extensions
+            .tables
+            .push((name.into(), CallersTable::Provider { provider, version: version.to_string() }));
         self
     }
 
@@ -135,6 +156,13 @@ impl Builder {
         self
     }
 
+    /// Under [`limit_whole_process`](Self::limit_whole_process), has `reclaim` called when the
+    /// resident size is too near the limit, before any rows are spilled or refused for it.
+    pub fn reclaim_with(mut self, reclaim: fn()) -> Self {
+        self.reclaim = Some(reclaim);
+        self
+    }
+
     /// Parses the spec, finds its files and plans it. The query does not run yet.
     pub fn build(mut self) -> Result<Loader> {
         self.extensions.started = Some(chrono::Utc::now());
@@ -142,65 +170,74 @@ impl Builder {
             return Err(failure);
         }
         let text = match &self.spec {
-            Some(Spec::Sql(sql)) => Text::inline(sql),
-            Some(Spec::File(path)) => Text::read(path)?,
+            Some(Spec::Sql(sql)) => SpecText::inline(sql),
+            Some(Spec::File(path)) => SpecText::read(path)?,
             None => {
                 return Err(
                     Error::setting("the loader has no spec").with_help("call spec or spec_file")
                 );
             }
         };
-        let core = on_own_thread(|| self.plan(&text, None))
+        let core = on_own_thread(|| self.plan(&text))
             .map_err(|error| error.quoting(&text.name, &text.sql))?;
         Ok(Loader(Arc::new(Owner(Arc::new(core)))))
     }
 
-    /// `lent` is an executor's means, which stand in for those that the settings ask for.
-    pub(super) fn plan(&self, text: &Text, lent: Option<Work>) -> Result<Core> {
+    /// The spec parsed, and all that its parameters and the caller's settings add to it.
+    pub(super) fn resolve(&self, text: &SpecText) -> Result<(Script, Params, Settings)> {
         let script = Script::parse(&text.sql)?;
         let params = Params::new(&self.params, &script.defaults)?;
         let defaults = (self.defaults.iter())
             .filter(|(name, _)| script.settings.iter().all(|set| set.name != *name));
         let by_caller: Vec<_> = defaults.chain(&self.settings).cloned().collect();
         let settings = Settings::resolve(&script.settings, &params, &by_caller, &text.base)?;
-        let in_settings = params.take_used();
-        let work = match (lent, &settings.cluster) {
-            (Some(lent), _) => Work { tuning: settings.tuning, ..lent },
-            #[cfg(feature = "cluster")]
-            (None, Some(address)) => {
-                Work { role: Some(self.client(address, text, &settings)?), ..self.work(&settings) }
-            }
-            _ => self.work(&settings),
-        };
-        let stage = work.monitor.enter("planning");
-        let plan = Plan::new(script, text, &params, &settings, &self.extensions, &work)?;
-        params.refuse_unused(plan.params.keys().chain(in_settings.keys()))?;
-        work.monitor.check_warnings()?;
-        drop(stage);
-        Core::new(text.clone(), settings, plan, work)
+        Ok((script, params, settings))
     }
 
-    pub(super) fn work(&self, settings: &Settings) -> Work {
+    fn plan(&self, text: &SpecText) -> Result<Core> {
+        let (script, params, settings) = self.resolve(text)?;
+        let in_settings = params.take_used();
+        #[cfg(feature = "cluster")]
+        let cluster = self.cluster_client(text, &settings)?;
+        #[cfg(not(feature = "cluster"))]
+        let cluster = None;
+        let monitor = self.monitor.clone().unwrap_or_default().with_policy(settings.policy());
+        let (pool, cancel) =
+            (self.pool(&settings, &monitor), CancelToken::default().watching(&monitor));
+        let context = TaskContext { pool, cancel, monitor, tuning: settings.tuning };
+        let stage = context.monitor.enter("planning");
+        let plan = Plan::new(
+            script,
+            text,
+            &params,
+            &settings,
+            &self.extensions,
+            &context,
+            settings.threads,
+        )?;
+        params.refuse_unused(plan.params.keys().chain(in_settings.keys()))?;
+        context.monitor.check_warnings()?;
+        drop(stage);
+        let build = Build::new(plan, &settings, &text.name, cluster);
+        Core::new(text.clone(), settings, build, context)
+    }
+
+    pub(super) fn pool(&self, settings: &Settings, monitor: &Monitor) -> Arc<Pool> {
         self.on_limit.inspect(|notify| notify(settings.memory));
-        let policy = Policy { allowed: settings.allow.clone(), strict: settings.strict };
-        let monitor = self.monitor.clone().unwrap_or_default().with_policy(policy);
-        let tuning = settings.tuning;
-        Work {
-            pool: Pool::new(
-                settings.memory,
-                self.on_limit.and_then(|_| Resident::open()),
-                Fault::on_call(tuning.fail_reservation, &monitor),
-            ),
-            spill: Spill::new(
-                settings.spill_dir.clone(),
-                settings.max_spill,
-                Fault::on_call(tuning.fail_spill_write, &monitor),
-            ),
-            monitor,
-            threads: settings.threads,
-            tuning,
-            stops: vec![Arc::default()],
-            role: None,
-        }
+        let fault = |call| Fault::on_call(call, monitor);
+        let process = self.on_limit.and_then(|_| Resident::open(self.reclaim.unwrap_or(|| {})));
+        let spill = Spill::new(
+            settings.spill_dir.clone(),
+            settings.max_spill,
+            fault(settings.tuning.fail_spill_write),
+        );
+        Pool::new(settings.memory, process, fault(settings.tuning.fail_reservation), spill)
+    }
+}
+
+impl Loader {
+    /// Starts describing a loader.
+    pub fn builder() -> Builder {
+        Builder::default()
     }
 }

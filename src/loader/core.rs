@@ -3,38 +3,36 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
-use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard, RwLock};
 
-use super::Closed;
-use super::report::Counters;
+use super::counters::{Closed, Counters};
 use super::turns::Turns;
 use crate::batch::TensorInfo;
-use crate::epoch::{Batching, Cursor, Division, Origin, Place, Schedule, State, Stint};
+use crate::build::Build;
+use crate::epoch::{Batching, Cursor, Division, Origin, Place, Schedule, Segment, State};
 use crate::error::{Error, Result};
-use crate::feed::{Pieces, Queue, Share};
+use crate::feed::{Queue, Share, StreamedRows};
 use crate::memory::system;
-use crate::plan::{Plan, Purpose};
-use crate::rows::Target;
-use crate::snapshot::{Arrangement, Buckets, Snapshot, Windows, cache};
-use crate::spec::{Settings, Shuffle, Text};
+use crate::plan::Plan;
+use crate::snapshot::{Arrangement, Buckets, Snapshot, Windows};
+use crate::spec::{Settings, Shuffle, SpecText};
+use crate::task::{CancelToken, TaskContext, on_own_thread};
 use crate::warning::Warning;
-use crate::work::{Work, on_own_thread};
 
 pub(super) struct Core {
-    pub text: Text,
+    pub text: SpecText,
     pub settings: Settings,
     pub tensors: Vec<TensorInfo>,
-    pub work: Work,
+    pub context: TaskContext,
     pub position: Mutex<Position>,
     pub counters: Counters,
     /// The threads of the epochs that were started and not yet joined.
-    pub passes: Mutex<Vec<Pass>>,
+    pub passes: Mutex<Vec<EpochThread>>,
     /// What the query gave each open pass that has no snapshot, so that a pause does not lose it.
-    pub results: Mutex<BTreeMap<u64, Option<Pieces>>>,
+    pub results: Mutex<BTreeMap<u64, Option<StreamedRows>>>,
     /// `None` once closed.
-    plan: RwLock<Option<Arc<Plan>>>,
+    build: RwLock<Option<Arc<Build>>>,
     origin: Origin,
     /// Hashes of the tokenizers and fitted state that the functions read.
     function_files: BTreeMap<String, String>,
@@ -65,14 +63,20 @@ enum OtherRows {
     Warn,
 }
 
-pub(super) struct Pass {
+pub(super) struct EpochThread {
     pub thread: Option<JoinHandle<()>>,
     pub queue: Weak<Queue>,
-    pub work: Work,
+    pub cancel: CancelToken,
 }
 
 impl Core {
-    pub fn new(text: Text, settings: Settings, plan: Plan, work: Work) -> Result<Self> {
+    pub fn new(
+        text: SpecText,
+        settings: Settings,
+        build: Build,
+        context: TaskContext,
+    ) -> Result<Self> {
+        let plan = Arc::clone(&build.plan);
         let place = Place { epoch: settings.epoch, ..Place::default() };
         Ok(Self {
             text,
@@ -91,16 +95,20 @@ impl Core {
             origin: plan.origin()?,
             function_files: plan.function_files.clone(),
             revision: plan.revision,
-            plan: RwLock::new(Some(Arc::new(plan))),
+            build: RwLock::new(Some(Arc::new(build))),
             snapshot: Mutex::default(),
             calls: RwLock::default(),
             settings,
-            work,
+            context,
         })
     }
 
+    pub fn build(&self) -> Result<Arc<Build>> {
+        self.build.read().clone().ok_or_else(Error::closed)
+    }
+
     pub fn plan(&self) -> Result<Arc<Plan>> {
-        self.plan.read().clone().ok_or_else(Error::closed)
+        Ok(Arc::clone(&self.build()?.plan))
     }
 
     /// Adds the line of the spec that `error` points at.
@@ -110,10 +118,10 @@ impl Core {
 
     pub fn blocking<T: Send>(
         &self,
-        call: impl FnOnce(&Self, &Work) -> Result<T> + Send,
+        call: impl FnOnce(&Self, &TaskContext) -> Result<T> + Send,
     ) -> Result<T> {
         let _call = self.calls.read();
-        on_own_thread(|| call(self, &self.work)).map_err(|error| self.placed(error))
+        on_own_thread(|| call(self, &self.context)).map_err(|error| self.placed(error))
     }
 
     pub fn division(&self) -> Division {
@@ -128,25 +136,20 @@ impl Core {
         self.snapshot.try_lock().is_none_or(|snapshot| snapshot.is_some())
     }
 
-    pub fn snapshot(&self, work: &Work) -> Result<Arc<Snapshot>> {
+    pub fn snapshot(&self, context: &TaskContext) -> Result<Arc<Snapshot>> {
         if self.settings.shuffle == Shuffle::Streaming {
             return Err(Error::setting("the streaming shuffle has no snapshot to prepare"));
         }
-        let mut slot = loop {
-            work.check()?;
-            if let Some(slot) = self.snapshot.try_lock_for(Duration::from_millis(50)) {
-                break slot;
-            }
-        };
+        let mut slot = context.cancel.lock(&self.snapshot)?;
         let snapshot = match &*slot {
             Some(snapshot) => Arc::clone(snapshot),
-            None => Arc::clone(slot.insert(Arc::new(self.build_snapshot(work)?))),
+            None => Arc::clone(slot.insert(Arc::new(self.build_snapshot(context)?))),
         };
         let (mut position, rows) = (self.position.lock(), snapshot.digest());
         let differ = position.rows.as_ref().is_some_and(|saved| *saved != rows);
         match position.if_rows_differ.as_ref().filter(|_| differ) {
             Some(OtherRows::Refuse(error)) => return Err(error.clone()),
-            Some(OtherRows::Warn) => work.monitor.warn(
+            Some(OtherRows::Warn) => context.monitor.warn(
                 Warning::EarlierRevision,
                 "the state is from an earlier release, whose rows for this query were not the same; \
                  the run goes on from its step, so the rest of this epoch may repeat or miss rows; \
@@ -154,52 +157,20 @@ impl Core {
             ),
             None => {}
         }
-        work.monitor.check_warnings()?;
+        context.monitor.check_warnings()?;
         (position.rows, position.if_rows_differ, position.must_compare_rows) =
             (Some(rows), None, false);
         Ok(snapshot)
     }
 
-    fn build_snapshot(&self, work: &Work) -> Result<Snapshot> {
-        let plan = self.plan()?;
-        // Here too, so that `prepare` saves the fitted state on a cache hit.
-        // A cluster builds one snapshot at a time, so what is learned comes first.
-        plan.needs
-            .provide(if work.role.is_some() { Purpose::Sizes } else { Purpose::Saving }, work)?;
-        let arrangement = match (plan.bucket, plan.ending.shuffled, plan.ending.sorted) {
-            (Some((_, stored)), ..) => Arrangement::Bucketed(stored),
-            (None, false, _) => Arrangement::Ordered,
-            (None, true, false) => Arrangement::Shuffled,
-            (None, true, true) => Arrangement::Grouped,
-        };
-        let build = |target: &Target| {
-            let rows = plan.run_once(&self.settings, work)?;
-            let mut snapshot = Snapshot::build(rows, &plan.stored, arrangement, target, work)?;
-            // On a cluster, no process sees all of the rows.
-            if work.role.is_none() {
-                snapshot.cuts = crate::batch::Cuts { is_partial: false, ..plan.cuts() };
-            }
-            Ok(snapshot)
-        };
-        let built = match &self.settings.cache {
-            Some(dir) => {
-                let wanted = cache::Wanted {
-                    key: plan.key,
-                    spec: &self.text.name,
-                    schema: &plan.stored,
-                    arrangement,
-                };
-                cache::open_or_build(dir, &wanted, work, build)
-            }
-            None => build(&Target::Temporary(crate::memory::Kind::Shuffle))
-                .map(|snapshot| (snapshot, true)),
-        };
-        let (snapshot, is_new) = built?;
+    fn build_snapshot(&self, context: &TaskContext) -> Result<Snapshot> {
+        let build = self.build()?;
+        let (snapshot, is_new) = build.snapshot(context)?;
         if is_new {
             // What the readers freed would otherwise stay resident beside the epoch's windows.
             system::trim_heap();
         } else {
-            plan.warn_of_cached_time(work);
+            build.plan.warn_of_cached_time(&context.monitor);
         }
         self.note_snapshot(&snapshot, is_new);
         Ok(snapshot)
@@ -217,7 +188,7 @@ impl Core {
     }
 
     fn go_to(&self, epoch: u64) -> Result<MutexGuard<'_, Position>> {
-        self.work.check()?;
+        self.context.cancel.check()?;
         if epoch > 1 << 56 {
             return Err(Error::setting(format!("epoch {epoch} is over the limit of 2^56")));
         }
@@ -228,16 +199,16 @@ impl Core {
         Ok(position)
     }
 
-    /// Where `epoch` would start: the stints that are over, and the next batch of this division.
-    pub fn start_of(&self, epoch: u64) -> (Vec<Stint>, Cursor) {
+    /// Where `epoch` would start: the segments that are over, and the next batch of this division.
+    pub fn start_of(&self, epoch: u64) -> (Vec<Segment>, Cursor) {
         let position = self.position.lock();
         if !position.resumed || position.place.epoch != epoch {
             return Default::default();
         }
         let mut earlier = position.place.taken.clone();
         let step = earlier
-            .pop_if(|stint| stint.division == self.division())
-            .map_or(0, |stint| stint.steps);
+            .pop_if(|segment| segment.division == self.division())
+            .map_or(0, |segment| segment.steps);
         (
             earlier,
             position
@@ -247,9 +218,9 @@ impl Core {
         )
     }
 
-    /// This rank's share of what `earlier` stints have left of `epoch`.
-    pub fn share(&self, epoch: u64, earlier: &[Stint], work: &Work) -> Result<Share> {
-        let (plan, snapshot, settings) = (self.plan()?, self.snapshot(work)?, &self.settings);
+    /// This rank's share of what `earlier` segments have left of `epoch`.
+    pub fn share(&self, epoch: u64, earlier: &[Segment], context: &TaskContext) -> Result<Share> {
+        let (plan, snapshot, settings) = (self.plan()?, self.snapshot(context)?, &self.settings);
         let buckets = plan.bucket.map(|(column, _)| {
             let (fixed, multiple) = plan.batcher.outer_padding(column);
             Buckets {
@@ -259,8 +230,8 @@ impl Core {
                 multiple: multiple as u64,
             }
         });
-        let windows = Windows::new(&snapshot, settings.seed, epoch, buckets, work)?;
-        let ends = windows.batch_ends(work)?;
+        let windows = Windows::new(&snapshot, settings.seed, epoch, buckets, context)?;
+        let ends = windows.batch_ends(settings.threads, context)?;
         let in_turn = matches!(snapshot.arrangement, Arrangement::Ordered | Arrangement::Grouped);
         let batching = Batching { in_turn, ends: ends.as_deref() };
 
@@ -270,8 +241,8 @@ impl Core {
             .map_or(u64::MAX, |limit| limit.saturating_add(plan.ending.offset))
             .min(snapshot.rows());
         let mut left: Vec<_> = std::iter::once(plan.ending.offset.min(end)..end).collect();
-        for stint in earlier {
-            left = Schedule::new(left, stint.division, batching)?.left_after(stint.steps);
+        for segment in earlier {
+            left = Schedule::new(left, segment.division, batching)?.left_after(segment.steps);
         }
         Ok(Share {
             schedule: Schedule::new(left, self.division(), batching)?,
@@ -285,12 +256,12 @@ impl Core {
     pub fn steps(
         &self,
         epoch: u64,
-        (earlier, start): (Vec<Stint>, Cursor),
-        work: &Work,
+        (earlier, start): (Vec<Segment>, Cursor),
+        context: &TaskContext,
     ) -> Result<Option<u64>> {
         let steps = match self.settings.shuffle {
             Shuffle::Streaming => self.settings.steps_per_epoch,
-            Shuffle::Global => Some(self.share(epoch, &earlier, work)?.schedule.steps),
+            Shuffle::Global => Some(self.share(epoch, &earlier, context)?.schedule.steps),
         };
         Ok(steps.map(|steps| steps.saturating_sub(start.step)))
     }
@@ -318,7 +289,7 @@ impl Core {
         let mut order: BTreeMap<_, _> =
             order.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect();
         order.extend(self.function_files.clone());
-        let saved_fitted = self.plan().ok().and_then(|plan| plan.needs.saved_digest());
+        let saved_fitted = self.build().ok().and_then(|build| build.saved_digest());
         let Position { place, rows, .. } = &*self.position.lock();
         let mut state =
             State::new(place.clone(), order, self.origin.clone(), rows.clone(), self.revision);
@@ -329,10 +300,11 @@ impl Core {
     pub fn resume(&self, state: &State) -> Result<()> {
         let touched = state.check_against(&self.state())?;
         let Settings { rank, world, .. } = self.settings;
-        if let (Some((saved_rank, _)), Some(stint)) = (state.place.stream, state.place.taken.last())
-            && (saved_rank, stint.division.world) != (rank as u64, world as u64)
+        if let (Some((saved_rank, _)), Some(segment)) =
+            (state.place.stream, state.place.taken.last())
+            && (saved_rank, segment.division.world) != (rank as u64, world as u64)
         {
-            let saved_world = stint.division.world;
+            let saved_world = segment.division.world;
             return Err(Error::state(format!("the state is of rank {saved_rank} of {saved_world}, and this is rank {rank} of {world}"))
                 .with_help("within an epoch of the streaming shuffle, each rank resumes from its own state, on the same world"));
         }
@@ -363,7 +335,7 @@ impl Core {
     pub fn end_threads(&self) {
         let passes = std::mem::take(&mut *self.passes.lock());
         // One may be waiting for another's snapshot, so all are stopped before any is joined.
-        passes.iter().for_each(|pass| pass.work.stop());
+        passes.iter().for_each(|pass| pass.cancel.cancel());
         for pass in passes {
             pass.queue.upgrade().inspect(|queue| queue.abandon());
             pass.thread.map(JoinHandle::join);
@@ -371,18 +343,18 @@ impl Core {
     }
 
     pub fn close(&self) -> Closed {
-        self.work.stop();
+        self.context.cancel.cancel();
         self.end_threads();
         let _no_calls = self.calls.write();
         let results = std::mem::take(&mut *self.results.lock());
-        let held = (self.plan.write().take(), self.snapshot.lock().take(), results);
+        let held = (self.build.write().take(), self.snapshot.lock().take(), results);
         if held.0.is_some() {
             // A plan is freed by recursion, which may be deeper than the caller's stack.
             let _ = on_own_thread(|| {
                 drop(held);
                 Ok(())
             });
-            self.work.pool.close();
+            self.context.pool.close();
             system::trim_heap();
         }
         self.closed_report()

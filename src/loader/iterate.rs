@@ -7,17 +7,18 @@ use std::task::{Context, Poll, Waker};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::core::Pass;
-use super::{Core, Loader};
+use super::Loader;
+use super::core::{Core, EpochThread};
+use super::counters::MAKING_BATCHES;
 use crate::batch::Batch;
-use crate::epoch::{Cursor, Place, Stint};
+use crate::epoch::{Cursor, Place, Segment};
 use crate::error::{Error, Result};
 use crate::feed::{
-    self, Effort, Feed, Made, PieceFeed, Pieces, Queue, SnapshotFeed, Taken, streaming_shuffle,
+    self, Effort, Feed, Made, PartitionFeed, Queue, SnapshotFeed, StreamedRows, Taken,
+    streaming_shuffle,
 };
-use crate::plan::Purpose;
 use crate::spec::Shuffle;
-use crate::work::{Work, guarded, on_own_thread, thread};
+use crate::task::{TaskContext, guarded, on_own_thread, thread};
 
 /// A long wait is counted in slices, each under the stage that the loader was then in.
 const WAIT_SLICE: Duration = Duration::from_millis(50);
@@ -30,10 +31,10 @@ pub struct Epoch {
     /// Tells this pass from the loader's others.
     id: u64,
     queue: Arc<Queue>,
-    work: Work,
+    context: TaskContext,
     number: u64,
-    /// The stints of this epoch under other divisions, before a resume.
-    earlier: Vec<Stint>,
+    /// The segments of this epoch under other divisions, before a resume.
+    earlier: Vec<Segment>,
     /// The batch that the caller gets next.
     next: Cursor,
     /// The step at which the epoch ends, once that is known.
@@ -51,7 +52,7 @@ impl Epoch {
         let (earlier, next) = loader.core().start_of(number);
         let mut epoch = Self {
             queue: Arc::default(),
-            work: loader.core().work.scope(),
+            context: loader.core().context.child(),
             loader,
             id,
             number,
@@ -69,13 +70,13 @@ impl Epoch {
     fn start_thread(&mut self) -> Result<()> {
         let core = self.loader.core();
         let mut passes = core.passes.lock();
-        core.work.check()?;
+        core.context.cancel.check()?;
         // Epochs that were dropped may still hold memory, so the new thread waits for them first.
         let dropped = passes
-            .extract_if(.., |pass| pass.queue.strong_count() == 0 || pass.work.check().is_err());
+            .extract_if(.., |pass| pass.queue.strong_count() == 0 || pass.cancel.check().is_err());
         let dropped: Vec<JoinHandle<()>> = dropped.filter_map(|pass| pass.thread).collect();
-        let (queue, work) = (Arc::<Queue>::default(), core.work.scope());
-        let maker = Maker {
+        let (queue, context) = (Arc::<Queue>::default(), core.context.child());
+        let producer = EpochProducer {
             core: Arc::clone(core),
             queue: Arc::clone(&queue),
             end: Arc::clone(&self.end),
@@ -85,14 +86,18 @@ impl Epoch {
             earlier: self.earlier.clone(),
             start: self.next,
         };
-        let own_work = work.clone();
+        let own_context = context.clone();
         let spawned = thread().spawn(move || {
             dropped.into_iter().for_each(|thread| _ = thread.join());
-            maker.queue.end(guarded(|| maker.run(&own_work)));
+            producer.queue.end(guarded(|| producer.run(&own_context)));
         });
         let thread = Some(spawned.map_err(|cause| Error::io("start a thread", cause))?);
-        passes.push(Pass { thread, queue: Arc::downgrade(&queue), work: work.clone() });
-        (self.queue, self.work) = (queue, work);
+        passes.push(EpochThread {
+            thread,
+            queue: Arc::downgrade(&queue),
+            cancel: context.cancel.clone(),
+        });
+        (self.queue, self.context) = (queue, context);
         Ok(())
     }
 
@@ -104,11 +109,12 @@ impl Epoch {
         }
         let started = Instant::now();
         loop {
-            let (since, stage) = (Instant::now(), self.work.monitor.progress().stage);
+            let (since, stage) = (Instant::now(), self.context.monitor.progress().stage);
             let next = self
                 .poll(Some(since + timeout.saturating_sub(since - started).min(WAIT_SLICE)), None);
             // At the start of an epoch, its thread has not entered a stage yet.
-            let stage = if stage.is_empty() { self.work.monitor.progress().stage } else { stage };
+            let stage =
+                if stage.is_empty() { self.context.monitor.progress().stage } else { stage };
             self.loader.core().counters.note_wait(stage, since.elapsed());
             if next.is_ready() || started.elapsed() >= timeout {
                 return next;
@@ -144,9 +150,9 @@ impl Epoch {
             self.finish();
             return Poll::Ready(Some(Err(error)));
         }
-        let taken = self.work.check().map(|()| self.queue.take(deadline, waker));
+        let taken = self.context.cancel.check().map(|()| self.queue.take(deadline, waker));
         // Making this very batch may have raised a warning.
-        let taken = taken.and_then(|taken| self.work.monitor.check_warnings().map(|()| taken));
+        let taken = taken.and_then(|taken| self.context.monitor.check_warnings().map(|()| taken));
         let mut outcome = match taken {
             Ok(Taken::NotYet) => return Poll::Pending,
             Ok(Taken::Batch(made)) => return Poll::Ready(Some(Ok(self.deliver(made)))),
@@ -154,7 +160,9 @@ impl Epoch {
             Err(stopped) => Err(stopped),
         };
         // Only a pause stops an epoch's work and not its loader's.
-        if outcome.is_err() && self.work.check().is_err() && self.loader.core().work.check().is_ok()
+        if outcome.is_err()
+            && self.context.cancel.check().is_err()
+            && self.loader.core().context.cancel.check().is_ok()
         {
             outcome = self.start_thread();
             if outcome.is_ok() {
@@ -177,7 +185,7 @@ impl Epoch {
                 Place { epoch: self.number + 1, ..Place::default() }
             }
             _ => {
-                let own = Stint { division: core.division(), steps: made.next.step };
+                let own = Segment { division: core.division(), steps: made.next.step };
                 let stream = (core.settings.shuffle == Shuffle::Streaming)
                     .then_some((core.settings.rank as u64, made.next));
                 Place { epoch: self.number, taken: [&self.earlier[..], &[own]].concat(), stream }
@@ -195,7 +203,7 @@ impl Epoch {
     fn finish(&mut self) {
         let core = self.loader.core();
         self.finished = true;
-        self.work.stop();
+        self.context.cancel.cancel();
         self.queue.abandon();
         let result = core.results.lock().remove(&self.id).flatten();
         if result.is_some() {
@@ -257,66 +265,66 @@ pub struct BatchStream(Epoch);
 impl futures::Stream for BatchStream {
     type Item = Result<Batch>;
 
-    fn poll_next(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-    ) -> Poll<Option<Result<Batch>>> {
-        self.0.poll(None, Some(context.waker()))
+    fn poll_next(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Option<Result<Batch>>> {
+        self.0.poll(None, Some(task.waker()))
     }
 }
 
 /// The thread behind an epoch.
-struct Maker {
+struct EpochProducer {
     core: Arc<Core>,
     queue: Arc<Queue>,
     end: Arc<OnceLock<u64>>,
     unstored: Arc<AtomicBool>,
     id: u64,
     number: u64,
-    earlier: Vec<Stint>,
+    earlier: Vec<Segment>,
     start: Cursor,
 }
 
-impl Maker {
-    fn run(&self, work: &Work) -> Result<()> {
+impl EpochProducer {
+    fn run(&self, context: &TaskContext) -> Result<()> {
         let (core, plan) = (&self.core, self.core.plan()?);
         if core.settings.epochs > 1 || self.number > 0 {
-            plan.warn_of_fixed_draw(work);
+            plan.warn_of_fixed_draw(&context.monitor);
         }
         let late = plan.late.clone().seeded(core.settings.seed, Some(self.number));
         let deliver = |open: &dyn Fn(Cursor, Effort) -> Result<Box<dyn Feed>>, stage| {
-            plan.needs.provide(Purpose::Batches, work)?;
-            let _stage = work.monitor.enter(stage);
+            core.build()?.prepare_batches(context)?;
+            let _stage = context.monitor.enter(stage);
             feed::run(
                 open,
                 self.start,
                 (&late, &plan.batcher),
                 (&self.queue, &core.counters.timers),
-                work,
+                core.settings.threads,
+                context,
             )
         };
-        if let Some(pieces) = self.unstored_pieces(work)? {
-            pieces.steps.map(|steps| self.end.set(steps));
+        if let Some(partitions) = self.unstored_partitions(context)? {
+            partitions.steps.map(|steps| self.end.set(steps));
             return deliver(
-                &|start, effort| Ok(Box::new(PieceFeed::new(&pieces, start, effort, work))),
+                &|start, effort| {
+                    Ok(Box::new(PartitionFeed::new(&partitions, start, effort, context)))
+                },
                 "streaming batches",
             );
         }
-        let share = Arc::new(core.share(self.number, &self.earlier, work)?);
+        let share = Arc::new(core.share(self.number, &self.earlier, context)?);
         if self.end.set(share.schedule.steps).is_ok() {
             core.counters.dropped_rows.fetch_add(share.schedule.dropped, Ordering::Relaxed);
         }
         deliver(
-            &|start, effort| Ok(Box::new(SnapshotFeed::new(&share, start, effort, work))),
-            super::report::MAKING_BATCHES,
+            &|start, effort| Ok(Box::new(SnapshotFeed::new(&share, start, effort, context))),
+            MAKING_BATCHES,
         )
     }
 
-    /// The query's pieces, if this epoch needs no snapshot.
-    fn unstored_pieces(&self, work: &Work) -> Result<Option<Pieces>> {
+    /// The query's partitions, if this epoch needs no snapshot.
+    fn unstored_partitions(&self, context: &TaskContext) -> Result<Option<StreamedRows>> {
         let (core, plan, settings) = (&self.core, self.core.plan()?, &self.core.settings);
-        if let Some(Some(pieces)) = core.results.lock().get(&self.id) {
-            return Ok(Some(pieces.clone()));
+        if let Some(Some(partitions)) = core.results.lock().get(&self.id) {
+            return Ok(Some(partitions.clone()));
         }
         let streams = settings.shuffle == Shuffle::Streaming;
         let once = !plan.ending.shuffled
@@ -337,7 +345,7 @@ impl Maker {
             return Ok(None);
         }
         self.unstored.store(true, Ordering::Relaxed);
-        let (mut rows, mut lap) = (plan.run_once(settings, work)?, 0);
+        let (mut rows, mut lap) = (core.build()?.unstored_rows(context)?, 0);
         if streams {
             let endless = settings.steps_per_epoch.is_some();
             (rows, lap) = streaming_shuffle(
@@ -345,10 +353,10 @@ impl Maker {
                 [settings.seed, self.number],
                 [settings.rank, settings.world],
                 endless,
-                work,
+                &context.tuning,
             )?;
         }
-        let pieces = Pieces {
+        let partitions = StreamedRows {
             rows,
             batch: settings.batch,
             last: settings.last,
@@ -359,8 +367,17 @@ impl Maker {
         };
         // There is no entry if the pass has been dropped meanwhile.
         if let Some(result) = core.results.lock().get_mut(&self.id) {
-            *result = Some(pieces.clone());
+            *result = Some(partitions.clone());
         }
-        Ok(Some(pieces))
+        Ok(Some(partitions))
+    }
+}
+
+impl Loader {
+    /// Starts making the batches of epoch `epoch`, and returns at once.
+    ///
+    /// After [`resume`](Self::resume), the state's epoch starts where the state stopped.
+    pub fn epoch(&self, epoch: u64) -> Result<Epoch> {
+        Epoch::start(self.clone(), epoch).map_err(|error| self.core().placed(error))
     }
 }

@@ -4,19 +4,27 @@ use std::sync::Arc;
 
 use chrono::DateTime;
 
-use super::Builder;
-use crate::cluster::{ClusterClient, Order, Recipe};
+use super::builder::Builder;
+use crate::build::Cluster;
+use crate::cluster::{ClusterClient, SentSpec, release_name};
 use crate::error::{Error, Result};
-use crate::spec::{Params, Settings, Text};
-use crate::work::{Role, Work};
+use crate::monitor::Monitor;
+use crate::plan::Plan;
+use crate::spec::{Params, Settings, SpecText};
+use crate::task::{CancelToken, TaskContext, Threads};
 
 /// The settings that each executor has for itself.
-const MEANS: [&str; 4] = ["memory", "threads", "spill_dir", "max_spill"];
-/// What only the client does, and the paths that it sends in full.
+const EXECUTOR_SETTINGS: [&str; 4] = ["memory", "threads", "spill_dir", "max_spill"];
+/// What only the client does, and a path that it sends in full.
 const NOT_SENT: [&str; 4] = ["cluster", "save_fitted", "cache", "fitted"];
 
 impl Builder {
-    pub(super) fn client(&self, address: &str, text: &Text, settings: &Settings) -> Result<Role> {
+    pub(super) fn cluster_client(
+        &self,
+        text: &SpecText,
+        settings: &Settings,
+    ) -> Result<Option<Box<dyn Cluster>>> {
+        let Some(address) = &settings.cluster else { return Ok(None) };
         if self.extensions.has_callers_own() {
             return Err(Error::setting(
                 "a cluster cannot use the caller's own tables or functions",
@@ -24,15 +32,10 @@ impl Builder {
             .with_help("write the table to shared storage, or build without a cluster"));
         }
         let given = self.settings.iter().filter(|(name, _)| !NOT_SENT.contains(&name.as_str()));
-        let mut given: Vec<_> = given.cloned().collect();
-        let paths = [("cache", &settings.cache), ("fitted", &settings.fitted)];
-        given.extend(
-            paths
-                .iter()
-                .filter_map(|(name, path)| Some((name.to_string(), path.as_deref()?.into()))),
-        );
+        let fitted = settings.fitted.as_deref().map(|dir| ("fitted".into(), dir.into()));
+        let given: Vec<_> = given.cloned().chain(fitted).collect();
         let sent = |(name, value): &(String, crate::Value)| (name.clone(), value.into());
-        let recipe = Recipe {
+        let spec = SentSpec {
             name: text.name.clone(),
             sql: text.sql.clone(),
             base: std::path::absolute(text.base.join("."))
@@ -43,32 +46,42 @@ impl Builder {
             cache: settings.cache.clone().unwrap_or_default(),
             started: self.extensions.started.and_then(|it| it.timestamp_nanos_opt()).unwrap_or(0),
         };
-        Ok(Role::Client(Arc::new(ClusterClient { address: address.into(), recipe })))
+        Ok(Some(Box::new(ClusterClient::new(address, spec))))
     }
 
-    /// The means of an executor, from this builder's settings.
-    pub(crate) fn work_alone(&self) -> Result<Work> {
+    /// An executor's threads and memory, from this builder's settings, and its release.
+    pub(crate) fn executor_threads(&self) -> Result<(Threads, String)> {
         let mut names = self.settings.iter().map(|(name, _)| name.as_str());
-        if let Some(name) = names.find(|name| !MEANS.contains(name) && *name != "tuning") {
+        if let Some(name) =
+            names.find(|name| !EXECUTOR_SETTINGS.contains(name) && *name != "tuning")
+        {
             return Err(Error::setting(format!("an executor has no setting \"{name}\""))
-                .suggest(name, MEANS));
+                .suggest(name, EXECUTOR_SETTINGS));
         }
         let params = Params::new(&Default::default(), &[])?;
-        Ok(self.work(&Settings::resolve(&[], &params, &self.settings, ".".as_ref())?))
+        let settings = Settings::resolve(&[], &params, &self.settings, ".".as_ref())?;
+        let (count, pool) = (settings.threads, self.pool(&settings, &Monitor::default()));
+        Ok((
+            Threads { count, pool, cancel: CancelToken::default() },
+            release_name(&settings.tuning),
+        ))
     }
 }
 
-/// Runs the build that the client would have. It ends early, at the snapshot that was ordered.
-pub(crate) fn build_as_replica(order: &Order, work: Work) -> Result<()> {
-    let Recipe { name, sql, base, params, defaults, settings, started, .. } = &order.recipe;
+/// Makes the plan that the client has, on an executor's threads and in its memory.
+pub(crate) fn plan_sent_spec(spec: &SentSpec, threads: &Threads) -> Result<(Plan, TaskContext)> {
+    let SentSpec { name, sql, base, params, defaults, settings, started, .. } = spec;
     let mut builder = Builder::default();
     builder.params = params.iter().map(|(name, sent)| (name.clone(), sent.value())).collect();
     builder.defaults = defaults.iter().map(|(name, sent)| (name.clone(), sent.value())).collect();
     builder.settings = settings.iter().map(|(name, sent)| (name.clone(), sent.value())).collect();
     builder.extensions.started = Some(DateTime::from_timestamp_nanos(*started));
-    let text = Text { name: name.clone(), sql: sql.clone(), base: base.clone() };
-    let core = builder.plan(&text, Some(work)).map_err(|error| {
-        error.with_help("the client and every executor must see the spec's files at the same paths or URLs, and each needs its own credentials")
-    })?;
-    core.snapshot(&core.work).map(drop)
+    let text = SpecText { name: name.clone(), sql: sql.clone(), base: base.clone() };
+    let (script, params, settings) = builder.resolve(&text)?;
+    let monitor = Monitor::default().with_policy(settings.policy());
+    let (pool, cancel) = (Arc::clone(&threads.pool), threads.cancel.clone().watching(&monitor));
+    let context = TaskContext { pool, cancel, monitor, tuning: settings.tuning };
+    let plan =
+        Plan::new(script, &text, &params, &settings, &builder.extensions, &context, threads.count)?;
+    Ok((plan, context))
 }

@@ -3,14 +3,12 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering;
 
-use parking_lot::Mutex;
 use serde::Serialize;
 
-use super::Core;
+use super::core::Core;
+use super::counters::{Closed, DeliveryCounts};
 use crate::batch::{Cuts, TensorInfo};
 use crate::error::Result;
 use crate::feed::{Made, Timers};
@@ -19,8 +17,6 @@ use crate::message::printable;
 use crate::snapshot::Snapshot;
 use crate::spec::Shuffle;
 use crate::warning::Warning;
-
-pub(super) const MAKING_BATCHES: &str = "making batches";
 
 /// What a loader has done so far.
 #[derive(Clone, Debug, Serialize)]
@@ -63,42 +59,6 @@ pub struct Stats {
     pub memory: MemoryReport,
 }
 
-/// What [`Loader::close`](crate::Loader::close) could not release. Its `Display` says why.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Closed {
-    /// Batches that the caller still holds. They stay valid.
-    pub held_batches: usize,
-    /// Their bytes, which go back to the system when they are dropped.
-    pub held_bytes: usize,
-    /// Bytes in memory or spill files that anything else still holds.
-    pub other_bytes: usize,
-}
-
-impl fmt::Display for Closed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let held = show_bytes(self.held_bytes as u64);
-        match self.held_batches {
-            0 if self.other_bytes == 0 => return f.write_str("everything was released"),
-            0 => f.write_str("no batch is held")?,
-            1 => write!(
-                f,
-                "1 batch of {held} is still held by the caller, and is freed when dropped"
-            )?,
-            count => write!(
-                f,
-                "{count} batches of {held} in all are still held by the caller, and are freed when dropped"
-            )?,
-        }
-        match self.other_bytes {
-            0 => Ok(()),
-            bytes => {
-                write!(f, "; {} is held by work that is still ending", show_bytes(bytes as u64))
-            }
-        }
-    }
-}
-
 /// A loader's tensors, plan and memory budget. Its `Display` is what `loader describe` prints.
 #[derive(Clone, Debug)]
 pub struct Description {
@@ -122,62 +82,6 @@ impl fmt::Display for Description {
     }
 }
 
-pub(super) struct Counters {
-    pub timers: Timers,
-    pub dropped_rows: Arc<AtomicU64>,
-    pub snapshot_bytes_read: Arc<AtomicU64>,
-    /// A pass has gone by without a snapshot.
-    pub streamed: AtomicBool,
-    counts: Mutex<Counts>,
-    /// Each batch that the caller holds has a reference.
-    holder: Arc<()>,
-    started: Instant,
-}
-
-#[derive(Default)]
-struct Counts {
-    rows: u64,
-    batches: u64,
-    added_rows: u64,
-    truncated_rows: u64,
-    cut_by_pad: u64,
-    cuts: Cuts,
-    padded_slots: u64,
-    filled_slots: u64,
-    list_lengths: BTreeMap<String, BTreeMap<usize, u64>>,
-    first_batch: Option<Duration>,
-    waited_seconds: BTreeMap<&'static str, f64>,
-    snapshot_bytes: u64,
-    cache_hit: bool,
-    warned_of_hoarding: bool,
-    warned_of_pack: bool,
-}
-
-impl Default for Counters {
-    fn default() -> Self {
-        Self {
-            timers: Timers::default(),
-            dropped_rows: Arc::default(),
-            snapshot_bytes_read: Arc::default(),
-            streamed: AtomicBool::default(),
-            counts: Mutex::default(),
-            holder: Arc::new(()),
-            started: Instant::now(),
-        }
-    }
-}
-
-impl Counters {
-    pub fn note_wait(&self, stage: &'static str, time: Duration) {
-        let stage = if stage.is_empty() { MAKING_BATCHES } else { stage };
-        *self.counts.lock().waited_seconds.entry(stage).or_default() += time.as_secs_f64();
-    }
-
-    fn held_batches(&self) -> usize {
-        Arc::strong_count(&self.holder) - 1
-    }
-}
-
 impl Core {
     pub fn note_snapshot(&self, snapshot: &Snapshot, is_new: bool) {
         let mut counts = self.counters.counts.lock();
@@ -188,7 +92,7 @@ impl Core {
         }
     }
 
-    fn note_cuts(&self, made: &Made, counts: &mut Counts) {
+    fn note_cuts(&self, made: &Made, counts: &mut DeliveryCounts) {
         counts.truncated_rows += made.tally.cut_rows.len() as u64;
         counts.cut_by_pad += made.tally.cut_tokens();
         if counts.snapshot_bytes == 0 {
@@ -198,14 +102,14 @@ impl Core {
             self.warn_of_pack(counts);
         }
         for (name, length) in &made.tally.cut_special {
-            self.work.monitor.warn(Warning::CutSpecial, format_args!(
+            self.context.monitor.warn(Warning::CutSpecial, format_args!(
                 "pad cuts the tokenizer's special token, such as [SEP] or </s>, off long rows of \
                  \"{name}\"; give tokenize max_length => {length}, which keeps it"
             ));
         }
     }
 
-    fn warn_of_pack(&self, counts: &mut Counts) {
+    fn warn_of_pack(&self, counts: &mut DeliveryCounts) {
         let Some(length) = self.settings.pack.filter(|_| !counts.warned_of_pack) else { return };
         counts.warned_of_pack = true;
         let tokens = match counts.cuts {
@@ -214,7 +118,7 @@ impl Core {
             Cuts { by_pack, is_partial: true, .. } => format!("at least {by_pack} tokens"),
             Cuts { by_pack, .. } => format!("{by_pack} tokens"),
         };
-        self.work.monitor.warn(Warning::CutTokens, format_args!(
+        self.context.monitor.warn(Warning::CutTokens, format_args!(
             "pack drops {tokens} of rows that are longer than {length}; raise pack, filter those \
              rows out, or cut them yourself with a slice or max_length"
         ));
@@ -238,14 +142,14 @@ impl Core {
         counts.first_batch.get_or_insert_with(|| self.counters.started.elapsed());
         // With no snapshot, the readers count the rows.
         if counts.snapshot_bytes > 0 {
-            self.work.monitor.add_rows(made.real);
+            self.context.monitor.add_rows(made.real);
         }
         let batches = self.counters.held_batches();
         if batches > USUAL_HELD_BATCHES && !counts.warned_of_hoarding {
             let bytes = self.memory().held.current_bytes;
             counts.warned_of_hoarding = bytes > self.settings.memory / 2;
             if counts.warned_of_hoarding {
-                self.work.monitor.warn(Warning::HeldBatches, format_args!(
+                self.context.monitor.warn(Warning::HeldBatches, format_args!(
                     "the caller holds {batches} batches ({}), which the memory limit does not cover; \
                      drop each batch when done with it, and copy any tensor that is to be kept",
                     show_bytes(bytes as u64)
@@ -255,8 +159,7 @@ impl Core {
     }
 
     pub fn memory(&self) -> MemoryReport {
-        let (spill, spilled_bytes) = self.work.spill.usage();
-        self.work.pool.report(spill, spilled_bytes)
+        self.context.pool.report()
     }
 
     pub fn closed_report(&self) -> Closed {
@@ -288,7 +191,7 @@ impl Core {
                 / counts.padded_slots.max(1) as f64,
             list_lengths: counts.list_lengths.clone(),
             first_batch_seconds: counts.first_batch.map(|time| time.as_secs_f64()),
-            stage_seconds: self.work.monitor.seconds_by_stage(),
+            stage_seconds: self.context.monitor.seconds_by_stage(),
             waited_seconds: counts.waited_seconds.clone(),
             worker_seconds: timers
                 .map(|(step, timer)| (step, timer.load(Ordering::Relaxed) as f64 / 1e9))
@@ -333,9 +236,9 @@ impl Core {
                 (
                     "Memory",
                     budget_lines(
-                        self.work.pool.budget(),
-                        self.work.affordable_threads(),
-                        self.work.spill.dir(),
+                        self.context.pool.budget(),
+                        self.context.threads(self.settings.threads).affordable(),
+                        self.context.pool.spill.dir(),
                     ),
                 ),
             ])

@@ -9,13 +9,13 @@ use crate::error::{Error, Result};
 #[derive(Default)]
 pub(super) struct Turns {
     /// Oldest first.
-    open: Vec<Turn>,
+    open: Vec<OpenPass>,
     /// `None` if the caller has since moved the position itself.
     owner: Option<u64>,
     started: u64,
 }
 
-struct Turn {
+struct OpenPass {
     id: u64,
     place: Place,
     batches: u64,
@@ -29,7 +29,7 @@ impl Turns {
     pub fn start(&mut self, place: Place) -> u64 {
         self.started += 1;
         let (id, displaced) = (self.started, self.owner.replace(self.started));
-        self.open.push(Turn { id, place, batches: 0, displaced, is_misreported: false });
+        self.open.push(OpenPass { id, place, batches: 0, displaced, is_misreported: false });
         id
     }
 

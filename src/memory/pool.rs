@@ -6,13 +6,15 @@ use std::sync::{Arc, Weak};
 
 use datafusion::execution::memory_pool::{MemoryLimit, MemoryPool, MemoryReservation};
 use parking_lot::Mutex;
-use serde::Serialize;
 
-use super::buffer::{Pages, Spare};
-use super::system::Resident;
-use super::trim::{trim_code, trim_heap};
-use super::{Budget, Fault, MIB, show_bytes};
+use super::allocation::{Allocation, Spare};
+use super::budget::{Budget, MIB, MIN_LIMIT_BYTES, show_bytes};
+use super::fault::Fault;
+use super::report::{MemoryReport, Usage};
+use super::spill::Spill;
+use super::system::{Resident, trim_heap};
 use crate::error::{Error, ErrorKind, Result};
+use crate::monitor::Monitor;
 
 /// What a reservation is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,61 +31,18 @@ pub(crate) enum Kind {
 
 const KINDS: usize = Kind::Held as usize + 1;
 
-/// Bytes in use now, and the most there have been.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
-#[non_exhaustive]
-pub struct Usage {
-    /// In use now.
-    pub current_bytes: usize,
-    /// The most in use at one time.
-    pub peak_bytes: usize,
-}
-
-impl Usage {
-    fn add(&mut self, bytes: usize) {
-        self.current_bytes += bytes;
-        self.peak_bytes = self.peak_bytes.max(self.current_bytes);
-    }
-}
-
-/// Where a loader's memory is.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct MemoryReport {
-    /// The limit and its division.
-    pub budget: Budget,
-    /// Everything that counts against the pool: all the kinds below but `held`.
-    pub total: Usage,
-    /// File metadata, pages and decoded rows.
-    pub readers: Usage,
-    /// Joins, aggregates, windows and sorts.
-    pub query: Usage,
-    /// The snapshot while it is in memory, the runs being written, and the windows being read.
-    pub shuffle: Usage,
-    /// Batches being made or waiting for the caller.
-    pub prefetch: Usage,
-    /// Buffers kept to be used again. They are freed when anything else needs the room.
-    pub spare: Usage,
-    /// Batches that the caller holds.
-    pub held: Usage,
-    /// Bytes in spill files.
-    pub spill: Usage,
-    /// Bytes written to spill files in all.
-    pub spilled_bytes: u64,
-}
-
 /// Something in memory that can move to disk when the pool runs short.
 pub(crate) trait Evictable: Send + Sync {
     fn evict(&self) -> Result<()>;
 }
 
 #[derive(Default)]
-struct Counts {
+struct PoolCounts {
     kinds: [Usage; KINDS],
     total: Usage,
 }
 
-impl Counts {
+impl PoolCounts {
     fn add(&mut self, kind: Kind, bytes: usize) {
         self.kinds[kind as usize].add(bytes);
         if kind != Kind::Held {
@@ -100,8 +59,10 @@ impl Counts {
 }
 
 pub(crate) struct Pool {
+    /// Where what does not fit goes.
+    pub spill: Arc<Spill>,
     budget: Budget,
-    counts: Mutex<Counts>,
+    counts: Mutex<PoolCounts>,
     /// `None` once the loader is closed, after which buffers go straight back to the system.
     spare: Mutex<Option<Vec<Spare>>>,
     evictable: Mutex<Vec<Weak<dyn Evictable>>>,
@@ -116,8 +77,14 @@ const MAX_SPARE_BUFFERS: usize = 256;
 const MAX_VALUE_BYTES: usize = 1 << 30;
 
 impl Pool {
-    pub fn new(limit_bytes: usize, process: Option<Resident>, fault: Fault) -> Arc<Self> {
+    pub fn new(
+        limit_bytes: usize,
+        process: Option<Resident>,
+        fault: Fault,
+        spill: Arc<Spill>,
+    ) -> Arc<Self> {
         Arc::new(Self {
+            spill,
             budget: Budget::new(limit_bytes),
             counts: Mutex::default(),
             spare: Mutex::new(Some(Vec::new())),
@@ -126,6 +93,12 @@ impl Pool {
             unchecked_bytes: AtomicUsize::new(0),
             fault,
         })
+    }
+
+    /// For work that belongs to no loader.
+    pub fn minimal() -> Arc<Self> {
+        let never = || Fault::on_call(0, &Monitor::default());
+        Self::new(MIN_LIMIT_BYTES, None, never(), Spill::new(None, None, never()))
     }
 
     pub fn budget(&self) -> Budget {
@@ -164,7 +137,8 @@ impl Pool {
         evictable.push(item);
     }
 
-    pub fn report(&self, spill: Usage, spilled_bytes: u64) -> MemoryReport {
+    pub fn report(&self) -> MemoryReport {
+        let (spill, spilled_bytes) = self.spill.usage();
         let counts = self.counts.lock();
         let [readers, query, shuffle, prefetch, spare, held] = counts.kinds;
         MemoryReport {
@@ -230,7 +204,7 @@ impl Pool {
                 <= self.budget.limit_bytes - MARGIN_BYTES
         };
         fits()
-            || [trim_heap, trim_code].iter().any(|trim| {
+            || [trim_heap, process.reclaim].iter().any(|trim| {
                 trim();
                 fits()
             })
@@ -289,7 +263,7 @@ impl Pool {
         kind: Kind,
         bytes: usize,
         core: i32,
-    ) -> Option<(Pages, Reservation)> {
+    ) -> Option<(Allocation, Reservation)> {
         let mut spare = self.spare.lock();
         let spare = spare.as_mut()?;
         let suits = |it: &Spare| (bytes..=bytes + bytes / 2).contains(&it.pages.capacity());

@@ -8,7 +8,10 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::{Fault, Usage, show_bytes, system};
+use super::budget::show_bytes;
+use super::fault::Fault;
+use super::report::Usage;
+use super::system;
 use crate::error::{Error, Result};
 
 /// Writes to one file take turns in the kernel, so a few are open. All stages share them.
@@ -21,12 +24,12 @@ pub(crate) struct Spill {
     max_bytes: Option<u64>,
     /// Under a container's limit, dirty pages count as memory until they are written out.
     write_through: bool,
-    state: Mutex<State>,
+    state: Mutex<SpillState>,
     fault: Fault,
 }
 
 #[derive(Default)]
-struct State {
+struct SpillState {
     dir: Option<PathBuf>,
     /// Each file closes when its last extent goes. With it is the offset of its end.
     files: [(Weak<File>, u64); FILES],
@@ -93,7 +96,7 @@ impl Spill {
         self.create_file(&mut self.state.lock())
     }
 
-    fn create_file(&self, state: &mut State) -> Result<File> {
+    fn create_file(&self, state: &mut SpillState) -> Result<File> {
         let dir = state.dir.take().or_else(|| self.dir()).ok_or_else(|| {
             Error::io("spill", "no temporary folder is both writable and on a real disk")
                 .with_help("name a folder with --spill-dir")

@@ -7,7 +7,14 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-pub(crate) use super::trim::trim_heap;
+/// Returns the heap's free pages, which glibc would otherwise keep.
+pub(crate) fn trim_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `malloc_trim` takes no pointers, and this thread is not inside the allocator.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
 
 /// The tightest memory limit of this process's control group and those above it.
 pub(crate) fn container_limit() -> Option<usize> {
@@ -51,17 +58,21 @@ fn in_ram(dir: &Path) -> bool {
 }
 
 /// This process's resident size, which is quick to read again and again.
-pub(crate) struct Resident(File);
+pub(crate) struct Resident {
+    statm: File,
+    /// The program's own way to shrink it.
+    pub reclaim: fn(),
+}
 
 impl Resident {
-    pub fn open() -> Option<Self> {
-        File::open("/proc/self/statm").ok().map(Self)
+    pub fn open(reclaim: fn()) -> Option<Self> {
+        Some(Self { statm: File::open("/proc/self/statm").ok()?, reclaim })
     }
 
     /// Allocates nothing.
     pub fn bytes(&self) -> Option<usize> {
         let mut text = [0; 96];
-        let len = rustix::io::pread(&self.0, &mut text, 0).ok()?;
+        let len = rustix::io::pread(&self.statm, &mut text, 0).ok()?;
         let pages: usize =
             std::str::from_utf8(&text[..len]).ok()?.split(' ').nth(1)?.parse().ok()?;
         Some(pages * rustix::param::page_size())

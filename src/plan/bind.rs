@@ -17,8 +17,8 @@ use crate::error::{Error, Result, Span};
 use crate::message::as_sql;
 use crate::query::{Input, InputKind};
 use crate::spec::{
-    Calls, Host, Item, KnownNames, Params, Script, Use, clarify, each_expr, mark_unnests, respell,
-    span_of, unmark_unnests,
+    Calls, Host, KnownNames, OutputItem, Params, Script, Use, clarify, each_expr, mark_unnests,
+    respell, span_of, unmark_unnests,
 };
 
 /// Views that each read the one before twice would double the plan each time.
@@ -30,7 +30,7 @@ impl Catalog {
     pub(super) fn bind_script(
         &mut self,
         script: &mut Script,
-        items: &[Item],
+        items: &[OutputItem],
         params: &Params,
     ) -> Result<LogicalPlan> {
         let mut known = KnownNames::default();
@@ -140,7 +140,7 @@ impl Catalog {
     }
 
     fn analyzed_as_written(&self, query: &mut Query) -> Result<LogicalPlan> {
-        self.shared.work.check()?;
+        self.shared.threads.cancel.check()?;
         let plan = self.planned(query)?;
         let mut nodes = 0;
         plan.apply_with_subqueries(|_| {

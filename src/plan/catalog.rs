@@ -1,7 +1,6 @@
 //! The tables and functions that a spec can name, and DataFusion's analyzer and optimizer.
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -21,36 +20,19 @@ use datafusion::optimizer::{Analyzer, OptimizerConfig};
 use sqlparser::ast::Query;
 
 use super::dependencies::HideKeys;
+use super::extensions::Extensions;
 use super::{coercion, optimizer, outer_types};
 use crate::error::{Error, Result};
-use crate::query::{Input, InputKind, MemoryTable, Series};
+use crate::functions::{self, CallEnvironment};
+use crate::query::{Input, InputKind};
+use crate::source::{FileTable, Series, SourceContext};
 use crate::spec::{Host, Params, TableRequest, replace_tables};
-use crate::work::Work;
-use crate::{functions, source};
-
-/// Tables and functions of the caller's own.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Extensions {
-    pub tables: Vec<(String, MemoryTable)>,
-    pub scalars: Vec<Arc<ScalarUDF>>,
-    pub aggregates: Vec<Arc<AggregateUDF>>,
-    pub windows: Vec<Arc<WindowUDF>>,
-    pub counts_lengths: bool,
-    /// What `now()` gives, if it is settled.
-    pub started: Option<chrono::DateTime<chrono::Utc>>,
-}
-
-impl Extensions {
-    pub fn has_callers_own(&self) -> bool {
-        self.tables.len() + self.scalars.len() + self.aggregates.len() + self.windows.len() > 0
-    }
-}
 
 pub(super) struct Catalog {
     pub tables: BTreeMap<String, Arc<Input>>,
     /// The files and the caller's tables, in the order that they were named.
     inputs: Vec<Arc<Input>>,
-    pub shared: functions::Shared,
+    pub shared: CallEnvironment,
     pub counts_lengths: bool,
     pub scalars: HashMap<String, Arc<ScalarUDF>>,
     higher_order: HashMap<String, Arc<HigherOrderUDF>>,
@@ -83,7 +65,7 @@ macro_rules! by_name {
 }
 
 impl Catalog {
-    pub fn new(extensions: &Extensions, mut shared: functions::Shared) -> Self {
+    pub fn new(extensions: &Extensions, mut shared: CallEnvironment) -> Result<Self> {
         shared.started = extensions.started.unwrap_or(shared.started);
         let mut options = ConfigOptions::new();
         options.sql_parser.enable_ident_normalization = false;
@@ -93,21 +75,20 @@ impl Catalog {
         options.sql_parser.enable_subquery_sort_elimination = false;
         options.optimizer.enable_leaf_expression_pushdown = false;
         let tables = extensions.tables.iter().map(|(name, table)| {
-            let input = Input {
-                label: name.clone(),
-                identity: name.clone(),
-                kind: InputKind::Memory(table.clone()),
-            };
-            (name.clone(), Arc::new(input))
+            let kind = InputKind::Table(table.open(name, &shared.threads)?);
+            Ok((
+                name.clone(),
+                Arc::new(Input { label: name.clone(), identity: name.clone(), kind }),
+            ))
         });
-        let tables: BTreeMap<_, _> = tables.collect();
+        let tables = tables.collect::<Result<BTreeMap<_, _>>>()?;
         let mut registry = MemoryFunctionRegistry::new();
         for function in SessionStateDefaults::default_aggregate_functions() {
             // Registering in memory cannot fail.
             let _ = registry.register_udaf(function);
         }
         let hide_keys = Arc::new(HideKeys::default());
-        Self {
+        Ok(Self {
             relation_planners: vec![Arc::clone(&hide_keys) as _],
             hide_keys: Some(hide_keys),
             has_corrected: AtomicBool::new(false),
@@ -135,20 +116,20 @@ impl Catalog {
             options: Arc::new(options),
             aliases: Arc::default(),
             registry,
-        }
+        })
     }
 
     /// Lists the files that `query` names and reads their schemas, once for each distinct call.
-    pub fn open_tables(
-        &mut self,
-        query: &mut Query,
-        params: &Params,
-        base: &Path,
-        work: &Work,
-    ) -> Result<()> {
+    pub fn open_tables(&mut self, query: &mut Query, params: &Params) -> Result<()> {
         let mut opened: HashMap<String, String> =
             (self.tables.iter().map(|(name, input)| (input.identity.clone(), name.clone())))
                 .collect();
+        let CallEnvironment { base, threads, monitor, tuning, .. } = &self.shared;
+        let source = SourceContext {
+            pool: Arc::clone(&threads.pool),
+            monitor: monitor.clone(),
+            partition_bytes: tuning.partition_bytes,
+        };
         replace_tables(query, params, base, &mut |request| {
             let identity = match &request {
                 TableRequest::Files(files) => {
@@ -162,11 +143,12 @@ impl Catalog {
                 return Ok(name.clone());
             }
             let (label, kind) = match request {
-                TableRequest::Files(files) => {
-                    (label(&files.paths), InputKind::Files(source::open(&files, work)?))
-                }
+                TableRequest::Files(files) => (
+                    label(&files.paths),
+                    InputKind::Table(Arc::new(FileTable::open(&files, &source, threads)?)),
+                ),
                 TableRequest::Series { start, step, count } => {
-                    ("a series".into(), InputKind::Series(Series { start, step, count }))
+                    ("a series".into(), InputKind::Table(Arc::new(Series { start, step, count })))
                 }
             };
             let name = format!("__table{}", self.inputs.len() + 1);
@@ -185,18 +167,20 @@ impl Catalog {
     /// If revision 0 made another plan of the spec, a catalog of the same files that plans as it did.
     pub fn uncorrected(&self, extensions: &Extensions) -> Option<Self> {
         let has_hidden = self.hide_keys.as_ref()?.has_hidden.load(Ordering::Relaxed);
-        (has_hidden || self.has_corrected.load(Ordering::Relaxed)).then(|| {
-            let mut tables = self.tables.clone();
-            tables.retain(|_, table| self.inputs.iter().any(|input| Arc::ptr_eq(input, table)));
-            let fresh =
-                Self::new(extensions, functions::Shared::new(&self.shared.base, &self.shared.work));
-            Self {
-                tables,
-                inputs: self.inputs(),
-                hide_keys: None,
-                relation_planners: Vec::new(),
-                ..fresh
-            }
+        if !has_hidden && !self.has_corrected.load(Ordering::Relaxed) {
+            return None;
+        }
+        let mut tables = self.tables.clone();
+        tables.retain(|_, table| self.inputs.iter().any(|input| Arc::ptr_eq(input, table)));
+        let CallEnvironment { base, threads, monitor, tuning, .. } = &self.shared;
+        let fresh =
+            Self::new(extensions, CallEnvironment::new(base, threads, monitor, *tuning)).ok()?;
+        Some(Self {
+            tables,
+            inputs: self.inputs(),
+            hide_keys: None,
+            relation_planners: Vec::new(),
+            ..fresh
         })
     }
 
@@ -236,7 +220,12 @@ impl Catalog {
 
     pub fn optimize(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
         let plan = super::conversations::trace(plan, &self.shared)?;
-        Ok(optimizer::optimize(plan, self, &self.shared.work)?)
+        Ok(optimizer::optimize(
+            plan,
+            self,
+            self.shared.tuning.optimizes,
+            &self.shared.threads.cancel,
+        )?)
     }
 
     /// Folds constants. Some functions, such as `coalesce`, can run only after this.
@@ -248,7 +237,7 @@ impl Catalog {
         let named =
             exprs.into_iter().enumerate().map(|(index, expr)| expr.alias(format!("late{index}")));
         let plan = LogicalPlan::Projection(Projection::try_new(named.collect(), Arc::new(input))?);
-        let simplified = optimizer::simplify(plan, self, &self.shared.work)?;
+        let simplified = optimizer::simplify(plan, self, &self.shared.threads.cancel)?;
         Ok(simplified.expressions().into_iter().map(Expr::unalias).collect())
     }
 

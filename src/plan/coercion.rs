@@ -15,7 +15,7 @@ use datafusion::logical_expr::{
 };
 
 use crate::error::Error;
-use crate::query::is_builtin;
+use crate::query::{builtin_name, builtin_window_name};
 
 pub(super) fn correct(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
     plan.transform_up_with_subqueries(|step| {
@@ -50,9 +50,7 @@ fn correct_one(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
         Expr::InSubquery(test) => {
             check_compared(&test.expr, [&Expr::ScalarSubquery(test.subquery.clone())], schema)?
         }
-        Expr::ScalarFunction(call)
-            if call.name() == "character_length" && is_builtin(&*call.func) =>
-        {
+        Expr::ScalarFunction(call) if builtin_name(&*call.func) == "character_length" => {
             // It would count the characters of the list as printed.
             if let [list] = &call.args[..]
                 && list.get_type(schema).is_ok_and(|it| it.is_list())
@@ -92,7 +90,7 @@ fn keep_fraction(time: &mut Expr, interval: &Expr, schema: &DFSchema) -> bool {
 
 /// DataFusion would cut the default of `lag(n, 1, 0.5)` to a whole number.
 fn keep_default(call: &mut WindowFunction, schema: &DFSchema) -> bool {
-    let is_shift = matches!(call.fun.name(), "lag" | "lead");
+    let is_shift = matches!(builtin_window_name(&call.fun), "lag" | "lead");
     let [value, _, Expr::Literal(ScalarValue::Float64(Some(default)), _)] =
         &mut call.params.args[..]
     else {

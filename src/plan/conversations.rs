@@ -19,28 +19,28 @@ use datafusion::logical_expr::{
 
 use super::inspect::{visit_exprs, visit_steps};
 use crate::error::Result;
-use crate::functions::{Call, JsonText, Shared};
-use crate::query::{Input, InputKind};
+use crate::functions::{Call, CallEnvironment, JsonText};
+use crate::query::{Input, InputKind, builtin_name};
 use crate::source::{PLACE, RECORD, Table, place_type};
 use crate::warning::Warning;
 
-pub(super) fn trace(plan: LogicalPlan, shared: &Shared) -> Result<LogicalPlan> {
+pub(super) fn trace(plan: LogicalPlan, shared: &CallEnvironment) -> Result<LogicalPlan> {
     if !shared.has_labels {
         return Ok(plan);
     }
-    let mut tracer = Tracer { shared, added: 0 };
+    let mut tracer = OriginTracer { shared, added: 0 };
     Ok(plan.transform_up_with_subqueries(|step| Ok(tracer.step(step)?))?.data)
 }
 
 /// What is carried beside a value.
 #[derive(Clone, Copy, PartialEq)]
-enum Cargo {
+enum Carried {
     Json,
     Place,
 }
 
-struct Tracer<'a> {
-    shared: &'a Shared,
+struct OriginTracer<'a> {
+    shared: &'a CallEnvironment,
     /// The columns that were added so far.
     added: usize,
 }
@@ -66,10 +66,10 @@ fn with_input(step: LogicalPlan, at: usize, input: LogicalPlan) -> Result<Logica
 
 fn files(scan: &TableScan) -> Option<(&Input, &Arc<dyn Table>)> {
     let input = Input::of(&scan.source)?;
-    if let InputKind::Files(table) = &input.kind { Some((input, table)) } else { None }
+    if let InputKind::Table(table) = &input.kind { Some((input, table)) } else { None }
 }
 
-impl Tracer<'_> {
+impl OriginTracer<'_> {
     fn step(&mut self, step: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
         let mut calls = Vec::new();
         visit_exprs(&step, |expr| calls.extend(is_chat(expr).then(|| expr.clone())))?;
@@ -115,7 +115,7 @@ impl Tracer<'_> {
         let mut found = None;
         expr.apply(|part| {
             if let Expr::Column(column) = part {
-                found = self.carry(Cargo::Place, column, input)?;
+                found = self.carry(Carried::Place, column, input)?;
             }
             Ok(if found.is_some() { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
         })?;
@@ -127,7 +127,7 @@ impl Tracer<'_> {
         let data_type = expr.get_type(input.schema())?;
         match expr {
             _ if !data_type.is_nested() => Ok(None),
-            Expr::Column(column) => self.carry(Cargo::Json, column, input),
+            Expr::Column(column) => self.carry(Carried::Json, column, input),
             Expr::Alias(alias) => self.json(&alias.expr, input),
             Expr::Cast(cast) if keeps_all(&cast.expr.get_type(input.schema())?, &data_type) => {
                 self.json(&cast.expr, input)
@@ -176,7 +176,7 @@ impl Tracer<'_> {
             keys.map(key).collect::<Option<Vec<_>>>()
         };
         // How many arguments hold values, which of those are lists, and whether the result is one.
-        let (values, lists, gives_list) = match (func.name(), keys(1), keys(2)) {
+        let (values, lists, gives_list) = match (builtin_name(&**func), keys(1), keys(2)) {
             ("get_field", Some(path), _) => {
                 return Ok(self.json(&args[0], input)?.map(|it| JsonText::At(path).call(vec![it])));
             }
@@ -201,17 +201,17 @@ impl Tracer<'_> {
         Ok(Some(if gives_list { JsonText::Array.call(vec![result]) } else { result }))
     }
 
-    /// Adds to `plan` a column with the `cargo` of `column`, and gives it.
+    /// Adds to `plan` a column with the `carried` of `column`, and gives it.
     fn carry(
         &mut self,
-        cargo: Cargo,
+        carried: Carried,
         column: &Column,
         plan: &mut LogicalPlan,
     ) -> Result<Option<Expr>> {
         let Some(index) = plan.schema().maybe_index_of_column(column) else { return Ok(None) };
         self.added += 1;
         let name = format!("__traced{}", self.added);
-        let Some((wider, name)) = self.widen(cargo, index, plan, name)? else { return Ok(None) };
+        let Some((wider, name)) = self.widen(carried, index, plan, name)? else { return Ok(None) };
         *plan = wider;
         Ok(Some(Column::from(plan.schema().qualified_field_with_unqualified_name(&name)?).into()))
     }
@@ -219,21 +219,21 @@ impl Tracer<'_> {
     /// `plan` with one more column, which is called `name` unless it comes from further down.
     fn widen(
         &mut self,
-        cargo: Cargo,
+        carried: Carried,
         index: usize,
         plan: &LogicalPlan,
         name: String,
     ) -> Result<Option<(LogicalPlan, String)>> {
         let column = Column::from(plan.schema().qualified_field(index));
-        let mut follow = |expr: &Expr, input: &mut LogicalPlan| match cargo {
-            Cargo::Json => self.json(expr, input),
-            Cargo::Place => self.place(expr, input),
+        let mut follow = |expr: &Expr, input: &mut LogicalPlan| match carried {
+            Carried::Json => self.json(expr, input),
+            Carried::Place => self.place(expr, input),
         };
         let inputs = plan.inputs();
         let own = |index| Column::from(inputs[0].schema().qualified_field(index));
         let below = match plan {
             LogicalPlan::TableScan(scan) if files(scan).is_some() => {
-                return Ok(self.scan(cargo, &column, scan, &name)?.map(|plan| (plan, name)));
+                return Ok(self.scan(carried, &column, scan, &name)?.map(|plan| (plan, name)));
             }
             LogicalPlan::Projection(Projection { expr, .. }) => {
                 let mut input = inputs[0].clone();
@@ -255,11 +255,11 @@ impl Tracer<'_> {
                 )));
             }
             LogicalPlan::Union(union) => {
-                return Ok(self.union(cargo, index, union, &name)?.map(|plan| (plan, name)));
+                return Ok(self.union(carried, index, union, &name)?.map(|plan| (plan, name)));
             }
             LogicalPlan::SubqueryAlias(_) => Some((0, own(index))),
             LogicalPlan::Unnest(unnest) => Some((0, own(unnest.dependency_indices[index])))
-                .filter(|(_, own)| cargo == Cargo::Place || !unnest.exec_columns.contains(own)),
+                .filter(|(_, own)| carried == Carried::Place || !unnest.exec_columns.contains(own)),
             LogicalPlan::Filter(_)
             | LogicalPlan::Sort(_)
             | LogicalPlan::Limit(_)
@@ -271,13 +271,13 @@ impl Tracer<'_> {
             _ => None,
         };
         let Some((at, below)) = below else {
-            if cargo == Cargo::Json {
+            if carried == Carried::Json {
                 self.give_up(&column.into(), plan)?;
             }
             return Ok(None);
         };
         let mut input = inputs[at].clone();
-        let Some(Expr::Column(added)) = self.carry(cargo, &below, &mut input)? else {
+        let Some(Expr::Column(added)) = self.carry(carried, &below, &mut input)? else {
             return Ok(None);
         };
         Ok(Some((with_input(plan.clone(), at, input)?, added.name)))
@@ -285,21 +285,21 @@ impl Tracer<'_> {
 
     fn scan(
         &self,
-        cargo: Cargo,
+        carried: Carried,
         column: &Column,
         scan: &TableScan,
         name: &str,
     ) -> Result<Option<LogicalPlan>> {
         let Some((input, table)) = files(scan) else { return Ok(None) };
         let hidden = |name| Expr::Column(Column::new(Some(scan.table_name.clone()), name));
-        let more = match (cargo, table.path_in_record(&column.name)) {
-            (Cargo::Place, _) => hidden(PLACE),
-            (Cargo::Json, Some(path)) => JsonText::At(path).call(vec![hidden(RECORD)]),
-            (Cargo::Json, None) => return Ok(None),
+        let more = match (carried, table.path_in_record(&column.name)) {
+            (Carried::Place, _) => hidden(PLACE),
+            (Carried::Json, Some(path)) => JsonText::At(path).call(vec![hidden(RECORD)]),
+            (Carried::Json, None) => return Ok(None),
         };
         let Some(table) = table.traced(&self.shared.places) else { return Ok(None) };
         let (label, identity) = (input.label.clone(), input.identity.clone());
-        let input = Arc::new(Input { label, identity, kind: InputKind::Files(table) });
+        let input = Arc::new(Input { label, identity, kind: InputKind::Table(table) });
         let traced = LogicalPlanBuilder::scan(scan.table_name.clone(), input, None)?.build()?;
         let exprs = columns(&scan.projected_schema).into_iter().chain([more.alias(name)]);
         project(exprs.collect(), traced).map(Some)
@@ -307,21 +307,21 @@ impl Tracer<'_> {
 
     fn union(
         &mut self,
-        cargo: Cargo,
+        carried: Carried,
         index: usize,
         union: &Union,
         name: &str,
     ) -> Result<Option<LogicalPlan>> {
-        let data_type = if cargo == Cargo::Json { DataType::Utf8 } else { place_type() };
+        let data_type = if carried == Carried::Json { DataType::Utf8 } else { place_type() };
         let (mut inputs, mut is_traced) = (Vec::new(), false);
         for input in &union.inputs {
             let (mut exprs, mut input) = (columns(input.schema()), LogicalPlan::clone(input));
             let column = Column::from(input.schema().qualified_field(index));
-            let more = self.carry(cargo, &column, &mut input)?;
+            let more = self.carry(carried, &column, &mut input)?;
             is_traced |= more.is_some();
-            let instead = match cargo {
-                Cargo::Json => JsonText::Of.call(vec![column.into()]),
-                Cargo::Place => lit(ScalarValue::try_from(&data_type)?),
+            let instead = match carried {
+                Carried::Json => JsonText::Of.call(vec![column.into()]),
+                Carried::Place => lit(ScalarValue::try_from(&data_type)?),
             };
             exprs.push(more.unwrap_or(instead).alias(name));
             inputs.push(Arc::new(project(exprs, input)?));
@@ -351,7 +351,7 @@ impl Tracer<'_> {
                         && has_inner_objects(field.data_type(), 0)
                 })
             {
-                self.shared.work.monitor.warn(Warning::RetypedJson, format_args!(
+                self.shared.monitor.warn(Warning::RetypedJson, format_args!(
                     "tokenize_chat gets objects from {} through a step that may reorder their keys, drop \
                      their nulls and retype their numbers; call it before any GROUP BY, DISTINCT, unnest, \
                      lambda or CREATE TABLE that they pass through",

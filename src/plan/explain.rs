@@ -7,33 +7,18 @@ use datafusion::logical_expr::{Expr, LogicalPlan};
 use regex::{Captures, Regex};
 
 use super::Plan;
-use crate::memory::show_bytes;
-use crate::message::as_sql;
+use crate::message::shorten;
 use crate::query::{Input, InputKind};
-
-/// The longest line that a step is given, in characters.
-const MAX_STEP_WIDTH: usize = 240;
 
 impl Plan {
     /// Each table that is read, with what was detected about it.
     pub fn source_lines(&self) -> Vec<String> {
         let mut lines = Vec::new();
         for input in &self.inputs {
-            match &input.kind {
-                InputKind::Files(table) => {
-                    let files = table.files();
-                    let (size, plural) = (
-                        show_bytes(files.iter().map(|file| file.bytes).sum()),
-                        if files.len() == 1 { "" } else { "s" },
-                    );
-                    lines.push(format!("{}: {} file{plural}, {size}", input.label, files.len()));
-                    lines.extend(table.notes().iter().map(|note| format!("  {note}")));
-                }
-                InputKind::Memory(table) => {
-                    lines.push(format!("{}: {} in memory", input.label, show_bytes(table.bytes())))
-                }
-                _ => {}
-            }
+            let InputKind::Table(table) = &input.kind else { continue };
+            let mut own = table.describe().into_iter();
+            lines.extend(own.next().map(|what| format!("{}: {what}", input.label)));
+            lines.extend(own.map(|note| format!("  {note}")));
         }
         lines
     }
@@ -95,12 +80,4 @@ fn step_lines(step: &LogicalPlan, depth: usize, lines: &mut Vec<String>, shown: 
     }
     lines.push(line);
     inputs.into_iter().for_each(|input| step_lines(input, depth + 1, lines, shown));
-}
-
-pub(super) fn shorten(line: String) -> String {
-    let line = as_sql(&line).replace('\n', " ");
-    match line.char_indices().nth(MAX_STEP_WIDTH) {
-        Some((end, _)) => format!("{}…", &line[..end]),
-        None => line,
-    }
 }

@@ -10,12 +10,12 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::catalog::Catalog;
 use crate::error::Result;
-use crate::functions::{Call, Shared};
+use crate::functions::{Call, CallEnvironment};
 use crate::query::InputKind;
 use crate::spec::{Host, Params};
 
 impl Host for Catalog {
-    fn shared(&mut self) -> &mut Shared {
+    fn shared(&mut self) -> &mut CallEnvironment {
         &mut self.shared
     }
 
@@ -24,15 +24,15 @@ impl Host for Catalog {
     }
 
     fn plan(&mut self, mut query: Query, params: &Params) -> Result<LogicalPlan> {
-        let (base, work) = (self.shared.base.clone(), self.shared.work.clone());
-        self.open_tables(&mut query, params, &base, &work)?;
+        self.open_tables(&mut query, params)?;
         self.bind(&mut query, params)
     }
 
     fn differ_in_order(&self, columns: &[String]) -> bool {
         self.tables.values().any(|input| {
-            let InputKind::Files(table) = &input.kind else { return false };
-            columns.iter().filter(|column| table.disagreements().order.contains(column)).count() > 1
+            let InputKind::Table(table) = &input.kind else { return false };
+            let Some(found) = table.disagreements() else { return false };
+            columns.iter().filter(|column| found.order.contains(column)).count() > 1
         })
     }
 

@@ -10,7 +10,7 @@ use datafusion::logical_expr::{BinaryExpr, Distinct, Expr, ExprSchemable, Logica
 
 use crate::functions::{Call, leaf_type};
 use crate::monitor::Monitor;
-use crate::query::{Input, InputKind};
+use crate::query::{Input, InputKind, builtin_name, builtin_window_name};
 use crate::warning::Warning;
 
 #[derive(Clone, Copy, Default)]
@@ -43,7 +43,7 @@ impl Lineage {
     }
 }
 
-pub(super) struct Tracer<'a> {
+pub(super) struct LineageTracer<'a> {
     monitor: &'a Monitor,
     /// Of each `CREATE TABLE … AS`.
     computed: HashMap<String, Vec<Lineage>>,
@@ -55,7 +55,7 @@ struct Scope {
     columns: HashMap<Column, Lineage>,
 }
 
-impl<'a> Tracer<'a> {
+impl<'a> LineageTracer<'a> {
     pub fn new(monitor: &'a Monitor) -> Self {
         Self { monitor, computed: HashMap::new() }
     }
@@ -123,8 +123,9 @@ impl<'a> Tracer<'a> {
                 }
                 return self.computed[&input.label].clone();
             }
-            InputKind::Files(table) => table.disagreements().types.clone(),
-            _ => Vec::new(),
+            InputKind::Table(table) => {
+                table.disagreements().map(|it| it.types.clone()).unwrap_or_default()
+            }
         };
         let column = |field: &arrow::datatypes::FieldRef| Lineage {
             has_loose_type: leaf_type(field.data_type()).is_floating()
@@ -160,8 +161,8 @@ impl<'a> Tracer<'a> {
                 self.columns(&subquery.subquery);
                 Lineage::default()
             }
-            (Expr::AggregateFunction(call), _) => is_total(call.func.name()),
-            (Expr::WindowFunction(call), _) => is_total(call.fun.name()),
+            (Expr::AggregateFunction(call), _) => is_total(builtin_name(&*call.func)),
+            (Expr::WindowFunction(call), _) => is_total(builtin_window_name(&call.fun)),
             (Expr::Cast(cast), _) => {
                 let from = cast.expr.get_type(&scope.schema).unwrap_or(DataType::Null);
                 let (from, to_decimal) =
@@ -185,7 +186,7 @@ impl<'a> Tracer<'a> {
                 all
             }
             (Expr::ScalarFunction(call), _)
-                if matches!(call.name(), "coalesce" | "nullif" | "greatest") =>
+                if matches!(builtin_name(&*call.func), "coalesce" | "nullif" | "greatest") =>
             {
                 Lineage { is_total: first.is_total, ..all }
             }

@@ -7,14 +7,16 @@ mod conversations;
 mod cut;
 mod dependencies;
 mod explain;
+mod extensions;
 mod host;
-mod identity;
 mod inspect;
+mod key;
 mod lineage;
 mod needs;
 mod optimizer;
+mod origin;
 mod outer_types;
-mod pack;
+mod packing;
 mod special_tokens;
 mod unnest;
 mod widths;
@@ -25,33 +27,34 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::logical_expr::execution_props::ExecutionProps;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, cast};
 
-use crate::batch::{Batcher, Column, Cuts};
+use crate::batch::{Batcher, Cuts, OutputColumn};
 use crate::error::{Error, Result};
-use crate::functions::Shared;
-use crate::memory::{KIB, Kind, MIB, Reservation};
-use crate::query::{Exprs, Input, Lowering, Relation};
-use crate::snapshot::cache;
-use crate::source::Cut;
+use crate::functions::CallEnvironment;
+use crate::memory::{KIB, Kind, MIB, Pool, Reservation};
+use crate::monitor::Monitor;
+use crate::query::{Compiler, Exprs, Input, Lowering, Relation};
+use crate::snapshot::{Packing, cache};
+use crate::source::Partitioning;
 use crate::spec::{
-    Ending, Item, Params, Rewriter, Script, Settings, Shuffle, Text, expand_mixes, expand_samples,
+    Ending, OutputItem, Params, Rewriter, Script, Settings, SpecText, expand_mixes, expand_samples,
     take_ending, take_items,
 };
+use crate::task::{Driver, TaskContext};
 use crate::value::Value;
 use crate::warning::Warning;
-use crate::work::Work;
 use catalog::Catalog;
-pub(crate) use catalog::Extensions;
+pub(crate) use extensions::{CallersTable, Extensions};
+pub(crate) use key::plan_key;
 use needs::Needs;
-pub(crate) use needs::Purpose;
-use pack::Packing;
+pub(crate) use needs::{NeedNode, text_digest};
+use packing::pack_columns;
 
 pub(crate) struct Plan {
     /// Gives the stored columns, and after them the keys of `ORDER BY keys, random()`.
     once: LogicalPlan,
-    props: ExecutionProps,
+    pub compiler: Compiler,
     pub stored: SchemaRef,
     /// From the stored columns to the query's own.
     pub late: Exprs,
@@ -87,40 +90,47 @@ pub(crate) struct Plan {
 impl Plan {
     pub fn new(
         mut script: Script,
-        text: &Text,
+        text: &SpecText,
         params: &Params,
         settings: &Settings,
         extensions: &Extensions,
-        work: &Work,
+        context: &TaskContext,
+        threads: usize,
     ) -> Result<Self> {
         let ending = take_ending(&mut script.query, params)?;
         let items = take_items(&mut script.query, params)?;
-        let mut catalog = Catalog::new(extensions, Shared::new(&text.base, work));
+        let environment = CallEnvironment::new(
+            &text.base,
+            &context.threads(threads),
+            &context.monitor,
+            context.tuning,
+        );
+        let mut catalog = Catalog::new(extensions, environment)?;
         let mut rewriter = Rewriter::default();
         let last = script.definitions.len();
         for (index, query) in script.queries_mut().enumerate() {
             expand_mixes(query, params)?;
-            catalog.open_tables(query, params, &text.base, work)?;
+            catalog.open_tables(query, params)?;
             expand_samples(query, params)?;
             rewriter.rewrite(query, index == last)?;
         }
         let unbound = settings.cache.as_ref().map(|dir| (dir, script.clone()));
         let bind = |script, catalog: &mut _| {
-            Self::bound(script, (ending, &items), text, params, settings, catalog)
+            Self::bound(script, (ending, &items), params, settings, catalog)
         };
         let mut plan = bind(script, &mut catalog)?;
         let (used, own_key) = (params.take_used(), plan.key);
         plan.key = cache::revised(own_key);
         if let Some((dir, script)) = unbound {
             let uncorrected = catalog.uncorrected(extensions);
-            let earlier = match uncorrected.filter(|_| !cache::holds(dir, plan.key, work)) {
+            let earlier = match uncorrected.filter(|_| !cache::holds(dir, plan.key, context)) {
                 Some(mut catalog) => {
                     bind(script, &mut catalog).ok().filter(|earlier| earlier.key != own_key)
                 }
                 None => None,
             };
             let earlier_key = earlier.as_ref().map_or(own_key, |earlier| earlier.key);
-            if cache::key_in(dir, earlier_key, work) == earlier_key {
+            if cache::key_in(dir, earlier_key, context) == earlier_key {
                 let is_uncorrected = earlier.is_some();
                 plan = Self {
                     key: earlier_key,
@@ -136,24 +146,25 @@ impl Plan {
     /// `script`'s tables are open in `catalog`. The result has the plan's own key, and no parameters.
     fn bound(
         mut script: Script,
-        (mut ending, items): (Ending, &[Item]),
-        text: &Text,
+        (mut ending, items): (Ending, &[OutputItem]),
         params: &Params,
         settings: &Settings,
         catalog: &mut Catalog,
     ) -> Result<Self> {
-        let work = &catalog.shared.work.clone();
+        let pool = &Arc::clone(&catalog.shared.threads.pool);
         let whole = catalog.bind_script(&mut script, items, params)?;
-        let lineages = lineage::Tracer::new(&work.monitor).columns(&whole);
+        let lineages = lineage::LineageTracer::new(&catalog.shared.monitor).columns(&whole);
         let at_query = |error: Error| error.at(script.query_span);
 
-        let mut needs = Needs::find(&whole, catalog, settings, &text.name, work)?;
+        let mut needs = Needs::find(&whole, catalog, settings)?;
         let mut columns = output_columns(&whole, items);
         let mut cut = cut::cut(whole, ending.shuffled && ending.sorted).map_err(at_query)?;
         let at_risk = special_tokens::at_risk(&columns, &cut.late, &cut.once)?;
-        let pack = |length| Packing::new(length, &ending, &cut.stored, &mut columns, &mut cut.late);
+        let pack = |length| pack_columns(length, &ending, &cut.stored, &mut columns, &mut cut.late);
         let packing = settings.pack.map(pack).transpose()?;
-        packing.iter().for_each(|packing| cut.stored = Arc::clone(&packing.stored));
+        if let Some(packing) = &packing {
+            cut.stored = Arc::new(Arc::clone(&packing.stored).try_into()?);
+        }
         let definitions = cut.definitions();
         for (late, _) in cut.late.iter_mut().zip(lineages).filter(|(_, lineage)| lineage.is_whole())
         {
@@ -162,8 +173,7 @@ impl Plan {
         }
         let late_exprs = catalog.simplify(cut.late, &cut.stored).map_err(at_query)?;
         let props = catalog.props();
-        let late =
-            Exprs::compile(&late_exprs, &cut.stored, &props).map_err(at_query)?.within(&work.pool);
+        let late = Exprs::compile(&late_exprs, &cut.stored, &props).map_err(at_query)?.within(pool);
         let options = settings.tensor_options(catalog.shared.has_labels, catalog.counts_lengths);
         let batcher = Batcher::new(&late.schema, &columns, &at_risk, &options)?;
         let bucket = settings
@@ -186,7 +196,7 @@ impl Plan {
             .map(|(path, hash)| (format!("the hash of '{path}'"), hash.clone()));
         let fitted = needs.loaded_digest().map(|hash| (crate::epoch::FITTED.into(), hash));
         let function_files = files.chain(fitted).collect();
-        let key = identity::key(
+        let key = plan_key(
             &cut.once,
             &format!(
                 "{:?}",
@@ -204,10 +214,10 @@ impl Plan {
         let stored =
             cut.stored.fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
         Ok(Self {
-            _memory: reserve_for(&once, late_exprs.len(), work)?,
+            _memory: reserve_for(&once, late_exprs.len(), pool)?,
             repeats_draw: inspect::repeats_draw(&once)?,
             once,
-            props,
+            compiler: Compiler { props, seed: settings.seed, pool: Arc::clone(pool) },
             stored: Arc::new(arrow::datatypes::Schema::new(stored.collect::<Vec<_>>())),
             late,
             late_exprs,
@@ -231,9 +241,9 @@ impl Plan {
     }
 
     /// For a run with more than the first epoch.
-    pub fn warn_of_fixed_draw(&self, work: &Work) {
+    pub fn warn_of_fixed_draw(&self, monitor: &Monitor) {
         if self.repeats_draw {
-            work.monitor.warn(
+            monitor.warn(
                 Warning::FixedDraw,
                 "the query draws at random before its final select list, so every epoch repeats one draw; \
                  draw in that list, or if one draw is meant, make it in CREATE TABLE … AS",
@@ -242,37 +252,36 @@ impl Plan {
     }
 
     /// For a run whose rows come from a cache.
-    pub fn warn_of_cached_time(&self, work: &Work) {
+    pub fn warn_of_cached_time(&self, monitor: &Monitor) {
         if let Some(function) = &self.changing {
-            work.monitor.warn(Warning::CachedTime, format_args!(
+            monitor.warn(Warning::CachedTime, format_args!(
                 "{function}() has the value that it had when the cache was built; to choose it, pass it as a parameter"
             ));
         }
     }
 
-    /// Runs the joins, aggregates and sorts, and gives the rows that are left to stream.
-    pub fn run_once(&self, settings: &Settings, work: &Work) -> Result<Relation> {
+    /// Runs the joins, aggregates and sorts, and gives the rows that are left to stream. What their
+    /// functions need must be ready.
+    pub fn run_once(&self, partitioning: Partitioning, driver: &Driver) -> Result<Relation> {
         if self.is_uncorrected {
             return Err(Error::state(
                 "the snapshot that an earlier release stored is no longer in the cache",
             )
             .with_help("run again, to build it anew"));
         }
-        let cut = match settings.shuffle {
-            Shuffle::Streaming => {
-                Cut::Slices { decoded_bytes: (work.tuning.run_bytes / 16).max(1) }
-            }
-            Shuffle::Global => Cut::Whole { stored_bytes: work.tuning.piece_bytes },
-        };
-        self.needs.provide(Purpose::Query, work)?;
         self.cut_tokens.store(0, Ordering::Relaxed);
-        let _stage = work.monitor.enter("running the query");
-        let mut rows = Lowering::new(work, &self.props, settings.seed, cut).relation(&self.once)?;
+        let _stage = driver.enter("running the query");
+        let mut rows = Lowering::new(&self.compiler, driver, partitioning).relation(&self.once)?;
         rows.widths = widths::widths(&self.once);
         match &self.packing {
-            Some(packing) => packing.run(rows, work),
+            Some(packing) => packing.run(rows, driver),
             None => Ok(rows),
         }
+    }
+
+    /// Every optimized query that a build may run.
+    pub fn queries(&self) -> impl Iterator<Item = &LogicalPlan> {
+        self.needs.plans().chain([&self.once])
     }
 
     /// What the last run of the query has cut so far.
@@ -283,7 +292,7 @@ impl Plan {
 }
 
 /// The budget's room for the program covers a plan of some hundred columns, and not of thousands.
-fn reserve_for(once: &LogicalPlan, outputs: usize, work: &Work) -> Result<Reservation> {
+fn reserve_for(once: &LogicalPlan, outputs: usize, pool: &Arc<Pool>) -> Result<Reservation> {
     const COLUMN_BYTES: usize = 2 * KIB;
     const COVERED_BYTES: usize = 4 * MIB;
     let mut columns = 2 * outputs;
@@ -295,12 +304,16 @@ fn reserve_for(once: &LogicalPlan, outputs: usize, work: &Work) -> Result<Reserv
         Ok(TreeNodeRecursion::Continue)
     })?;
     let bytes = (columns * COLUMN_BYTES).saturating_sub(COVERED_BYTES);
-    work.pool.reserve(Kind::Query, bytes, "the query's plan")
+    pool.reserve(Kind::Query, bytes, "the query's plan")
 }
 
 impl Settings {
-    fn tensor_options(&self, has_labels: bool, counts_lengths: bool) -> crate::batch::Options<'_> {
-        crate::batch::Options {
+    fn tensor_options(
+        &self,
+        has_labels: bool,
+        counts_lengths: bool,
+    ) -> crate::batch::TensorOptions<'_> {
+        crate::batch::TensorOptions {
             has_labels,
             counts_lengths,
             pack: self.pack,
@@ -312,7 +325,7 @@ impl Settings {
     }
 }
 
-fn output_columns(plan: &LogicalPlan, items: &[Item]) -> Vec<Column> {
+fn output_columns(plan: &LogicalPlan, items: &[OutputItem]) -> Vec<OutputColumn> {
     let fields = plan.schema().fields();
     // With no wildcard, the items are the columns.
     let in_step = items.len() == fields.len();
@@ -321,16 +334,20 @@ fn output_columns(plan: &LogicalPlan, items: &[Item]) -> Vec<Column> {
         if let Some((item, name)) =
             several.find_map(|item| Some((item, item.name_of(field.name())?)))
         {
-            return Column { name, layout: item.layout.clone(), span: item.span };
+            return OutputColumn { name, layout: item.layout.clone(), span: item.span };
         }
         let by_name = |exactly| items.iter().find(|item| item.is_column(field.name(), exactly));
         let item =
             if in_step { items.get(index) } else { by_name(true).or_else(|| by_name(false)) };
         match item {
-            Some(item) => {
-                Column { name: item.name.clone(), layout: item.layout.clone(), span: item.span }
+            Some(item) => OutputColumn {
+                name: item.name.clone(),
+                layout: item.layout.clone(),
+                span: item.span,
+            },
+            None => {
+                OutputColumn { name: field.name().clone(), layout: Default::default(), span: None }
             }
-            None => Column { name: field.name().clone(), layout: Default::default(), span: None },
         }
     };
     fields.iter().enumerate().map(column).collect()
@@ -338,7 +355,7 @@ fn output_columns(plan: &LogicalPlan, items: &[Item]) -> Vec<Column> {
 
 fn bucket_columns(
     name: &str,
-    columns: &[Column],
+    columns: &[OutputColumn],
     late: &[Expr],
     stored: &datafusion::common::DFSchema,
     ending: &Ending,

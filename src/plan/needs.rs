@@ -1,85 +1,55 @@
-//! What a plan's functions must learn or load before they run, and the order in which they do.
+//! What a plan's functions must learn or load before they run, and in what order.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use datafusion::common::tree_node::TreeNode;
-use datafusion::logical_expr::execution_props::ExecutionProps;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Projection};
-use parking_lot::Mutex;
 
 use super::catalog::Catalog;
-use super::identity;
 use super::inspect::{inspect, visit_exprs, visit_steps};
-use super::lineage::Tracer;
+use super::key::plan_key;
+use super::lineage::LineageTracer;
 use crate::error::{Error, Result};
-use crate::functions::fitted::{self, Saved, State};
-use crate::functions::{Call, Need, Room};
-use crate::memory::{Kind, system};
+use crate::functions::fitted::{self, FittedState, Saved};
+use crate::functions::{Call, Need};
+use crate::message::shorten;
 use crate::monitor::Monitor;
-use crate::query::{Lowering, Relation};
-use crate::rows::Target;
-use crate::snapshot::cache::{self, REVISION};
-use crate::snapshot::{Arrangement, Snapshot};
-use crate::source::Cut;
+use crate::snapshot::cache::REVISION;
 use crate::spec::{Settings, Shuffle};
 use crate::warning::Warning;
-use crate::work::Work;
 
-/// What is about to be done.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Purpose {
-    Query,
-    Batches,
-    /// Only the states must have learned.
-    Sizes,
-    /// Nothing but what `save_fitted` asks for.
-    Saving,
-}
-
-struct Node {
-    need: Need,
+pub(crate) struct NeedNode {
+    pub need: Need,
     /// For a state that learns: the rows that reach each of its calls, and the call's argument.
     sources: Vec<(LogicalPlan, Expr)>,
     /// For a table, its optimized query.
-    view: Option<LogicalPlan>,
+    pub view: Option<LogicalPlan>,
     /// The nodes that those call.
-    after: Vec<usize>,
+    pub after: Vec<usize>,
     /// More than that of any node in `after`. The states of one level learn together.
-    level: usize,
+    pub level: usize,
     /// Equal where what is learned or loaded is equal. `None` until it is worked out.
     identity: Option<String>,
 }
 
 /// One reading of some rows, with a column for each of `states`.
-struct Pass {
-    level: usize,
-    plan: LogicalPlan,
-    states: Vec<usize>,
+pub(crate) struct FitPass {
+    pub level: usize,
+    pub plan: LogicalPlan,
+    pub states: Vec<usize>,
 }
 
 pub(crate) struct Needs {
-    nodes: Vec<Node>,
-    passes: Vec<Pass>,
-    for_query: Vec<usize>,
-    for_batches: Vec<usize>,
-    saved: Option<Saved>,
-    stacks: Vec<Vec<String>>,
-    /// A hash of the folder that `save_fitted` wrote, once it has.
-    written: OnceLock<String>,
+    pub nodes: Vec<NeedNode>,
+    pub passes: Vec<FitPass>,
+    pub for_query: Vec<usize>,
+    pub for_batches: Vec<usize>,
+    pub saved: Option<Saved>,
+    pub stacks: Vec<Vec<String>>,
     settings: Settings,
-    spec_name: String,
-    props: ExecutionProps,
-    progress: Mutex<Progress>,
-}
-
-struct Progress {
-    ready: BTreeSet<usize>,
-    /// Where the states are still to be saved.
-    save_to: Option<PathBuf>,
-    room: Option<Room>,
+    /// Sums what the states of one level have seen.
+    pub summing: LogicalPlan,
 }
 
 impl Needs {
@@ -88,25 +58,20 @@ impl Needs {
         whole: &LogicalPlan,
         catalog: &Catalog,
         settings: &Settings,
-        spec_name: &str,
-        work: &Work,
     ) -> Result<Self> {
         let mut needs = Self {
             nodes: Vec::new(),
             passes: Vec::new(),
             for_query: Vec::new(),
             for_batches: Vec::new(),
-            saved: settings.fitted.as_deref().map(|dir| Saved::open(dir, work)).transpose()?,
+            saved: settings
+                .fitted
+                .as_deref()
+                .map(|dir| Saved::open(dir, &catalog.shared.threads.pool))
+                .transpose()?,
             stacks: catalog.shared.stacks.clone(),
-            written: OnceLock::new(),
             settings: settings.clone(),
-            spec_name: spec_name.into(),
-            props: catalog.props(),
-            progress: Mutex::new(Progress {
-                ready: BTreeSet::new(),
-                save_to: settings.save_fitted.clone(),
-                room: None,
-            }),
+            summing: fitted::summing_step()?,
         };
         let mut waiting = vec![whole.clone()];
         while let Some(plan) = waiting.pop() {
@@ -115,7 +80,7 @@ impl Needs {
             })?;
         }
         needs.check_settings()?;
-        needs.check_saved(work)?;
+        needs.check_saved(&catalog.shared.monitor)?;
         (0..needs.nodes.len()).try_for_each(|node| needs.order(node, catalog, &mut Vec::new()))?;
         needs.plan_passes(catalog)?;
         Ok(needs)
@@ -134,7 +99,7 @@ impl Needs {
                 waiting.extend(table.view().cloned());
             }
             let (sources, view, after, level, identity) = Default::default();
-            self.nodes.push(Node { need: need.clone(), sources, view, after, level, identity });
+            self.nodes.push(NeedNode { need: need.clone(), sources, view, after, level, identity });
             self.nodes.len() - 1
         });
         let Need::Fitted(state) = need else { return Ok(()) };
@@ -152,7 +117,8 @@ impl Needs {
         let (sources, source) =
             (&mut self.nodes[index].sources, ((*input).clone(), argument.clone()));
         // Negatives are drawn anew in each epoch, so they are no rows to learn from.
-        let is_drawn = Tracer::new(&Monitor::default()).columns(&project(input, [argument])?)[0]
+        let is_drawn = LineageTracer::new(&Monitor::default())
+            .columns(&project(input, [argument])?)[0]
             .from_negatives;
         if self.saved.is_none() && !is_drawn && !sources.contains(&source) {
             sources.push(source);
@@ -164,14 +130,14 @@ impl Needs {
         self.nodes.iter().position(|node| node.need == *need)
     }
 
-    fn states(&self) -> impl Iterator<Item = (usize, &Arc<State>)> {
+    pub fn states(&self) -> impl Iterator<Item = (usize, &Arc<FittedState>)> {
         self.nodes.iter().enumerate().filter_map(|(index, node)| match &node.need {
             Need::Fitted(state) => Some((index, state)),
             Need::Loaded(_) => None,
         })
     }
 
-    fn check_saved(&self, work: &Work) -> Result<()> {
+    fn check_saved(&self, monitor: &Monitor) -> Result<()> {
         let (Some(saved), Some(dir)) = (&self.saved, &self.settings.fitted) else {
             let Some((_, state)) =
                 self.states().find(|(node, _)| self.nodes[*node].sources.is_empty())
@@ -182,7 +148,7 @@ impl Needs {
                 .with_help("give it the name => of the call on the real ids"));
         };
         if saved.revision < REVISION {
-            work.monitor.warn(Warning::EarlierRevision, format_args!(
+            monitor.warn(Warning::EarlierRevision, format_args!(
                 "the fitted state in {} was learned by an earlier release, and may rest on values that have since been corrected; \
                  to learn it again, run with --save-fitted and no --fitted",
                 dir.display()
@@ -197,11 +163,7 @@ impl Needs {
             .iter()
             .map(|pass| &pass.plan)
             .chain(self.nodes.iter().filter_map(|node| node.view.as_ref()))
-    }
-
-    /// What [`Self::loaded_digest`] will be for a run that loads what this one has saved.
-    pub fn saved_digest(&self) -> Option<String> {
-        self.written.get().cloned()
+            .chain([&self.summing])
     }
 
     fn check_settings(&self) -> Result<()> {
@@ -264,7 +226,7 @@ impl Needs {
             facts.check_ranks(&self.settings)?;
             identity += &format!(
                 "{:x}",
-                identity::key(plan, &format!("{:?}", facts.draws.then_some(self.settings.seed)))?
+                plan_key(plan, &format!("{:?}", facts.draws.then_some(self.settings.seed)))?
             );
             // The optimizer drops the columns that are not read, and the calls in them.
             if is_table || !self.called_in(plan)?.is_empty() {
@@ -277,14 +239,14 @@ impl Needs {
         after.iter().try_for_each(|&earlier| self.order(earlier, catalog, path))?;
         path.pop();
         let level = after.iter().map(|&earlier| self.nodes[earlier].level + 1).max().unwrap_or(0);
-        let identity = Some(hash(&(identity + &self.identity(&after))));
+        let identity = Some(text_digest(&(identity + &self.identity(&after))));
         let node = &mut self.nodes[index];
         (node.after, node.level, node.identity) = (after, level, identity);
         Ok(())
     }
 
     /// In an order of their own, since the order of the nodes follows the late columns too.
-    fn identity(&self, nodes: &[usize]) -> String {
+    pub fn identity(&self, nodes: &[usize]) -> String {
         let all: BTreeSet<_> =
             nodes.iter().filter_map(|&node| self.nodes[node].identity.as_deref()).collect();
         all.into_iter().collect()
@@ -306,7 +268,7 @@ impl Needs {
         }
         let passes = groups.into_iter().map(|(level, input, calls)| {
             let (states, arguments): (Vec<_>, Vec<_>) = calls.into_iter().unzip();
-            Ok(Pass { level, plan: catalog.optimize(project(input, arguments)?)?, states })
+            Ok(FitPass { level, plan: catalog.optimize(project(input, arguments)?)?, states })
         });
         self.passes = passes.collect::<Result<_>>()?;
         Ok(())
@@ -321,14 +283,14 @@ impl Needs {
     /// A hash of the fitted state that is loaded, if any is.
     pub fn loaded_digest(&self) -> Option<String> {
         let states: Vec<_> = self.states().map(|(index, _)| index).collect();
-        self.saved.as_ref().map(|_| hash(&self.identity(&states)))
+        self.saved.as_ref().map(|_| text_digest(&self.identity(&states)))
     }
 
     /// For `describe`.
     pub fn lines(&self) -> Vec<String> {
         let labels = |nodes: &mut dyn Iterator<Item = usize>| {
             let labels: Vec<_> = nodes.map(|node| label(&self.nodes[node].need)).collect();
-            super::explain::shorten(labels.join(", "))
+            shorten(labels.join(", "))
         };
         let passes = self.passes.iter().map(|pass| {
             format!("Learn, in one pass: {}", labels(&mut pass.states.iter().copied()))
@@ -346,147 +308,9 @@ impl Needs {
             .chain(tables.map(|node| format!("Load {}", label(&node.need))))
             .collect()
     }
-
-    pub fn vocabulary_sizes(&self, work: &Work) -> Result<BTreeMap<String, u64>> {
-        self.provide(Purpose::Sizes, work)?;
-        Ok(self
-            .states()
-            .filter_map(|(_, state)| Some((state.name.clone(), state.size()?)))
-            .collect())
-    }
-
-    /// Learns and loads what `purpose` needs and is not yet there, and saves it if asked to.
-    pub fn provide(&self, purpose: Purpose, work: &Work) -> Result<()> {
-        let mut progress = loop {
-            work.check()?;
-            if let Some(progress) = self.progress.try_lock_for(Duration::from_millis(50)) {
-                break progress;
-            }
-        };
-        if purpose == Purpose::Sizes || progress.save_to.is_some() {
-            self.states().try_for_each(|(index, _)| self.learn(index, &mut progress, work))?;
-        }
-        if let Some(dir) = &progress.save_to {
-            let states: Vec<_> = self.states().map(|(_, state)| Arc::clone(state)).collect();
-            let revision = self.saved.as_ref().map_or(REVISION, |saved| saved.revision);
-            fitted::save(dir, &states, &self.stacks, revision, work)?;
-            let saved = Saved::open(dir, work)?;
-            let identities = states.iter().map(|state| Ok(hash(&saved.check(state)?)));
-            let _ = self
-                .written
-                .set(hash(&String::from_iter(identities.collect::<Result<BTreeSet<_>>>()?)));
-            progress.save_to = None;
-        }
-        match purpose {
-            Purpose::Query => self.make_ready(&self.for_query, &mut progress, work),
-            Purpose::Batches => self.make_ready(&self.for_batches, &mut progress, work),
-            Purpose::Sizes | Purpose::Saving => Ok(()),
-        }
-    }
-
-    fn make_ready(&self, nodes: &[usize], progress: &mut Progress, work: &Work) -> Result<()> {
-        let mut nodes: Vec<_> =
-            nodes.iter().copied().filter(|node| !progress.ready.contains(node)).collect();
-        nodes.iter().try_for_each(|&node| self.learn(node, progress, work))?;
-        // Tokenizers must be in memory whole, and what a small vocabulary leaves goes to the rest.
-        nodes.sort_by_key(|&node| match &self.nodes[node].need {
-            Need::Loaded(table) => table.view().map(|_| u64::MAX),
-            Need::Fitted(state) => Some(state.size().unwrap_or(0)),
-        });
-        for index in nodes {
-            let node = &self.nodes[index];
-            if progress.ready.contains(&index) {
-                continue;
-            }
-            if let Some(view) = &node.view {
-                self.make_ready(&node.after, progress, work)?;
-                let rows = self.relation(view, work)?;
-                self.load(index, Some(rows), progress, work)?;
-            } else {
-                self.load(index, None, progress, work)?;
-            }
-        }
-        Ok(())
-    }
-
-    fn load(
-        &self,
-        index: usize,
-        rows: Option<Relation>,
-        progress: &mut Progress,
-        work: &Work,
-    ) -> Result<()> {
-        let _stage = work.monitor.enter("loading tables");
-        let takes_room = |node: &Node| node.view.is_some() || matches!(node.need, Need::Fitted(_));
-        let waiting = (0..self.nodes.len())
-            .filter(|node| !progress.ready.contains(node) && takes_room(&self.nodes[*node]));
-        let room = progress.room.get_or_insert_with(|| Room::new(work));
-        room.share(waiting.count(), |room| match &self.nodes[index].need {
-            Need::Fitted(state) => state.index(room, work),
-            Need::Loaded(table) => table.load(rows, room, work),
-        })?;
-        progress.ready.insert(index);
-        system::trim_heap();
-        Ok(())
-    }
-
-    fn relation(&self, plan: &LogicalPlan, work: &Work) -> Result<Relation> {
-        let cut = Cut::Whole { stored_bytes: work.tuning.piece_bytes };
-        Lowering::new(work, &self.props, self.settings.seed, cut).relation(plan)
-    }
-
-    /// If `index` is a state, has it learn, along with the others of its level.
-    fn learn(&self, index: usize, progress: &mut Progress, work: &Work) -> Result<()> {
-        let Node { need: Need::Fitted(state), level, .. } = &self.nodes[index] else {
-            return Ok(());
-        };
-        if state.has_learned() {
-            return Ok(());
-        }
-        let _stage = work.monitor.enter("fitting");
-        if let Some(saved) = &self.saved {
-            return saved.load(state, work);
-        }
-        let mut alike: Vec<_> =
-            self.states().filter(|(other, _)| self.nodes[*other].level == *level).collect();
-        alike.sort_by_key(|(_, state)| &state.name);
-        let (nodes, states): (Vec<_>, Vec<_>) =
-            alike.into_iter().map(|(node, state)| (node, Arc::clone(state))).unzip();
-        let schema = fitted::learned_schema();
-        let mut build = |target: &Target| {
-            let after: Vec<_> =
-                nodes.iter().flat_map(|&node| self.nodes[node].after.clone()).collect();
-            self.make_ready(&after, progress, work)?;
-            let mut passes = Vec::new();
-            for pass in self.passes.iter().filter(|pass| pass.level == *level) {
-                let owners = pass
-                    .states
-                    .iter()
-                    .filter_map(|state| nodes.iter().position(|node| node == state));
-                passes.push((self.relation(&pass.plan, work)?, owners.collect()));
-            }
-            let learned = fitted::learn(&states, passes, &self.props, work)?;
-            Snapshot::build(learned, &schema, Arrangement::Ordered, target, work)
-        };
-        // In a cache, what was learned is a small snapshot of its own.
-        let learned = match &self.settings.cache {
-            Some(cache) => {
-                let key = format!("fitted {} {:?}", self.identity(&nodes), work.tuning.order_key());
-                let wanted = cache::Wanted {
-                    key: cache::key_in(cache, xxhash_rust::xxh3::xxh3_128(key.as_bytes()), work),
-                    spec: &format!("{} (fitted)", self.spec_name),
-                    schema: &schema,
-                    arrangement: Arrangement::Ordered,
-                };
-                cache::open_or_build(cache, &wanted, work, build)?.0
-            }
-            None => build(&Target::Temporary(Kind::Query))?,
-        };
-        fitted::adopt(&states, &Arc::new(learned), work)
-    }
 }
 
-fn hash(text: &str) -> String {
+pub(crate) fn text_digest(text: &str) -> String {
     format!("{:032x}", xxhash_rust::xxh3::xxh3_128(text.as_bytes()))
 }
 

@@ -2,14 +2,18 @@
 
 use datafusion::logical_expr::{Expr, LogicalPlan};
 
-use crate::batch::{Column, Layout};
+use crate::batch::{Layout, OutputColumn};
 use crate::error::Result;
 use crate::functions::Call;
 use crate::query::{Input, InputKind};
 
 /// For each column, whether it comes from `tokenize` with a special token at the end that is cut.
-pub(super) fn at_risk(columns: &[Column], late: &[Expr], once: &LogicalPlan) -> Result<Vec<bool>> {
-    let at_risk = |(column, late): (&Column, &Expr)| match &column.layout {
+pub(super) fn at_risk(
+    columns: &[OutputColumn],
+    late: &[Expr],
+    once: &LogicalPlan,
+) -> Result<Vec<bool>> {
+    let at_risk = |(column, late): (&OutputColumn, &Expr)| match &column.layout {
         Layout::Pad(padding) if padding.lengths.iter().any(Option::is_some) => {
             Ok(ends(late, once)?[usize::from(!padding.keep_last)])
         }

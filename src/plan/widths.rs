@@ -5,7 +5,7 @@ use datafusion::common::JoinType;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 
 use crate::functions::Call;
-use crate::query::{Input, InputKind, is_builtin};
+use crate::query::{Input, InputKind, builtin_name};
 
 /// For each column of `plan`, the bytes that hold any of its numbers unsigned, or 0 if unknown.
 pub(super) fn widths(plan: &LogicalPlan) -> Vec<u8> {
@@ -16,7 +16,7 @@ pub(super) fn widths(plan: &LogicalPlan) -> Vec<u8> {
     };
     let mut found: Vec<u8> = match plan {
         LogicalPlan::TableScan(scan) => match Input::of(&scan.source).map(|input| &input.kind) {
-            Some(InputKind::Files(table)) => match (table.widths(), &scan.projection) {
+            Some(InputKind::Table(table)) => match (table.widths(), &scan.projection) {
                 (all, Some(columns)) => columns.iter().map(|&column| all[column]).collect(),
                 (all, None) => all,
             },
@@ -54,9 +54,7 @@ fn width<'a>(
     match expr {
         Expr::Column(column) => of_column(column).unwrap_or(0),
         Expr::Alias(alias) => width(&alias.expr, of_column),
-        Expr::AggregateFunction(call)
-            if call.func.name() == "array_agg" && is_builtin(&*call.func) =>
-        {
+        Expr::AggregateFunction(call) if builtin_name(&*call.func) == "array_agg" => {
             width(&call.params.args[0], of_column)
         }
         _ => match Call::of(expr).map(|(call, arguments)| (call.definition.name, arguments)) {

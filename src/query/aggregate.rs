@@ -1,177 +1,233 @@
 //! `GROUP BY` and `DISTINCT` of any size.
 //!
-//! Sums, counts and their like are taken within each piece first, and only their states are split
+//! Sums, counts and their like are taken within each partition first, and only their states are split
 //! by key. Medians, lists and distinct counts need a group's rows, so the rows are split.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, UInt64Array, new_null_array};
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use datafusion::common::ScalarValue;
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::datatypes::{DataType, Schema, SchemaRef};
 use datafusion::logical_expr::{EmitTo, GroupsAccumulator};
 use datafusion::physical_plan::aggregates::group_values::GroupValues;
+use serde::{Deserialize, Serialize};
 
-use super::Relation;
+use super::compiled::Compiled;
 use super::groups::{Groups, key_table};
+use super::large_group::aggregate_all;
 use super::measure::Measure;
 use super::order::all_canonical;
-use super::part::Part;
-use super::partition::{Slice, by_columns};
-use super::relation::{Sink, untyped};
+use super::relation::{Flow, Operator, Relation, Sink};
+use super::repartition::{KeySlice, by_columns};
+use super::stored::StoredRows;
 use crate::error::Result;
-use crate::memory::{Kind, Reservation};
-use crate::work::{CHUNK_BYTES, Work};
+use crate::memory::{Kind, Pool, Reservation};
+use crate::rows::{CHUNK_BYTES, batch_of, untyped};
+use crate::task::{Driver, Stage, TaskContext, register_stage};
+use crate::wire::{self, InlineValue};
 
 const WHAT: &str = "a part of a GROUP BY";
 
-#[derive(Clone)]
+#[derive(Clone, Deserialize, Serialize)]
 pub(super) struct Aggregate {
     pub keys: Vec<usize>,
-    pub measures: Vec<Measure>,
+    pub measures: Vec<Compiled<Measure>>,
     /// The keys, then the measures.
+    #[serde(with = "wire::schema")]
     pub schema: SchemaRef,
 }
 
 impl Aggregate {
-    pub fn run(self, input: Relation, work: &Work) -> Result<Relation> {
-        let _stage = work.monitor.enter("aggregating");
-        let mergeable = self.measures.iter().all(Measure::is_mergeable);
+    pub fn run(self, input: Relation, driver: &Driver) -> Result<Relation> {
+        let _stage = driver.enter("aggregating");
+        let mergeable = self.measures.iter().all(|measure| measure.is_mergeable());
         if self.keys.is_empty() && mergeable {
-            return self.merge_pieces(&input, work);
+            return self.merge_partitions(input, driver);
         }
-        if mergeable && self.measures.iter().all(Measure::is_columnar) {
-            return self.merge_groups(input, work);
+        if mergeable && self.measures.iter().all(|measure| measure.is_columnar()) {
+            return self.merge_groups(input, driver);
         }
-        let slices = by_columns(input, &self.keys, work)?;
-        let mut outputs = Vec::new();
-        for Slice { mut parts, hot } in slices {
-            let part = parts.swap_remove(0);
-            outputs.push(if hot {
-                self.one_large_group(part, work)?
-            } else {
-                self.clone().loaded_groups(part)
-            });
-        }
-        Ok(Relation::concat(&self.schema, outputs))
+        let (slices, aggregate) = (by_columns(input, &self.keys, driver)?, Arc::new(self));
+        let outputs = slices.into_iter().map(|KeySlice { mut parts, hot }| {
+            let (part, aggregate) = (parts.swap_remove(0), Arc::clone(&aggregate));
+            if hot {
+                return aggregate.one_large_group(part, driver);
+            }
+            let (schema, bytes) = (Arc::clone(&aggregate.schema), part.footprint() as u64);
+            Ok(Relation::new(&schema, 1, bytes, AggregateLoaded { aggregate, part }))
+        });
+        Ok(Relation::concat(&aggregate.schema, outputs.collect::<Result<_>>()?))
     }
 
     fn key_arrays(&self, batch: &RecordBatch) -> Vec<ArrayRef> {
         self.keys.iter().map(|&key| Arc::clone(batch.column(key))).collect()
     }
 
-    /// No keys, and small states: one state for each piece, merged in order.
-    fn merge_pieces(&self, input: &Relation, work: &Work) -> Result<Relation> {
-        let fresh = || self.measures.iter().map(Measure::accumulator).collect::<Result<Vec<_>>>();
-        let states = work.each_anywhere(input.pieces, |piece, work| {
-            let mut accumulators = fresh()?;
-            input.run(piece, work, &mut |batch| {
-                self.measures.iter().zip(&mut accumulators).try_for_each(
-                    |(measure, accumulator)| {
-                        Ok(accumulator
-                            .update_batch(&measure.arguments(&measure.filtered(batch.clone())?)?)?)
-                    },
-                )
-            })?;
-            Ok(accumulators.iter_mut().map(|each| each.state()).collect::<Result<Vec<_>, _>>()?)
-        })?;
+    /// No keys, and small states: one state for each partition, merged in order.
+    fn merge_partitions(self, input: Relation, driver: &Driver) -> Result<Relation> {
+        let states = driver.run(&SummarizePartitions { input, measures: self.measures.clone() })?;
         let mut columns = Vec::new();
-        for (index, mut accumulator) in fresh()?.into_iter().enumerate() {
+        for (index, measure) in self.measures.iter().enumerate() {
+            let mut accumulator = measure.accumulator()?;
             for state in &states {
-                let state = state[index]
-                    .iter()
-                    .map(ScalarValue::to_array)
-                    .collect::<Result<Vec<_>, _>>()?;
-                accumulator.merge_batch(&state)?;
+                let state = state[index].iter().map(|value| value.0.to_array());
+                accumulator.merge_batch(&state.collect::<Result<Vec<_>, _>>()?)?;
             }
             columns.push(accumulator.evaluate()?.to_array()?);
         }
-        Ok(Relation::of_batch(super::batch_of(&self.schema, columns, 1)?))
+        Ok(Relation::of_batch(batch_of(&self.schema, columns, 1)?))
     }
 
     /// Keys, and small states.
-    fn merge_groups(self, input: Relation, work: &Work) -> Result<Relation> {
+    fn merge_groups(self, input: Relation, driver: &Driver) -> Result<Relation> {
         let mut fields: Vec<_> =
             self.keys.iter().map(|&key| Arc::clone(&input.schema.fields()[key])).collect();
-        let key_types: Vec<_> = fields.iter().map(|field| field.data_type().clone()).collect();
         let mut state_columns = Vec::new();
         for measure in &self.measures {
             let start = fields.len();
             fields.extend(measure.function.state_fields()?);
             state_columns.push(start..fields.len());
         }
-        let (this, types) = (self.clone(), key_types.clone());
         // Each row can start a group, whose states may be far wider than the row.
         let input = input.in_chunks_of(2 * CHUNK_BYTES / (fields.len() * size_of::<u64>()));
-        let states = input.wrap(&Schema::new(fields), move |input, piece, work, sink| {
-            let mut table = StateTable::new(&types, &this.measures, work)?;
-            input.run(piece, work, &mut |batch| {
-                table.add(&this.key_arrays(&batch), |index, accumulator, groups, count| {
-                    let measure = &this.measures[index];
-                    let passing = measure.passing(&batch)?;
-                    Ok(accumulator.update_batch(
-                        &measure.arguments(&batch)?,
-                        groups,
-                        passing.as_ref(),
-                        count,
-                    )?)
-                })?;
-                if table.memory.bytes() > work.tuning.part_bytes {
-                    std::mem::replace(&mut table, StateTable::new(&types, &this.measures, work)?)
-                        .emit(false, sink)?;
-                }
-                Ok(())
-            })?;
-            table.emit(false, sink)
+        let states = input.then(&Arc::new(Schema::new(fields)), |input| PartialAggregate {
+            input,
+            aggregate: self.clone(),
         });
-        let slices = by_columns(states, &Vec::from_iter(0..key_types.len()), work)?;
-        let weight = slices.iter().map(|slice| slice.parts[0].weight() as u64).sum();
-        Ok(Relation::new(&self.schema.clone(), slices.len(), weight, move |piece, work, sink| {
-            let mut table = StateTable::new(&key_types, &self.measures, work)?;
-            slices[piece].parts[0].read(work, &mut |batch| {
-                table.add(
-                    &batch.columns()[..key_types.len()],
-                    |index, accumulator, groups, count| {
-                        Ok(accumulator.merge_batch(
-                            &batch.columns()[state_columns[index].clone()],
-                            groups,
-                            count,
-                        )?)
-                    },
-                )
-            })?;
-            table.emit(true, sink)
-        }))
+        let slices = by_columns(states, &Vec::from_iter(0..self.keys.len()), driver)?;
+        let parts: Vec<_> = slices.into_iter().flat_map(|slice| slice.parts).collect();
+        let (schema, bytes) =
+            (Arc::clone(&self.schema), parts.iter().map(|part| part.footprint() as u64).sum());
+        Ok(Relation::new(
+            &schema,
+            parts.len(),
+            bytes,
+            FinalAggregate { aggregate: self, parts, state_columns },
+        ))
     }
 
-    fn loaded_groups(self, part: Part) -> Relation {
-        Relation::new(&self.schema.clone(), 1, part.weight() as u64, move |_, work, sink| {
-            part.load(usize::MAX, WHAT, work, |batch, mut memory, _| {
-                // The groups' order, one function's arguments in that order, and the result.
-                memory.grow(memory.bytes() * 3 / 2, WHAT)?;
-                let (groups, mut columns) =
-                    Groups::new(&self.key_arrays(&batch), batch.num_rows())?;
-                for measure in &self.measures {
-                    columns.push(measure.of_groups(&batch, &groups)?);
-                }
-                let result = untyped(columns, groups.count())?;
-                drop((batch, groups));
-                memory.resize(result.get_array_memory_size(), WHAT)?;
-                sink(result)
+    fn one_large_group(&self, part: StoredRows, driver: &Driver) -> Result<Relation> {
+        let rows = part.into_relation(driver.tuning().partition_bytes);
+        let mut columns =
+            rows.clone().select(self.keys.clone())?.head(1, driver)?.columns().to_vec();
+        for measure in &self.measures {
+            columns.push(aggregate_all(measure, &rows, driver)?.to_array()?);
+        }
+        Relation::of_batch(batch_of(&self.schema, columns, 1)?).stored(driver)
+    }
+}
+
+/// A task gives the state of each measure for one partition.
+#[derive(Deserialize, Serialize)]
+struct SummarizePartitions {
+    input: Relation,
+    measures: Vec<Compiled<Measure>>,
+}
+
+register_stage!(SummarizePartitions);
+
+impl Stage for SummarizePartitions {
+    type Output = Vec<Vec<InlineValue>>;
+
+    fn tasks(&self) -> usize {
+        self.input.partitions
+    }
+
+    fn run(&self, task: usize, context: &TaskContext) -> Result<Self::Output> {
+        let accumulators = self.measures.iter().map(|measure| measure.accumulator());
+        let mut accumulators = accumulators.collect::<Result<Vec<_>>>()?;
+        self.input.read(task, context, |batch| {
+            self.measures.iter().zip(&mut accumulators).try_for_each(|(measure, accumulator)| {
+                Ok(accumulator
+                    .update_batch(&measure.arguments(&measure.filtered(batch.clone())?)?)?)
             })
-        })
+        })?;
+        accumulators
+            .iter_mut()
+            .map(|each| Ok(each.state()?.into_iter().map(InlineValue).collect()))
+            .collect()
     }
+}
 
-    fn one_large_group(&self, part: Part, work: &Work) -> Result<Relation> {
-        let rows = part.into_relation(work.tuning.piece_bytes);
-        let mut columns = Vec::new();
-        rows.clone().limit(0, Some(1)).run(0, work, &mut |first| {
-            columns = self.key_arrays(&first);
+/// Gives the keys of a partition with their states, more than once if they are many.
+#[derive(Deserialize, Serialize)]
+struct PartialAggregate {
+    input: Relation,
+    aggregate: Aggregate,
+}
+
+#[typetag::serde]
+impl Operator for PartialAggregate {
+    fn run(&self, partition: usize, context: &TaskContext, sink: Sink) -> Flow {
+        let Aggregate { keys, measures, .. } = &self.aggregate;
+        let key_types = || keys.iter().map(|&key| self.input.schema.field(key).data_type());
+        let empty = || StateTable::new(key_types(), measures, &context.pool);
+        let mut table = empty()?;
+        self.input.run(partition, context, &mut |batch| {
+            table.add(
+                &self.aggregate.key_arrays(&batch),
+                |index, accumulator, groups, count| {
+                    let (passing, arguments) =
+                        (measures[index].passing(&batch)?, measures[index].arguments(&batch)?);
+                    Ok(accumulator.update_batch(&arguments, groups, passing.as_ref(), count)?)
+                },
+            )?;
+            if table.memory.bytes() > context.tuning.part_bytes {
+                std::mem::replace(&mut table, empty()?).emit(false, sink)?;
+            }
             Ok(())
         })?;
-        for measure in &self.measures {
-            columns.push(measure.of_all(&rows, work)?.to_array()?);
+        table.emit(false, sink)
+    }
+}
+
+/// Merges the states of each key.
+#[derive(Deserialize, Serialize)]
+struct FinalAggregate {
+    aggregate: Aggregate,
+    parts: Vec<StoredRows>,
+    state_columns: Vec<Range<usize>>,
+}
+
+#[typetag::serde]
+impl Operator for FinalAggregate {
+    fn run(&self, partition: usize, context: &TaskContext, sink: Sink) -> Flow {
+        let (part, keys) = (&self.parts[partition], self.aggregate.keys.len());
+        let key_types = part.codec.schema().fields()[..keys].iter().map(|field| field.data_type());
+        let mut table = StateTable::new(key_types, &self.aggregate.measures, &context.pool)?;
+        part.read(context, &mut |batch| {
+            Ok(table.add(&batch.columns()[..keys], |index, accumulator, groups, count| {
+                let states = &batch.columns()[self.state_columns[index].clone()];
+                Ok(accumulator.merge_batch(states, groups, count)?)
+            })?)
+        })?;
+        table.emit(true, sink)
+    }
+}
+
+/// The groups of a part that fits in memory.
+#[derive(Deserialize, Serialize)]
+struct AggregateLoaded {
+    #[serde(with = "wire::shared")]
+    aggregate: Arc<Aggregate>,
+    part: StoredRows,
+}
+
+#[typetag::serde]
+impl Operator for AggregateLoaded {
+    fn run(&self, _: usize, context: &TaskContext, sink: Sink) -> Flow {
+        let (batch, mut memory) = self.part.load(WHAT, context)?;
+        // The groups' order, one function's arguments in that order, and the result.
+        memory.grow(memory.bytes() * 3 / 2, WHAT)?;
+        let (groups, mut columns) =
+            Groups::new(&self.aggregate.key_arrays(&batch), batch.num_rows())?;
+        for measure in &self.aggregate.measures {
+            columns.push(measure.of_groups(&batch, &groups)?);
         }
-        Relation::of_batch(super::batch_of(&self.schema, columns, 1)?).stored(work)
+        let result = untyped(columns, groups.count())?;
+        drop((batch, groups));
+        memory.resize(result.get_array_memory_size(), WHAT)?;
+        sink(result)
     }
 }
 
@@ -184,13 +240,17 @@ struct StateTable {
 }
 
 impl StateTable {
-    fn new(key_types: &[DataType], measures: &[Measure], work: &Work) -> Result<Self> {
-        let accumulators = measures.iter().map(Measure::groups_accumulator);
+    fn new<'a>(
+        key_types: impl Iterator<Item = &'a DataType>,
+        measures: &[Compiled<Measure>],
+        pool: &Arc<Pool>,
+    ) -> Result<Self> {
+        let accumulators = measures.iter().map(|measure| measure.groups_accumulator());
         Ok(Self {
-            keys: key_table(key_types.iter())?,
+            keys: key_table(key_types)?,
             accumulators: accumulators.collect::<Result<_>>()?,
             groups: Vec::new(),
-            memory: work.pool.nothing(Kind::Query),
+            memory: pool.nothing(Kind::Query),
         })
     }
 
@@ -210,7 +270,7 @@ impl StateTable {
         self.memory.cover(bytes * 3 / 2, WHAT)
     }
 
-    fn emit(mut self, finished: bool, sink: Sink) -> Result<()> {
+    fn emit(mut self, finished: bool, sink: Sink) -> Flow {
         let rows = self.keys.len();
         if rows == 0 {
             return Ok(());
@@ -224,32 +284,4 @@ impl StateTable {
         }
         sink(untyped(columns, rows)?)
     }
-}
-
-/// For `ROLLUP`, `CUBE` and `GROUPING SETS`: each row once for each set, with new columns at the end
-/// for the keys (null where the set leaves one out) and for the set's id.
-pub(super) fn expand_sets(input: Relation, keys: Vec<usize>, sets: Vec<Vec<bool>>) -> Relation {
-    let mut fields = input.schema.fields().to_vec();
-    fields.extend(keys.iter().map(|&key| Arc::clone(&input.schema.fields()[key])));
-    fields.push(Arc::new(Field::new("set", DataType::UInt64, true)));
-    input.wrap(&Schema::new(fields), move |input, piece, work, sink| {
-        input.run(piece, work, &mut |batch| {
-            sets.iter().enumerate().try_for_each(|(index, set)| {
-                let rows = batch.num_rows();
-                let mut columns = batch.columns().to_vec();
-                columns.extend(keys.iter().zip(set).map(|(&key, &included)| match included {
-                    true => Arc::clone(batch.column(key)),
-                    false => new_null_array(batch.column(key).data_type(), rows),
-                }));
-                columns.push(Arc::new(UInt64Array::from_value(set_id(&sets, index), rows)));
-                sink(untyped(columns, rows)?)
-            })
-        })
-    })
-}
-
-/// As DataFusion's `grouping()` reads it: a bit for each key left out, under a count of repeats.
-pub(super) fn set_id(sets: &[Vec<bool>], index: usize) -> u64 {
-    let repeats = sets[..index].iter().filter(|earlier| **earlier == sets[index]).count() as u64;
-    sets[index].iter().fold(repeats, |id, &included| id << 1 | u64::from(!included))
 }

@@ -42,7 +42,7 @@ pub(super) fn charge(bytes: usize, what: &str) -> Result<()> {
     })
 }
 
-pub(super) struct Outcome<T> {
+pub(super) struct Evaluated<T> {
     /// `None` if the rows were too many.
     pub value: Option<T>,
     /// How many such rows fit easily.
@@ -55,14 +55,14 @@ pub(super) fn within<T>(
     rows: usize,
     pool: Option<&Arc<Pool>>,
     evaluate: impl FnOnce() -> Result<T>,
-) -> Result<Outcome<T>> {
+) -> Result<Evaluated<T>> {
     let memory = pool.filter(|_| rows == 1).map(|pool| pool.nothing(Kind::Query));
     let outer = CURRENT.replace(Some(Evaluation { rows, memory, largest_bytes: 0 }));
     let result = evaluate();
     let (largest_bytes, memory) =
         CURRENT.replace(outer).map_or((0, None), |own| (own.largest_bytes, own.memory));
     let is_over = rows > 1 && largest_bytes > ALLOWANCE_BYTES;
-    Ok(Outcome {
+    Ok(Evaluated {
         value: if is_over { None } else { Some(result?) },
         fitting_rows: (rows.saturating_mul(ALLOWANCE_BYTES / 2) / largest_bytes.max(1)).max(1),
         _memory: memory,

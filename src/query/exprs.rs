@@ -15,13 +15,12 @@ use datafusion::physical_expr::expressions::Column as ColumnExpr;
 use datafusion::physical_expr::{PhysicalExpr, create_physical_expr};
 
 use super::allowance::{self, charge};
-use super::tabled::Tabled;
-use super::{batch_of, scalar};
-use crate::error::Result;
+use super::lookup_table::LookupTable;
+use super::scalar;
+use crate::error::{Error, Result};
 use crate::memory::{Kind, Pool};
 use crate::random::Rng;
-use crate::rows::{array_bytes, least_bytes};
-use crate::work::CHUNK_BYTES;
+use crate::rows::{CHUNK_BYTES, array_bytes, batch_of, least_bytes};
 
 /// What each `random()` of a spec becomes: a call of this, with the number of its place.
 pub(crate) const RANDOM: &str = "__random";
@@ -31,8 +30,8 @@ pub(crate) struct Exprs {
     pub schema: SchemaRef,
     exprs: Vec<Arc<dyn PhysicalExpr>>,
     /// The parts of the expressions that are looked up first.
-    tabled: Arc<[Tabled]>,
-    /// The input, and after it a column for each of `sites` and then of `tabled`.
+    tables: Arc<[LookupTable]>,
+    /// The input, and after it a column for each of `sites` and then of `tables`.
     extended: SchemaRef,
     sites: Vec<u64>,
     seed: [u64; 2],
@@ -63,19 +62,19 @@ impl Exprs {
             let planned = create_physical_expr(expr, input, props, &context)?;
             scalar::corrected(planned, input.as_arrow(), &drawn)
         };
-        let (mut fields, mut tabled) = (Vec::new(), Vec::new());
+        let (mut fields, mut tables) = (Vec::new(), Vec::new());
         for expr in &mut rewritten {
             fields.push(expr.to_field(&input)?.1.as_ref().clone().with_nullable(true));
-            Tabled::take_from(expr, &input, &compile, &mut tabled);
+            LookupTable::take_from(expr, &input, &compile, &mut tables);
         }
-        let looked_up: Vec<_> = tabled.iter().map(|each| each.field.clone()).collect();
+        let looked_up: Vec<_> = tables.iter().map(|each| each.field.clone()).collect();
         let input = input.join(&DFSchema::try_from(Schema::new(looked_up))?)?;
         let extended =
             input.fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
         Ok(Self {
             schema: Arc::new(Schema::new(fields)),
             exprs: rewritten.iter().map(|expr| compile(expr, &input)).collect::<Result<_>>()?,
-            tabled: tabled.into(),
+            tables: tables.into(),
             extended: Arc::new(Schema::new(extended.collect::<Vec<_>>())),
             sites,
             seed: [0; 2],
@@ -134,7 +133,7 @@ impl Exprs {
     ) -> Result<Vec<ArrayRef>> {
         let (mut chunks, mut bytes) = (Vec::new(), 0);
         let mut memory = self.pool.as_ref().map(|pool| pool.nothing(Kind::Query));
-        self.in_chunks(batch, numbers, false, &mut |columns, rows| {
+        self.in_chunks::<Error>(batch, numbers, false, &mut |columns, rows| {
             if let Some(memory) = memory.as_mut().filter(|_| rows < batch.num_rows()) {
                 bytes += columns.iter().map(array_bytes).sum::<usize>();
                 memory.cover(
@@ -156,13 +155,13 @@ impl Exprs {
 
     /// Gives `take` the results, and their rows, for as many rows at a time as fit. With `streams`
     /// the results count too, since they need not be held together.
-    pub(super) fn in_chunks(
+    pub(super) fn in_chunks<E: From<Error>>(
         &self,
         batch: &RecordBatch,
         numbers: impl Iterator<Item = u64> + Clone,
         streams: bool,
-        take: &mut dyn FnMut(Vec<ArrayRef>, usize) -> Result<()>,
-    ) -> Result<()> {
+        take: &mut dyn FnMut(Vec<ArrayRef>, usize) -> Result<(), E>,
+    ) -> Result<(), E> {
         let computed =
             self.exprs.iter().zip(self.schema.fields()).filter(|(it, _)| !it.is::<ColumnExpr>());
         let row_bytes: usize = computed.map(|(_, field)| least_bytes(field.data_type())).sum();
@@ -208,14 +207,14 @@ impl Exprs {
             let values = numbers.clone().take(rows).map(|number| rng.fraction_at(number));
             Arc::new(Float64Array::from_iter_values(values)) as ArrayRef
         }));
-        for tabled in self.tabled.iter() {
-            columns.push(tabled.evaluate(&batch)?);
+        for table in self.tables.iter() {
+            columns.push(table.evaluate(&batch)?);
         }
         batch_of(&self.extended, columns, rows)
     }
 
     fn is_extended(&self) -> bool {
-        self.is_random() || !self.tabled.is_empty()
+        self.is_random() || !self.tables.is_empty()
     }
 }
 

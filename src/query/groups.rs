@@ -13,7 +13,7 @@ use datafusion::physical_plan::aggregates::order::GroupOrdering;
 
 use super::order::{all_canonical, canonical};
 use crate::error::Result;
-use crate::work::CHUNK_ROWS;
+use crate::rows::CHUNK_ROWS;
 
 /// A table that numbers the distinct keys of these types.
 pub(super) fn key_table<'a>(

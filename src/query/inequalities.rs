@@ -5,7 +5,7 @@ use datafusion::common::DFSchema;
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Operator, cast};
 
-use super::builtin::is_builtin;
+use super::builtin::builtin_name;
 use super::range_index::Test;
 
 /// `lesser < greater`, or `<=`.
@@ -87,9 +87,7 @@ fn of_difference(stated: &Inequality, schema: &DFSchema) -> Vec<Inequality> {
         return Vec::new();
     };
     let absolute = match uncast(&stated.lesser) {
-        Expr::ScalarFunction(call) if call.name() == "abs" && is_builtin(&*call.func) => {
-            operands(&call.args[0])
-        }
+        Expr::ScalarFunction(call) if builtin_name(&*call.func) == "abs" => operands(&call.args[0]),
         _ => None,
     };
     let mut implied = Vec::new();

@@ -4,34 +4,36 @@ use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
 use arrow::buffer::NullBuffer;
 use arrow::compute::{cast, take};
 use arrow::datatypes::DataType;
+use serde::{Deserialize, Serialize};
 
-use super::Exprs;
+use super::compiled::Compiled;
+use super::exprs::Exprs;
 use super::hash::Keys;
 use super::range_index::{Inequalities, RangeIndex};
-use super::relation::untyped;
+use super::relation::Flow;
 use crate::error::Result;
 use crate::memory::Reservation;
-use crate::rows::row_bytes;
-use crate::work::{CHUNK_BYTES, CHUNK_ROWS, Work};
+use crate::rows::{CHUNK_BYTES, CHUNK_ROWS, row_bytes, untyped};
+use crate::task::CancelToken;
 
 const NONE: u32 = u32::MAX;
 /// Up to so many rows with one key are tried one by one, with no index of their ranges.
 const SHORT_CHAIN: usize = 16;
 
 /// When two rows match.
-#[derive(Clone)]
+#[derive(Clone, Deserialize, Serialize)]
 pub(super) struct Condition {
-    pub probe_keys: Exprs,
-    pub build_keys: Exprs,
+    pub probe_keys: Compiled<Exprs>,
+    pub build_keys: Compiled<Exprs>,
     pub nulls_match: bool,
-    pub filter: Option<Filter>,
+    pub filter: Option<JoinFilter>,
     pub inequalities: Option<Inequalities>,
 }
 
 /// The part of a condition that is not an equality of keys.
-#[derive(Clone)]
-pub(super) struct Filter {
-    pub predicate: Exprs,
+#[derive(Clone, Deserialize, Serialize)]
+pub(super) struct JoinFilter {
+    pub predicate: Compiled<Exprs>,
     /// The columns that it reads: whether each is on the build side, and its index there.
     pub columns: Vec<(bool, usize)>,
 }
@@ -101,15 +103,15 @@ impl JoinTable {
         condition: &Condition,
         once: bool,
         matched: &mut [bool],
-        work: &Work,
-        mut found: impl FnMut(UInt32Array, UInt32Array) -> Result<()>,
-    ) -> Result<()> {
+        cancel: &CancelToken,
+        mut found: impl FnMut(UInt32Array, UInt32Array) -> Flow,
+    ) -> Flow {
         let keys = Keys::new(condition.probe_keys.columns(batch, 0..)?)?;
         let (hashes, usable) = (keys.hashes(batch.num_rows())?, condition.usable(&keys));
         let equal = keys.equality(&self.keys)?;
         let sizes = row_bytes(batch.columns(), batch.num_rows());
-        let mut flush = |pairs: &mut Vec<(u32, u32)>, matched: &mut [bool]| {
-            work.check()?;
+        let mut flush = |pairs: &mut Vec<(u32, u32)>, matched: &mut [bool]| -> Flow {
+            cancel.check()?;
             if let Some(filter) = &condition.filter {
                 self.filter_pairs(batch, filter, pairs)?;
             }
@@ -172,7 +174,7 @@ impl JoinTable {
     fn filter_pairs(
         &self,
         batch: &RecordBatch,
-        filter: &Filter,
+        filter: &JoinFilter,
         pairs: &mut Vec<(u32, u32)>,
     ) -> Result<()> {
         let (probe, build) = indices(pairs);

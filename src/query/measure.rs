@@ -1,36 +1,28 @@
-//! One aggregate function: over the groups of a loaded part, or over one group of any size.
+//! One aggregate function, and its value for each group of a loaded part.
 //!
 //! `FILTER`, `DISTINCT` and `ORDER BY` are done here, so DataFusion's accumulator sees plain rows.
 
 use std::sync::Arc;
 
-use arrow::array::{
-    Array, ArrayRef, AsArray, BooleanArray, ListArray, RecordBatch, UInt32Array, UInt64Array,
-};
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, ListArray, RecordBatch, UInt32Array};
 use arrow::buffer::{NullBuffer, OffsetBuffer};
-use arrow::compute::{cast, filter_record_batch, is_not_null, take_arrays};
-use arrow::datatypes::{DataType, Field, Schema};
+use arrow::compute::{cast, filter_record_batch, take_arrays};
+use arrow::datatypes::DataType;
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::execution_props::ExecutionProps;
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
 use datafusion::logical_expr::{Accumulator, EmitTo, Expr, GroupsAccumulator};
 use datafusion::physical_expr::aggregate::{AggregateFunctionExpr, LoweredAggregateBuilder};
-use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::{PhysicalExpr, PhysicalSortExpr, create_physical_sort_exprs};
 
+use super::accumulators;
 use super::builtin::is_builtin;
 use super::exprs::evaluate_all;
 use super::groups::{Groups, number_groups};
-use super::hash::Keys;
 use super::order::{all_canonical, ordinals};
 use super::quantile::Quantile;
-use super::relation::untyped;
-use super::{Relation, accumulators};
-use crate::error::{Error, Result};
-use crate::memory::Kind;
-use crate::rows::array_bytes;
-use crate::work::Work;
+use crate::error::Result;
 
 /// Functions whose state has a small, fixed size, and can be merged.
 const MERGEABLE: &[&str] = &[
@@ -54,7 +46,7 @@ const MERGEABLE: &[&str] = &[
 ];
 
 /// Whether the named function's state stays small however many rows it sees.
-fn has_small_state(name: &str) -> bool {
+pub(super) fn has_small_state(name: &str) -> bool {
     MERGEABLE.contains(&name) || name.starts_with("regr_") || name.starts_with("approx_")
 }
 
@@ -62,7 +54,7 @@ fn has_small_state(name: &str) -> bool {
 pub(super) struct Measure {
     pub function: Arc<AggregateFunctionExpr>,
     filter: Option<Arc<dyn PhysicalExpr>>,
-    order: Vec<PhysicalSortExpr>,
+    pub order: Vec<PhysicalSortExpr>,
     pub distinct: bool,
     /// Unless it is the caller's own function.
     builtin: bool,
@@ -102,7 +94,7 @@ impl Measure {
         self.function.field().data_type().clone()
     }
 
-    /// Whether pieces can each be summed up alone.
+    /// Whether partitions can each be summed up alone.
     pub fn is_mergeable(&self) -> bool {
         has_small_state(self.name()) && !self.distinct && self.order.is_empty()
     }
@@ -223,128 +215,4 @@ impl Measure {
         });
         Ok(ScalarValue::iter_to_array(values.collect::<Result<Vec<_>>>()?)?)
     }
-
-    /// The value for all of `rows`, which may be many times the memory limit.
-    pub fn of_all(&self, rows: &Relation, work: &Work) -> Result<ScalarValue> {
-        let measure = self.clone();
-        let mut rows = rows.clone().map(&rows.schema, move |batch, _| measure.filtered(batch));
-        rows = match self.distinct {
-            true => self.without_repeats(rows, work)?,
-            false => rows.sorted(&self.order, work)?,
-        };
-        if let Some(quantile) = &self.quantile {
-            return self.quantile_of(quantile, &rows, work);
-        }
-        let mut accumulator = self.accumulator()?;
-        let mut memory = work.pool.nothing(Kind::Query);
-        let what = format!("the {} of one group", self.function.fun().name());
-        let (mut chunks, mut next_check, mut bytes, mut refusal) = (0, 0, 0, None);
-        rows.run_all(work, &mut |batch| {
-            let arguments = self.arguments(&batch)?;
-            bytes += arguments.iter().map(array_bytes).sum::<usize>();
-            // The rest is only measured, to name a limit that would do.
-            if refusal.is_some() {
-                return Ok(());
-            }
-            accumulator.update_batch(&arguments)?;
-            chunks += 1;
-            // Measuring walks the whole state, so it is done ever more seldom as that grows.
-            if chunks >= next_check {
-                next_check = chunks + chunks / 8;
-                // The state, the value made from it, and the row that it is stored as.
-                refusal = memory.cover(3 * accumulator.size(), &what).err();
-            }
-            Ok(())
-        })?;
-        if let Some(error) = refusal {
-            return Err(work.pool.cure_for_value(error, bytes));
-        }
-        Ok(accumulator.evaluate()?)
-    }
-
-    /// The first row with each value, in the function's order and then in that of `rows`.
-    fn without_repeats(&self, rows: Relation, work: &Work) -> Result<Relation> {
-        let mut fields = rows.schema.fields().to_vec();
-        let number = Column::new("number", fields.len());
-        fields.push(Arc::new(Field::new(number.name(), DataType::UInt64, true)));
-        let rows = rows.map(&Schema::new(fields), |batch, first| {
-            let numbers = UInt64Array::from_iter_values(first..first + batch.num_rows() as u64);
-            untyped([batch.columns(), &[Arc::new(numbers)]].concat(), batch.num_rows())
-        });
-        let by: Vec<_> =
-            self.function.expressions().into_iter().map(PhysicalSortExpr::new_default).collect();
-        let measure = self.clone();
-        let sorted = rows.sorted(&[&by[..], &self.order].concat(), work)?;
-        // Equal keys are never in different pieces of a sort, but a part of the key can be.
-        let sorted = if self.order.is_empty() { sorted } else { sorted.into_one_piece() };
-        let firsts = sorted.wrap(&rows.schema, move |sorted, piece, work, sink| {
-            let mut previous: Option<(Keys, usize)> = None;
-            sorted.run(piece, work, &mut |batch| {
-                let keys = Keys::new(measure.arguments(&batch)?)?;
-                let first_is_new = match &previous {
-                    Some((earlier, last)) => !keys.equality(earlier)?(0, *last),
-                    None => true,
-                };
-                let equal = keys.equality(&keys)?;
-                let is_new = |row| if row == 0 { first_is_new } else { !equal(row, row - 1) };
-                let keep: Vec<bool> = (0..batch.num_rows()).map(is_new).collect();
-                previous = Some((keys, batch.num_rows() - 1));
-                sink(filter_record_batch(&batch, &keep.into())?)
-            })
-        });
-        if has_small_state(self.name()) || self.quantile.is_some() {
-            return Ok(firsts);
-        }
-        firsts.sorted(
-            &[&self.order[..], &[PhysicalSortExpr::new_default(Arc::new(number))]].concat(),
-            work,
-        )
-    }
-
-    /// Sorts the values and takes the one or two at the wanted rank.
-    fn quantile_of(
-        &self,
-        quantile: &Quantile,
-        rows: &Relation,
-        work: &Work,
-    ) -> Result<ScalarValue> {
-        let exprs = self.function.expressions();
-        let (value, data_type) = (Arc::clone(&exprs[0]), exprs[0].data_type(&rows.schema)?);
-        let schema = Schema::new(vec![Field::new("", data_type.clone(), true)]);
-        let values = rows.clone().map(&schema, move |batch, _| {
-            let values = value.evaluate(&batch)?.into_array(batch.num_rows())?;
-            let values = untyped(vec![values], batch.num_rows())?;
-            Ok(filter_record_batch(&values, &is_not_null(values.column(0))?)?)
-        });
-        let by = vec![(data_type, Default::default())];
-        let sorted = values.sorted_by(by, |batch, _| Ok(batch.columns().to_vec()), None, work)?;
-        let counts = work.each_anywhere(sorted.pieces, |piece, work| {
-            let mut count = 0;
-            sorted.run(piece, work, &mut |batch| {
-                count += batch.num_rows();
-                Ok(())
-            })?;
-            Ok(count)
-        })?;
-        let at = |rank| Ok(ordinals(&value_at(&sorted, &counts, rank, work)?)?.value(0));
-        let result = quantile.values(vec![quantile.of(counts.iter().sum(), at)?])?;
-        Ok(ScalarValue::try_from_array(&result, 0)?)
-    }
-}
-
-fn value_at(sorted: &Relation, counts: &[usize], mut rank: usize, work: &Work) -> Result<ArrayRef> {
-    let mut piece = 0;
-    while rank >= counts[piece] {
-        rank -= counts[piece];
-        piece += 1;
-    }
-    let mut found = None;
-    sorted.run(piece, work, &mut |batch| {
-        if found.is_none() && rank < batch.num_rows() {
-            found = Some(batch.column(0).slice(rank, 1));
-        }
-        rank = rank.saturating_sub(batch.num_rows());
-        Ok(())
-    })?;
-    found.ok_or_else(|| Error::internal("a sort lost rows"))
 }

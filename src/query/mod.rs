@@ -1,9 +1,10 @@
 //! Runs DataFusion's logical plan inside the memory limit, in an order that the data alone fixes.
 //!
-//! A [`Relation`] is a list of pieces, each of which one thread runs from start to end. Row-wise
-//! operators wrap a piece. The others first store their input, split by a hash or a range of its
-//! key into parts of a fixed size, and then work on one part at a time. More memory means more
-//! threads and less disk, never another algorithm, which is why it cannot change the order.
+//! A [`Relation`] is a tree of operators with a list of partitions, each of which one task runs from
+//! start to end. A row-wise operator reads the same partition of its input. The others first run a
+//! stage that stores their input, split by a hash or a range of its key into parts of a fixed size,
+//! and then work on one part at a time. More memory means more threads and less disk, never another
+//! algorithm, which is why it cannot change the order.
 //!
 //! Expressions, `unnest` and most accumulators are DataFusion's own.
 
@@ -11,33 +12,48 @@ mod accumulators;
 mod aggregate;
 mod allowance;
 mod builtin;
-mod driven;
+mod compile;
+mod compiled;
 mod exprs;
+mod grouping_sets;
 mod groups;
 mod hash;
 mod inequalities;
+mod input;
 mod join;
+mod join_output;
 mod join_table;
+mod keys;
+mod large_group;
+mod lookup_table;
 mod lower;
 mod measure;
+mod merge;
 mod order;
-mod part;
-mod partition;
+mod project;
+mod push_operator;
 mod quantile;
 mod range_index;
 mod range_join;
 mod relation;
+mod repartition;
 mod scalar;
+mod scan;
+mod sequence;
 mod sort;
-mod summed;
-mod tabled;
-mod tables;
+mod store;
+mod stored;
 mod take;
 mod unnest;
+mod values;
 mod window;
 
-pub(crate) use builtin::is_builtin;
+pub(crate) use builtin::{builtin_name, builtin_window_name, is_builtin};
+pub(crate) use compile::Compiler;
+pub(crate) use compiled::{PLAN_STEPS, PlanSteps, StepBinding, StepValue};
 pub(crate) use exprs::{Exprs, RANDOM};
-pub(crate) use lower::{Lowering, scan_filter};
-pub(crate) use relation::{Relation, batch_of};
-pub(crate) use tables::{Input, InputKind, MemoryTable, Series};
+pub(crate) use input::{Input, InputKind};
+pub(crate) use keys::KeySource;
+pub(crate) use lower::Lowering;
+pub(crate) use relation::{Flow, Halt, Operator, Relation, Sink, settle};
+pub(crate) use store::RowWriter;

@@ -11,8 +11,10 @@ use arrow::buffer::NullBuffer;
 use arrow::compute::SortOptions;
 use arrow::datatypes::DataType;
 use arrow::row::{RowConverter, Rows, SortField};
+use serde::{Deserialize, Serialize};
 
-use super::Exprs;
+use super::compiled::Compiled;
+use super::exprs::Exprs;
 use super::hash::Keys;
 use crate::error::Result;
 use crate::rows::plain_type;
@@ -21,14 +23,14 @@ use crate::rows::plain_type;
 const LEAF_ROWS: usize = 8;
 
 /// Inequalities that a join's condition implies. The condition itself is still tested.
-#[derive(Clone)]
+#[derive(Clone, Deserialize, Serialize)]
 pub(super) struct Inequalities {
-    pub probe: Exprs,
-    pub build: Exprs,
+    pub probe: Compiled<Exprs>,
+    pub build: Compiled<Exprs>,
     pub tests: Vec<Test>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Deserialize, Serialize)]
 pub(super) struct Test {
     /// Whether the build side's key must be the greater.
     pub descending: bool,

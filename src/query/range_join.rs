@@ -6,51 +6,125 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::BooleanBufferBuilder;
+use arrow::array::{ArrayRef, BooleanBufferBuilder, RecordBatch};
+use serde::{Deserialize, Serialize};
 
+use super::exprs::Exprs;
 use super::hash::Keys;
-use super::join::{Join, Output};
+use super::join_output::{Join, JoinKind};
 use super::join_table::JoinTable;
-use super::part::Part;
+use super::keys::KeySource;
 use super::range_index::Inequalities;
-use super::relation::Sink;
-use super::{Exprs, Relation};
+use super::relation::{Flow, Operator, Relation, Sink, settle};
+use super::stored::StoredRows;
 use crate::error::Result;
 use crate::memory::Kind;
-use crate::work::{CHUNK_BYTES, Work};
+use crate::rows::CHUNK_BYTES;
+use crate::task::{Driver, Stage, TaskContext, register_stage};
 
-struct Block {
-    rows: Part,
-    /// For each test, the key that is likeliest to pass. Empty if no row can match.
-    extremes: Vec<Vec<u8>>,
+const BLOCKS_PER_TASK: usize = 16;
+
+/// For each test, the key of a block that is likeliest to pass. Empty if no row can match.
+type Extremes = Vec<Vec<u8>>;
+
+#[derive(Deserialize, Serialize)]
+struct RangeBlock {
+    rows: StoredRows,
+    extremes: Extremes,
 }
 
-/// `rows` in blocks of `weight`. `better` picks the likelier of two keys to pass.
-fn sorted_blocks(
-    rows: &Relation,
-    (inequalities, side): (&Inequalities, &Exprs),
-    weight: usize,
-    better: for<'a> fn(&'a [u8], &'a [u8]) -> &'a [u8],
-    work: &Work,
-) -> Result<Vec<Block>> {
-    let first_key = |batch: &_, _| Ok(Keys::new(side.columns(batch, 0..)?)?.0[..1].to_vec());
-    let sorted = rows.sorted_by(vec![inequalities.sort_field(0)?], first_key, None, work)?;
-    let parts = Part::store(&sorted, work)?.split(weight);
-    work.each(parts.len(), |block, work| {
-        let mut extremes: Vec<Vec<u8>> = Vec::new();
-        parts[block].read(work, &mut |batch| {
-            let keys = inequalities.encode(side, &batch)?;
+/// One side of the inequalities.
+#[derive(Clone, Deserialize, Serialize)]
+struct RangeSide {
+    inequalities: Inequalities,
+    is_build: bool,
+}
+
+impl RangeSide {
+    fn exprs(&self) -> &Exprs {
+        if self.is_build { &self.inequalities.build } else { &self.inequalities.probe }
+    }
+
+    /// `rows` in order of the first key, in blocks with a footprint of `bytes`.
+    fn sorted_blocks(
+        self,
+        rows: &Relation,
+        bytes: usize,
+        driver: &Driver,
+    ) -> Result<Vec<RangeBlock>> {
+        let sorted =
+            rows.sorted_by(vec![self.inequalities.sort_field(0)?], self.clone(), None, driver)?;
+        let stage = FindExtremes { blocks: sorted.store(driver)?.split(bytes), side: self };
+        let extremes = driver.run(&stage)?.into_iter().flatten();
+        Ok(stage
+            .blocks
+            .into_iter()
+            .zip(extremes)
+            .map(|(rows, extremes)| RangeBlock { rows, extremes })
+            .collect())
+    }
+
+    fn extremes(&self, block: &StoredRows, context: &TaskContext) -> Result<Extremes> {
+        let mut extremes = Extremes::new();
+        settle(block.read(context, &mut |batch| {
+            let keys = self.inequalities.encode(self.exprs(), &batch)?;
             let of_test = |test: usize| {
                 let rows = (0..batch.num_rows()).filter(|&row| keys.is_usable(row));
                 let all =
                     rows.map(|row| keys.key(test, row)).chain(extremes.get(test).map(|it| &it[..]));
-                all.reduce(better).map(Vec::from)
+                if self.is_build { all.min() } else { all.max() }.map(Vec::from)
             };
-            extremes = (0..inequalities.tests.len()).filter_map(of_test).collect();
+            extremes = (0..self.inequalities.tests.len()).filter_map(of_test).collect();
             Ok(())
-        })?;
-        Ok(Block { rows: parts[block].clone(), extremes })
-    })
+        }))?;
+        Ok(extremes)
+    }
+}
+
+#[typetag::serde]
+impl KeySource for RangeSide {
+    fn keys(&self, batch: &RecordBatch, _: u64) -> Result<Vec<ArrayRef>> {
+        Ok(Keys::new(self.exprs().columns(batch, 0..)?)?.0[..1].to_vec())
+    }
+}
+
+#[derive(Deserialize, Serialize)]
+struct FindExtremes {
+    blocks: Vec<StoredRows>,
+    side: RangeSide,
+}
+
+register_stage!(FindExtremes);
+
+impl Stage for FindExtremes {
+    type Output = Vec<Extremes>;
+
+    fn tasks(&self) -> usize {
+        self.blocks.len().div_ceil(BLOCKS_PER_TASK)
+    }
+
+    fn run(&self, task: usize, context: &TaskContext) -> Result<Self::Output> {
+        let own = self.blocks.iter().skip(task * BLOCKS_PER_TASK).take(BLOCKS_PER_TASK);
+        own.map(|block| self.side.extremes(block, context)).collect()
+    }
+}
+
+#[derive(Deserialize, Serialize)]
+struct RangeJoin {
+    join: Join,
+    inequalities: Inequalities,
+    probe: Vec<RangeBlock>,
+    build: Vec<RangeBlock>,
+    /// The blocks of the probe side in a partition.
+    step: usize,
+}
+
+#[typetag::serde]
+impl Operator for RangeJoin {
+    fn run(&self, partition: usize, context: &TaskContext, sink: Sink) -> Flow {
+        let own = self.probe.chunks(self.step).nth(partition).unwrap_or_default();
+        self.join.join_blocks(&self.inequalities, own, &self.build, context, sink)
+    }
 }
 
 impl Join {
@@ -59,76 +133,67 @@ impl Join {
         inequalities: Inequalities,
         probe: &Relation,
         build: &Relation,
-        work: &Work,
+        driver: &Driver,
     ) -> Result<Relation> {
-        let build_weight = work.tuning.part_bytes / 2;
-        let probe_weight = (CHUNK_BYTES / 4).min(build_weight / 8);
-        let build = sorted_blocks(
-            build,
-            (&inequalities, &inequalities.build),
-            build_weight,
-            |a, b| a.min(b),
-            work,
-        )?;
-        let probe = sorted_blocks(
-            probe,
-            (&inequalities, &inequalities.probe),
-            probe_weight,
-            |a, b| a.max(b),
-            work,
-        )?;
+        let build_bytes = driver.tuning().part_bytes / 2;
+        let probe_bytes = (CHUNK_BYTES / 4).min(build_bytes / 8);
+        let side = |is_build| RangeSide { inequalities: inequalities.clone(), is_build };
+        let build = side(true).sorted_blocks(build, build_bytes, driver)?;
+        let probe = side(false).sorted_blocks(probe, probe_bytes, driver)?;
         // Only all of the probe side can tell which build rows have no match.
         let step = match self.output {
-            Output::Full => probe.len().max(1),
-            _ => (work.tuning.piece_bytes / probe_weight.max(1)).max(1),
+            JoinKind::Full => probe.len().max(1),
+            _ => (driver.tuning().partition_bytes / probe_bytes.max(1)).max(1),
         };
-        let weight = probe.iter().chain(&build).map(|block| block.rows.weight() as u64).sum();
-        let pieces = probe.len().div_ceil(step).max(1);
-        Ok(Relation::new(&Arc::clone(&self.schema), pieces, weight, move |piece, work, sink| {
-            let own = &probe[piece * step..probe.len().min((piece + 1) * step)];
-            self.join_blocks(&inequalities, own, &build, work, sink)
-        }))
+        let bytes = probe.iter().chain(&build).map(|block| block.rows.footprint() as u64).sum();
+        let (schema, partitions) = (Arc::clone(&self.schema), probe.len().div_ceil(step).max(1));
+        Ok(Relation::new(
+            &schema,
+            partitions,
+            bytes,
+            RangeJoin { join: self, inequalities, probe, build, step },
+        ))
     }
 
     fn join_blocks(
         &self,
         inequalities: &Inequalities,
-        probe: &[Block],
-        build: &[Block],
-        work: &Work,
+        probe: &[RangeBlock],
+        build: &[RangeBlock],
+        context: &TaskContext,
         sink: Sink,
-    ) -> Result<()> {
+    ) -> Flow {
         let mut numbers: Vec<Range<usize>> = Vec::new();
         for block in probe {
             let start = numbers.last().map_or(0, |last| last.end);
             numbers.push(start..start + block.rows.rows());
         }
         let rows = numbers.last().map_or(0, |last| last.end);
-        let _memory = work.pool.reserve(Kind::Query, rows / 8, "the matches of a join")?;
+        let _memory = context.pool.reserve(Kind::Query, rows / 8, "the matches of a join")?;
         let mut matched = BooleanBufferBuilder::new(rows);
         matched.resize(rows);
         // Where only a first match counts, a block whose rows all have one is done.
         let mut is_done = vec![false; probe.len()];
         for block in build {
-            let may_match = |other: &Block| {
+            let may_match = |other: &RangeBlock| {
                 let mut keys = block.extremes.iter().zip(&other.extremes).zip(&inequalities.tests);
                 keys.len() > 0 && keys.all(|((ours, theirs), test)| test.passes(ours, theirs))
             };
             let wanted: Vec<_> =
                 (0..probe.len()).filter(|&at| !is_done[at] && may_match(&probe[at])).collect();
-            if wanted.is_empty() && self.output != Output::Full {
+            if wanted.is_empty() && self.output != JoinKind::Full {
                 continue;
             }
-            let (rows, memory) = block.rows.load_all("a part of a join", work)?;
+            let (rows, memory) = block.rows.load("a part of a join", context)?;
             let table = JoinTable::new(rows, memory, &self.condition)?;
             let mut used = self.unused(&table);
             for at in wanted {
                 let mut first = numbers[at].start;
-                probe[at].rows.read(work, &mut |batch| {
+                probe[at].rows.read(context, &mut |batch| {
                     first += batch.num_rows();
                     let rows = first - batch.num_rows()..first;
                     let mut own: Vec<_> = rows.clone().map(|row| matched.get_bit(row)).collect();
-                    self.emit_pairs(&table, &batch, &mut own, &mut used, work, sink)?;
+                    self.emit_pairs(&table, &batch, &mut own, &mut used, &context.cancel, sink)?;
                     rows.zip(own).for_each(|(row, own)| matched.set_bit(row, own));
                     Ok(())
                 })?;
@@ -137,12 +202,12 @@ impl Join {
             }
             self.emit_unused(&table, &used, sink)?;
         }
-        if self.output == Output::Inner {
+        if self.output == JoinKind::Inner {
             return Ok(());
         }
         let mut rows = 0..;
         probe.iter().try_for_each(|block| {
-            block.rows.read(work, &mut |batch| {
+            block.rows.read(context, &mut |batch| {
                 let own: Vec<_> =
                     rows.by_ref().take(batch.num_rows()).map(|row| matched.get_bit(row)).collect();
                 self.emit_probe_rows(&batch, &own, sink)

@@ -5,21 +5,20 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::row::Rows;
 
-use super::Codec;
+use super::codec::Codec;
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, Kind, Pool, Reservation};
-use crate::work::Work;
 
-/// A row's weight is its bytes and this, for the indexes that permute, sort or hash it.
+/// A row's footprint is its bytes and this, for the indexes that permute, sort or hash it.
 pub(crate) const ROW_OVERHEAD_BYTES: usize = 16;
 const MAX_ROW_BYTES: usize = 1 << 30;
 
-/// Holds rows up to a weight. Where it fills depends on the rows alone, not on how they arrive.
+/// Holds rows up to a footprint. Where it fills depends on the rows alone, not on how they arrive.
 pub(crate) struct Arena {
     codec: Arc<Codec>,
     pool: Arc<Pool>,
     kind: Kind,
-    max_weight: usize,
+    max_footprint: usize,
     fixed_bytes: Option<usize>,
     buffer: Option<Buffer>,
     /// Row `i` lies between bounds `i` and `i + 1`.
@@ -28,16 +27,16 @@ pub(crate) struct Arena {
 }
 
 impl Arena {
-    pub fn new(codec: &Arc<Codec>, kind: Kind, work: &Work) -> Self {
+    pub fn new(codec: &Arc<Codec>, kind: Kind, max_footprint: usize, pool: &Arc<Pool>) -> Self {
         Self {
             codec: Arc::clone(codec),
-            pool: Arc::clone(&work.pool),
+            pool: Arc::clone(pool),
             kind,
-            max_weight: work.tuning.run_bytes,
+            max_footprint,
             fixed_bytes: codec.fixed_bytes(),
             buffer: None,
             bounds: vec![0],
-            indexes: work.pool.nothing(kind),
+            indexes: pool.nothing(kind),
         }
     }
 
@@ -117,7 +116,7 @@ impl Arena {
         let (rows, end) = (self.rows(), self.bytes() + size);
         if rows == 0 {
             self.make_room(size)?;
-        } else if end + (rows + 1) * ROW_OVERHEAD_BYTES > self.max_weight {
+        } else if end + (rows + 1) * ROW_OVERHEAD_BYTES > self.max_footprint {
             return Ok(false);
         }
         if rows % 4096 == 0 {
@@ -131,7 +130,8 @@ impl Arena {
     fn admit_alike(&mut self, wanted: usize) -> Result<usize> {
         let Some(len) = self.fixed_bytes else { return Ok(0) };
         let rows = self.rows();
-        let more = wanted.min((self.max_weight / (len + ROW_OVERHEAD_BYTES)).saturating_sub(rows));
+        let more =
+            wanted.min((self.max_footprint / (len + ROW_OVERHEAD_BYTES)).saturating_sub(rows));
         self.indexes.cover((rows + more) * ROW_OVERHEAD_BYTES, "the index of a run of rows")?;
         self.bounds.extend((rows + 1..=rows + more).map(|row| (row * len) as u32));
         Ok(more)
@@ -142,10 +142,10 @@ impl Arena {
             return Err(Error::data("a row is over the limit of 1 GiB")
                 .with_help("split it into several rows, or shorten its lists with a slice"));
         }
-        let wanted = size.max(self.max_weight);
+        let wanted = size.max(self.max_footprint);
         if self.buffer.as_ref().is_none_or(|buffer| buffer.len() != wanted) {
             self.buffer = None;
-            let what = if size > self.max_weight { "one row" } else { "a run of rows" };
+            let what = if size > self.max_footprint { "one row" } else { "a run of rows" };
             self.buffer = Some(Buffer::new(&self.pool, self.kind, wanted, what)?);
         }
         Ok(())

@@ -8,43 +8,23 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow::buffer::{BooleanBuffer, Buffer, MutableBuffer, NullBuffer};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, FieldRef, SchemaRef};
+use arrow::datatypes::{DataType, SchemaRef};
 use arrow::row::Rows;
 
 use super::narrow::{narrow_type, resize};
-use super::nested::{Builder, Source, fixed_array, fixed_values, fixed_width};
-use super::slots::{Slot, TILE_ROWS};
+use super::nested::{ColumnBuilder, ValueSource, fixed_array, fixed_values, fixed_width};
+use super::plain::plain_type;
 use super::{malformed, read_u32};
 use crate::error::{Error, Result};
 
 const LENGTH_BYTES: usize = 4;
 
-/// The type that stores the same values as `data_type` with no views, dictionaries or wide offsets.
-pub(crate) fn plain_type(data_type: &DataType) -> Result<DataType> {
-    use DataType::*;
-    let plain = |field: &FieldRef| -> Result<FieldRef> {
-        Ok(Arc::new(field.as_ref().clone().with_data_type(plain_type(field.data_type())?)))
-    };
-    Ok(match data_type {
-        LargeUtf8 | Utf8View => Utf8,
-        LargeBinary | BinaryView => Binary,
-        List(item) | LargeList(item) | ListView(item) | LargeListView(item) => List(plain(item)?),
-        FixedSizeList(item, size) => FixedSizeList(plain(item)?, *size),
-        Map(entry, sorted) => Map(plain(entry)?, *sorted),
-        Struct(fields) => Struct(fields.iter().map(plain).collect::<Result<_>>()?),
-        Dictionary(_, values) => plain_type(values)?,
-        RunEndEncoded(_, values) => plain_type(values.data_type())?,
-        Union(..) => {
-            return Err(Error::spec("a column of a union type cannot be stored")
-                .with_help("take one of its members with union_extract"));
-        }
-        other => other.clone(),
-    })
-}
-
 #[derive(Debug)]
 pub(crate) struct Codec {
     schema: SchemaRef,
+    /// What it was laid out from, besides the schema.
+    pub(super) widths: Vec<u8>,
+    pub(super) is_keyed: bool,
     plain: Vec<DataType>,
     /// The plain types, or narrower ones.
     pub(super) stored: Vec<DataType>,
@@ -73,7 +53,7 @@ impl Codec {
         Self::lay_out(schema, &[], true)
     }
 
-    fn lay_out(schema: &SchemaRef, widths: &[u8], keyed: bool) -> Result<Arc<Self>> {
+    pub(super) fn lay_out(schema: &SchemaRef, widths: &[u8], keyed: bool) -> Result<Arc<Self>> {
         let plain: Vec<_> = schema
             .fields()
             .iter()
@@ -98,6 +78,8 @@ impl Codec {
         let schema = Arc::clone(schema);
         Ok(Arc::new(Self {
             schema,
+            widths: widths.into(),
+            is_keyed: keyed,
             plain,
             stored,
             slots,
@@ -145,7 +127,7 @@ impl Codec {
         &'a self,
         batch: &RecordBatch,
         keys: Option<&'a Rows>,
-    ) -> Result<Encoder<'a>> {
+    ) -> Result<RowEncoder<'a>> {
         let plain = |column: usize| {
             let array = convert(batch.column(column), &self.plain[column])?;
             if self.stored[column] == self.plain[column] {
@@ -161,8 +143,8 @@ impl Codec {
                 array.nulls().filter(|nulls| nulls.null_count() > 0).cloned(),
             ))
         });
-        let varying = self.varying.iter().map(|&column| Ok(Source::new(&plain(column)?)));
-        Ok(Encoder {
+        let varying = self.varying.iter().map(|&column| Ok(ValueSource::new(&plain(column)?)));
+        Ok(RowEncoder {
             codec: self,
             fixed: fixed.collect::<Result<_>>()?,
             varying: varying.collect::<Result<_>>()?,
@@ -191,7 +173,7 @@ impl Codec {
         let varying_bytes = total - rows.len() * self.head_bytes;
         let leaf_bytes = varying_bytes.min(2 * varying_bytes / self.varying.len().max(1));
         let mut builders: Vec<_> = (self.varying.iter())
-            .map(|&column| Builder::new(&self.stored[column], rows.len(), leaf_bytes))
+            .map(|&column| ColumnBuilder::new(&self.stored[column], rows.len(), leaf_bytes))
             .collect();
         let bytes_of = |slot: &Slot| slot.full_width * rows.len();
         let mut values: Vec<_> =
@@ -246,14 +228,14 @@ fn unreadable(total_bytes: usize) -> Error {
 }
 
 /// One record batch, ready to be written as rows.
-pub(super) struct Encoder<'a> {
+pub(super) struct RowEncoder<'a> {
     codec: &'a Codec,
     fixed: Vec<(Buffer, Option<NullBuffer>)>,
-    varying: Vec<Source>,
+    varying: Vec<ValueSource>,
     keys: Option<&'a Rows>,
 }
 
-impl Encoder<'_> {
+impl RowEncoder<'_> {
     #[inline]
     pub fn size(&self, row: usize) -> usize {
         let varying: usize = self.varying.iter().map(|source| source.row_size(row)).sum();
@@ -312,4 +294,17 @@ impl Encoder<'_> {
             len_out.copy_from_slice(&(key.len() as u32).to_le_bytes());
         }
     }
+}
+
+/// Fixed-width columns are moved a tile of rows at a time, so that the rows stay in the first cache.
+pub(super) const TILE_ROWS: usize = 32;
+
+/// The place of a fixed-width column in every row.
+#[derive(Debug)]
+pub(super) struct Slot {
+    pub column: usize,
+    pub offset: usize,
+    pub width: usize,
+    /// The width of the plain type, which is more if the column is stored narrow.
+    pub full_width: usize,
 }

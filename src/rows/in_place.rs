@@ -2,8 +2,9 @@
 
 use arrow::datatypes::DataType;
 
+use super::codec::Codec;
 use super::nested::fixed_width;
-use super::{Codec, PREFETCH_ROWS, prefetch_start};
+use super::{PREFETCH_ROWS, prefetch_start};
 
 /// The items that each row has in one column of lists.
 #[derive(Clone, Default)]

@@ -5,12 +5,16 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 
-use super::{Codec, PREFETCH_ROWS, Run, chunk_ranges, malformed, prefetch_start};
+use super::codec::Codec;
+use super::remote::fetch;
+use super::run::Run;
+use super::size::chunk_ranges;
+use super::{PREFETCH_ROWS, malformed, prefetch_start};
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, Kind, Reservation};
-use crate::work::{Contents, Work, fetch};
+use crate::task::TaskContext;
 
-pub(crate) struct Loaded {
+pub(crate) struct LoadedRows {
     codec: Arc<Codec>,
     buffer: Buffer,
     /// Where each row starts. Rearranging this rearranges the rows.
@@ -18,16 +22,16 @@ pub(crate) struct Loaded {
     _index: Reservation,
 }
 
-impl Loaded {
+impl LoadedRows {
     /// Reads ranges of blocks. `what` names them if they do not fit.
     pub fn read(
         codec: &Arc<Codec>,
         spans: &[(&Run, Range<usize>)],
         kind: Kind,
         what: &str,
-        work: &Work,
+        context: &TaskContext,
     ) -> Result<Self> {
-        work.check()?;
+        context.cancel.check()?;
         let rows: usize = spans.iter().map(|(run, blocks)| run.rows_in(blocks.clone())).sum();
         let bytes: usize =
             spans.iter().map(|(run, blocks)| run.bytes_in(blocks.clone()).len()).sum();
@@ -35,8 +39,8 @@ impl Loaded {
             return Err(Error::data(format!("{what} is over the limit of 4 GiB"))
                 .with_help("use smaller rows"));
         }
-        let mut buffer = Buffer::new(&work.pool, kind, bytes, what)?;
-        let index = work.pool.reserve(kind, rows * size_of::<u32>(), what)?;
+        let mut buffer = Buffer::new(&context.pool, kind, bytes, what)?;
+        let index = context.pool.reserve(kind, rows * size_of::<u32>(), what)?;
         let mut starts = vec![0; rows];
 
         // What the disk must fetch is asked for first and awaited last, so that it works in parallel.
@@ -64,14 +68,18 @@ impl Loaded {
             })
             .collect();
         let requests = remote.iter().map(|((part, range), _)| (&**part, range.clone()));
-        fetch(requests, work, |index, offset, bytes| {
+        fetch(requests, &context.pool, &context.cancel, |index, offset, bytes| {
             buffer[remote[index].1 + offset..][..bytes.len()].copy_from_slice(bytes);
             Ok(())
         })?;
         for (run, blocks, (range, row)) in waiting {
-            work.check()?;
+            context.cancel.check()?;
             if run.remote_range(blocks.clone()).is_none() {
-                run.read_at(run.bytes_in(blocks.clone()).start, &mut buffer[range.clone()], work)?;
+                run.read_at(
+                    run.bytes_in(blocks.clone()).start,
+                    &mut buffer[range.clone()],
+                    context,
+                )?;
             }
             index_rows(codec, run, blocks.clone(), &buffer, range.start, &mut starts[row..])?;
         }

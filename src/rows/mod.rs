@@ -4,29 +4,36 @@
 //! gather in an [`Arena`], and are written, in any order, as a [`Run`] of checksummed blocks.
 
 mod arena;
+mod batches;
 mod codec;
 mod file;
 mod in_place;
 mod loaded;
 mod narrow;
 mod nested;
-mod portable;
+mod plain;
+mod remote;
 mod run;
+pub(crate) mod sent;
 mod size;
 mod slots;
 
+use crate::error::Error;
 pub(crate) use arena::{Arena, ROW_OVERHEAD_BYTES};
-pub(crate) use codec::{Codec, plain_type};
+pub(crate) use batches::{
+    appended, batch_of, compact, int64_lists, item_of, nullable, schema_of, untyped, with_columns,
+};
+pub(crate) use codec::Codec;
 pub(crate) use file::{StoredFile, damaged};
 pub(crate) use in_place::Items;
-pub(crate) use loaded::Loaded;
-pub(crate) use portable::{Portable, Unpacker};
+pub(crate) use loaded::LoadedRows;
+pub(crate) use plain::{plain_schema, plain_type};
+pub(crate) use remote::{PartId, RemotePart, Response};
 pub(crate) use run::{BlockEnd, Run, Target};
 pub(crate) use size::{
-    array_bytes, batch_bytes, chunk_ranges, least_bytes, range_bytes, row_bytes,
+    CHUNK_BYTES, CHUNK_ROWS, array_bytes, batch_bytes, chunk_ranges, decoded_batch_bytes,
+    least_bytes, least_row_bytes, most_chunk_rows, range_bytes, row_bytes,
 };
-
-use crate::error::Error;
 
 fn malformed() -> Error {
     Error::state("stored rows do not match their schema")

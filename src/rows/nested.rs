@@ -48,7 +48,7 @@ pub(super) fn fixed_array(
 }
 
 /// An array, taken apart once so that any range of it can be written quickly.
-pub(super) struct Source {
+pub(super) struct ValueSource {
     nulls: Option<NullBuffer>,
     body: Body,
 }
@@ -56,9 +56,9 @@ pub(super) struct Source {
 enum Body {
     Fixed { values: Buffer, width: usize },
     Bytes { offsets: OffsetBuffer<i32>, values: Buffer },
-    List { offsets: OffsetBuffer<i32>, items: Box<Source> },
-    FixedList { size: usize, items: Box<Source> },
-    Struct(Vec<Source>),
+    List { offsets: OffsetBuffer<i32>, items: Box<ValueSource> },
+    FixedList { size: usize, items: Box<ValueSource> },
+    Struct(Vec<ValueSource>),
 }
 
 fn covered(offsets: &[i32], range: &Range<usize>) -> Range<usize> {
@@ -72,7 +72,7 @@ fn put(out: &mut &mut [u8], bytes: &[u8]) {
     *out = rest;
 }
 
-impl Source {
+impl ValueSource {
     /// `array` has a type that [`plain_type`](super::plain_type) gives.
     pub fn new(array: &dyn Array) -> Self {
         let bytes = |offsets: &OffsetBuffer<i32>, values: &Buffer| Body::Bytes {
@@ -186,17 +186,17 @@ impl Source {
     }
 }
 
-/// Rebuilds an array from what [`Source`] wrote.
-pub(super) struct Builder {
+/// Rebuilds an array from what [`ValueSource`] wrote.
+pub(super) struct ColumnBuilder {
     nulls: NullBufferBuilder,
     offsets: Vec<i32>,
     values: MutableBuffer,
-    children: Vec<Builder>,
-    shape: Shape,
+    children: Vec<ColumnBuilder>,
+    shape: ValueShape,
 }
 
 #[derive(Clone, Copy)]
-enum Shape {
+enum ValueShape {
     Fixed(usize),
     Bytes,
     List,
@@ -209,24 +209,24 @@ fn take<'a>(input: &mut &'a [u8], len: usize) -> Option<&'a [u8]> {
     input.split_off(..len)
 }
 
-impl Builder {
+impl ColumnBuilder {
     pub fn new(data_type: &DataType, rows: usize, leaf_bytes: usize) -> Self {
         let (shape, children) = match data_type {
-            DataType::Utf8 | DataType::Binary => (Shape::Bytes, &[][..]),
+            DataType::Utf8 | DataType::Binary => (ValueShape::Bytes, &[][..]),
             DataType::List(item) | DataType::Map(item, _) => {
-                (Shape::List, std::slice::from_ref(item))
+                (ValueShape::List, std::slice::from_ref(item))
             }
             DataType::FixedSizeList(item, size) => {
-                (Shape::Repeat(*size as usize), std::slice::from_ref(item))
+                (ValueShape::Repeat(*size as usize), std::slice::from_ref(item))
             }
-            DataType::Struct(fields) => (Shape::Repeat(1), &fields[..]),
-            other => (fixed_width(other).map_or(Shape::Repeat(1), Shape::Fixed), &[][..]),
+            DataType::Struct(fields) => (ValueShape::Repeat(1), &fields[..]),
+            other => (fixed_width(other).map_or(ValueShape::Repeat(1), ValueShape::Fixed), &[][..]),
         };
         let mut offsets = vec![0];
-        if matches!(shape, Shape::Bytes | Shape::List) {
+        if matches!(shape, ValueShape::Bytes | ValueShape::List) {
             offsets.reserve(rows);
         }
-        let is_leaf = matches!(shape, Shape::Fixed(_) | Shape::Bytes);
+        let is_leaf = matches!(shape, ValueShape::Fixed(_) | ValueShape::Bytes);
         Self {
             nulls: NullBufferBuilder::new(rows),
             offsets,
@@ -246,18 +246,18 @@ impl Builder {
             _ => take(input, count)?.iter().for_each(|&valid| self.nulls.append(valid != 0)),
         }
         match self.shape {
-            Shape::Fixed(width) => {
+            ValueShape::Fixed(width) => {
                 self.values.extend_from_slice(take(input, count.checked_mul(width)?)?)
             }
-            Shape::Bytes => {
+            ValueShape::Bytes => {
                 let bytes = self.read_lengths(count, input)?;
                 self.values.extend_from_slice(take(input, bytes)?);
             }
-            Shape::List => {
+            ValueShape::List => {
                 let items = self.read_lengths(count, input)?;
                 self.children[0].read(items, input)?;
             }
-            Shape::Repeat(size) => {
+            ValueShape::Repeat(size) => {
                 for child in &mut self.children {
                     child.read(count.checked_mul(size)?, input)?;
                 }

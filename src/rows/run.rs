@@ -7,12 +7,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use parking_lot::RwLock;
+use serde::{Deserialize, Serialize};
 
-use super::{Arena, ROW_OVERHEAD_BYTES, StoredFile, prefetch};
+use super::arena::{Arena, ROW_OVERHEAD_BYTES};
+use super::file::StoredFile;
+use super::prefetch;
+use super::remote::{RemotePart, fetch};
 use crate::error::{Error, Result};
-use crate::memory::{Buffer, Evictable, Extent, Kind, MIB, Reservation, Spill, system};
+use crate::memory::{Buffer, Evictable, Extent, Kind, MIB, Pool, Reservation, Spill, system};
 use crate::random::mix;
-use crate::work::{Contents, Remote, Work, fetch};
+use crate::task::TaskContext;
+use crate::tuning::Tuning;
 
 pub(super) const CHECKSUM_BYTES: usize = 4;
 /// Blocks are gathered and written this much at a time, while they are still in cache.
@@ -21,7 +26,7 @@ const STAGING_BYTES: usize = MIB;
 const PREFETCH_BYTES: usize = 2048;
 
 /// The bytes and rows of a run up to the end of one block.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub(crate) struct BlockEnd(pub u32, pub u32);
 
 /// Where new runs go.
@@ -32,21 +37,28 @@ pub(crate) enum Target {
     File(Arc<StoredFile>),
 }
 
-enum Place {
+/// A task that another process was sent has no file to write to. Its runs go to the exchange.
+impl Default for Target {
+    fn default() -> Self {
+        Self::Temporary(Kind::Shuffle)
+    }
+}
+
+enum RunLocation {
     Memory(Buffer, Arc<Spill>),
     Spill(Extent),
     File(Arc<StoredFile>, u64),
-    Remote(Arc<dyn Remote>, u64),
+    Remote(Arc<dyn RemotePart>, u64),
     /// Some blocks of a remote run. The run would start at `start` of the extent, if it were whole.
     Downloaded {
         extent: Arc<Extent>,
         start: i64,
-        origin: Arc<dyn Remote>,
+        origin: Arc<dyn RemotePart>,
     },
 }
 
 pub(crate) struct Run {
-    place: RwLock<Place>,
+    place: RwLock<RunLocation>,
     ends: Arc<[BlockEnd]>,
     /// A hash of the blocks' checksums.
     pub digest: u64,
@@ -59,7 +71,7 @@ impl Run {
         row: impl Fn(usize) -> &'a [u8],
         cuts: &[usize],
         target: &Target,
-        work: &Work,
+        context: &TaskContext,
     ) -> Result<Arc<Self>> {
         let (mut ends, mut largest) = (Vec::with_capacity(cuts.len()), 0);
         let mut end = BlockEnd::default();
@@ -72,13 +84,16 @@ impl Run {
         }
         let (total, rows) = (end.0 as usize, end.1 as usize);
         let kind = if let Target::Temporary(kind) = target { *kind } else { Kind::Shuffle };
-        let index = reserve_index(&ends, kind, work)?;
-        let mut place = choose_place(total, target, work)?;
+        let index = reserve_index(&ends, kind, &context.pool)?;
+        let mut place = choose_place(total, target, context)?;
         let mut staging = match place {
-            Place::Memory(..) => None,
-            _ => {
-                Some(Buffer::new(&work.pool, kind, largest.max(STAGING_BYTES), "a block of rows")?)
-            }
+            RunLocation::Memory(..) => None,
+            _ => Some(Buffer::new(
+                &context.pool,
+                kind,
+                largest.max(STAGING_BYTES),
+                "a block of rows",
+            )?),
         };
 
         let ahead = (PREFETCH_BYTES * rows / total.max(1)).clamp(8, 48);
@@ -86,10 +101,10 @@ impl Run {
         for (block, &end) in ends.iter().enumerate() {
             let range = start.0 as usize..end.0 as usize;
             let out = match (&mut place, &mut staging) {
-                (Place::Memory(buffer, _), _) => &mut buffer[range],
+                (RunLocation::Memory(buffer, _), _) => &mut buffer[range],
                 (place, Some(staging)) => {
                     if range.end - flushed > staging.len() {
-                        work.check()?;
+                        context.cancel.check()?;
                         place.write(flushed, &staging[..range.start - flushed])?;
                         flushed = range.start;
                     }
@@ -115,7 +130,7 @@ impl Run {
         let run =
             Arc::new(Self { place: RwLock::new(place), ends: ends.into(), digest, _index: index });
         if staging.is_none() {
-            work.pool.register_evictable(Arc::downgrade(&run) as _);
+            context.pool.register_evictable(Arc::downgrade(&run) as _);
         }
         Ok(run)
     }
@@ -125,23 +140,22 @@ impl Run {
         arena: &Arena,
         order: &[u32],
         target: &Target,
-        work: &Work,
+        context: &TaskContext,
     ) -> Result<Arc<Self>> {
         let bytes = arena.bytes() * order.len() / arena.rows().max(1);
         let rows = arena.in_order(order);
         Self::write(
             #[inline(always)]
             move |place| rows.row(place),
-            &Self::even_cuts(order.len(), bytes, work),
+            &Self::even_cuts(order.len(), bytes, &context.tuning),
             target,
-            work,
+            context,
         )
     }
 
     /// Cuts that give each block the same number of rows, give or take one.
-    pub fn even_cuts(rows: usize, bytes: usize, work: &Work) -> Vec<usize> {
-        let blocks =
-            (bytes + rows * ROW_OVERHEAD_BYTES).div_ceil(work.tuning.block_bytes).min(rows);
+    pub fn even_cuts(rows: usize, bytes: usize, tuning: &Tuning) -> Vec<usize> {
+        let blocks = (bytes + rows * ROW_OVERHEAD_BYTES).div_ceil(tuning.block_bytes).min(rows);
         (1..=blocks).map(|block| block * rows / blocks).collect()
     }
 
@@ -151,65 +165,71 @@ impl Run {
         start: u64,
         ends: Vec<BlockEnd>,
         digest: u64,
-        work: &Work,
+        pool: &Arc<Pool>,
     ) -> Result<Arc<Self>> {
-        Self::at(Place::File(Arc::clone(file), start), ends, digest, work)
+        Self::at(RunLocation::File(Arc::clone(file), start), ends, digest, pool)
     }
 
     /// A run that `part` holds at `start`.
     pub fn remote(
-        part: &Arc<dyn Remote>,
+        part: &Arc<dyn RemotePart>,
         start: u64,
         ends: Vec<BlockEnd>,
         digest: u64,
-        work: &Work,
+        pool: &Arc<Pool>,
     ) -> Result<Arc<Self>> {
-        Self::at(Place::Remote(Arc::clone(part), start), ends, digest, work)
+        Self::at(RunLocation::Remote(Arc::clone(part), start), ends, digest, pool)
     }
 
-    fn at(place: Place, ends: Vec<BlockEnd>, digest: u64, work: &Work) -> Result<Arc<Self>> {
-        let index = reserve_index(&ends, Kind::Shuffle, work)?;
+    fn at(
+        place: RunLocation,
+        ends: Vec<BlockEnd>,
+        digest: u64,
+        pool: &Arc<Pool>,
+    ) -> Result<Arc<Self>> {
+        let index = reserve_index(&ends, Kind::Shuffle, pool)?;
         Ok(Arc::new(Self { place: RwLock::new(place), ends: ends.into(), digest, _index: index }))
     }
 
     /// The part of the cache that holds the run, unless the snapshot's own file does, and its start.
     pub fn stored_at(&self) -> Option<(Option<u64>, u64)> {
         match &*self.place.read() {
-            Place::File(_, start) => Some((None, *start)),
-            Place::Remote(part, start) => Some((Some(part.number()), *start)),
+            RunLocation::File(_, start) => Some((None, *start)),
+            RunLocation::Remote(part, start) => Some((Some(part.id().number), *start)),
             _ => None,
         }
     }
 
     /// Where `blocks` lie, if the run is remote.
-    pub fn remote_range(&self, blocks: Range<usize>) -> Option<(Arc<dyn Remote>, Range<u64>)> {
-        let Place::Remote(part, start) = &*self.place.read() else { return None };
+    pub fn remote_range(&self, blocks: Range<usize>) -> Option<(Arc<dyn RemotePart>, Range<u64>)> {
+        let RunLocation::Remote(part, start) = &*self.place.read() else { return None };
         let range = self.bytes_in(blocks);
         Some((Arc::clone(part), start + range.start as u64..start + range.end as u64))
     }
 
     /// Copies `spans` of remote runs to the spill disk. Each result can give only its span's blocks.
-    pub fn download(spans: &[(&Self, Range<usize>)], work: &Work) -> Result<Vec<Self>> {
+    pub fn download(spans: &[(&Self, Range<usize>)], context: &TaskContext) -> Result<Vec<Self>> {
         let ranges = spans.iter().map(|(run, blocks)| run.remote_range(blocks.clone()));
         let ranges: Vec<_> = (ranges.collect::<Option<_>>())
             .ok_or_else(|| Error::internal("a run to download is not remote"))?;
         let lens = ranges.iter().map(|(_, range)| range.end - range.start);
-        let extent = Arc::new(work.spill.allocate(lens.clone().sum())?);
+        let extent = Arc::new(context.pool.spill.allocate(lens.clone().sum())?);
         let starts: Vec<_> =
             lens.scan(0, |end, len| Some(std::mem::replace(end, *end + len))).collect();
         let requests = ranges.iter().map(|(part, range)| (&**part, range.clone()));
-        fetch(requests, work, |span, offset, bytes| {
+        fetch(requests, &context.pool, &context.cancel, |span, offset, bytes| {
             extent.write(starts[span] + offset as u64, bytes)
         })?;
         let copies = spans.iter().zip(ranges).zip(starts).map(|(((run, blocks), range), at)| {
             let start = at as i64 - run.bytes_in(blocks.clone()).start as i64;
-            let place = Place::Downloaded { extent: Arc::clone(&extent), start, origin: range.0 };
+            let place =
+                RunLocation::Downloaded { extent: Arc::clone(&extent), start, origin: range.0 };
             let (place, ends) = (RwLock::new(place), Arc::clone(&run.ends));
             Ok(Self {
                 place,
                 ends,
                 digest: run.digest,
-                _index: reserve_index(&[], Kind::Shuffle, work)?,
+                _index: reserve_index(&[], Kind::Shuffle, &context.pool)?,
             })
         });
         copies.collect()
@@ -217,7 +237,7 @@ impl Run {
 
     /// Frees the disk under a run that has been copied elsewhere.
     pub fn discard(self: Arc<Self>) {
-        if let Place::File(stored, start) = &*self.place.read() {
+        if let RunLocation::File(stored, start) = &*self.place.read() {
             system::punch_hole(&stored.file, *start, self.bytes_in(self.all()).len() as u64);
         }
     }
@@ -242,8 +262,40 @@ impl Run {
         self.before(blocks.start).0 as usize..self.before(blocks.end).0 as usize
     }
 
-    pub fn weight_in(&self, blocks: Range<usize>) -> usize {
+    pub fn footprint_in(&self, blocks: Range<usize>) -> usize {
         self.bytes_in(blocks.clone()).len() + self.rows_in(blocks) * ROW_OVERHEAD_BYTES
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes_in(self.all()).len()
+    }
+
+    pub fn read_at(&self, offset: usize, out: &mut [u8], context: &TaskContext) -> Result<()> {
+        match &*self.place.read() {
+            RunLocation::Memory(buffer, _) => {
+                out.copy_from_slice(&buffer[offset..][..out.len()]);
+                Ok(())
+            }
+            RunLocation::Spill(extent) => extent.read(offset as u64, out),
+            RunLocation::Downloaded { extent, start, .. } => {
+                extent.read((start + offset as i64) as u64, out)
+            }
+            RunLocation::File(stored, start) => stored
+                .file
+                .read_exact_at(out, start + offset as u64)
+                .map_err(|cause| match cause.kind() {
+                    std::io::ErrorKind::UnexpectedEof => stored.damaged("it is cut short"),
+                    _ => Error::io(format_args!("read {}", stored.path.display()), cause),
+                }),
+            RunLocation::Remote(part, start) => {
+                let start = start + offset as u64;
+                let range = [(&**part, start..start + out.len() as u64)];
+                fetch(range.into_iter(), &context.pool, &context.cancel, |_, at, bytes| {
+                    out[at..][..bytes.len()].copy_from_slice(bytes);
+                    Ok(())
+                })
+            }
+        }
     }
 
     /// Reads `blocks` if that needs no wait for the disk. If it does, asks for them and says false.
@@ -251,19 +303,19 @@ impl Run {
         let range = self.bytes_in(blocks);
         let place = self.place.read();
         let (file, start) = match &*place {
-            Place::Memory(buffer, _) => {
+            RunLocation::Memory(buffer, _) => {
                 out.copy_from_slice(&buffer[range]);
                 return true;
             }
-            Place::Spill(extent) => extent.location(),
-            Place::File(stored, start) => (&stored.file, *start),
-            Place::Downloaded { extent, start, .. } => {
+            RunLocation::Spill(extent) => extent.location(),
+            RunLocation::File(stored, start) => (&stored.file, *start),
+            RunLocation::Downloaded { extent, start, .. } => {
                 let (file, at) = extent.location();
                 let offset = (start + range.start as i64) as u64;
                 return system::read_if_cached(file, at + offset, out);
             }
             // It is opened for each read, since there may be far more parts than descriptors.
-            Place::Remote(part, start) => {
+            RunLocation::Remote(part, start) => {
                 return part.path().and_then(|path| File::open(path).ok()).is_some_and(|file| {
                     system::read_if_cached(&file, start + range.start as u64, out)
                 });
@@ -278,8 +330,8 @@ impl Run {
         match bytes.split_last_chunk::<CHECKSUM_BYTES>() {
             Some((rows, stored)) if checksum(block, rows).to_le_bytes() == *stored => Ok(rows),
             _ => Err(match &*self.place.read() {
-                Place::File(stored, _) => stored.damaged(MISMATCH),
-                Place::Remote(part, _) | Place::Downloaded { origin: part, .. } => {
+                RunLocation::File(stored, _) => stored.damaged(MISMATCH),
+                RunLocation::Remote(part, _) | RunLocation::Downloaded { origin: part, .. } => {
                     part.damaged(MISMATCH)
                 }
                 _ => Error::io("read spilled rows", MISMATCH)
@@ -289,41 +341,7 @@ impl Run {
     }
 }
 
-impl Contents for Run {
-    fn bytes(&self) -> usize {
-        self.bytes_in(self.all()).len()
-    }
-
-    fn read_at(&self, offset: usize, out: &mut [u8], work: &Work) -> Result<()> {
-        match &*self.place.read() {
-            Place::Memory(buffer, _) => {
-                out.copy_from_slice(&buffer[offset..][..out.len()]);
-                Ok(())
-            }
-            Place::Spill(extent) => extent.read(offset as u64, out),
-            Place::Downloaded { extent, start, .. } => {
-                extent.read((start + offset as i64) as u64, out)
-            }
-            Place::File(stored, start) => stored
-                .file
-                .read_exact_at(out, start + offset as u64)
-                .map_err(|cause| match cause.kind() {
-                    std::io::ErrorKind::UnexpectedEof => stored.damaged("it is cut short"),
-                    _ => Error::io(format_args!("read {}", stored.path.display()), cause),
-                }),
-            Place::Remote(part, start) => {
-                let start = start + offset as u64;
-                let range = [(&**part, start..start + out.len() as u64)];
-                fetch(range.into_iter(), work, |_, at, bytes| {
-                    out[at..][..bytes.len()].copy_from_slice(bytes);
-                    Ok(())
-                })
-            }
-        }
-    }
-}
-
-impl Place {
+impl RunLocation {
     fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         match self {
             Self::Memory(..) | Self::Remote(..) | Self::Downloaded { .. } => Ok(()),
@@ -336,10 +354,10 @@ impl Place {
 impl Evictable for Run {
     fn evict(&self) -> Result<()> {
         let mut place = self.place.write();
-        if let Place::Memory(buffer, spill) = &*place {
+        if let RunLocation::Memory(buffer, spill) = &*place {
             let extent = spill.allocate(buffer.len() as u64)?;
             extent.write(0, buffer)?;
-            *place = Place::Spill(extent);
+            *place = RunLocation::Spill(extent);
         }
         Ok(())
     }
@@ -369,25 +387,25 @@ fn checksum(block: usize, rows: &[u8]) -> u32 {
     hasher.finalize()
 }
 
-fn reserve_index(ends: &[BlockEnd], kind: Kind, work: &Work) -> Result<Reservation> {
-    work.pool.reserve(kind, size_of_val(ends) + size_of::<Run>(), "the index of the stored rows")
+fn reserve_index(ends: &[BlockEnd], kind: Kind, pool: &Arc<Pool>) -> Result<Reservation> {
+    pool.reserve(kind, size_of_val(ends) + size_of::<Run>(), "the index of the stored rows")
 }
 
-fn choose_place(bytes: usize, target: &Target, work: &Work) -> Result<Place> {
+fn choose_place(bytes: usize, target: &Target, context: &TaskContext) -> Result<RunLocation> {
     let kind = match target {
         Target::Temporary(kind) => *kind,
         Target::File(stored) => {
-            return Ok(Place::File(
+            return Ok(RunLocation::File(
                 Arc::clone(stored),
                 stored.end.fetch_add(bytes as u64, Ordering::Relaxed),
             ));
         }
     };
     // A third of the pool stays free, so that the next stage seldom has to wait for an eviction.
-    let room = work.pool.free_bytes().saturating_sub(work.pool.budget().pool_bytes / 3);
-    if bytes <= room.min(work.tuning.resident_bytes) {
-        let buffer = Buffer::new(&work.pool, kind, bytes, "a run of rows")?;
-        return Ok(Place::Memory(buffer, Arc::clone(&work.spill)));
+    let room = context.pool.free_bytes().saturating_sub(context.pool.budget().pool_bytes / 3);
+    if bytes <= room.min(context.tuning.resident_bytes) {
+        let buffer = Buffer::new(&context.pool, kind, bytes, "a run of rows")?;
+        return Ok(RunLocation::Memory(buffer, Arc::clone(&context.pool.spill)));
     }
-    Ok(Place::Spill(work.spill.allocate(bytes as u64)?))
+    Ok(RunLocation::Spill(context.pool.spill.allocate(bytes as u64)?))
 }

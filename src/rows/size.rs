@@ -1,11 +1,17 @@
-//! What rows weigh, so that work is sized in bytes.
+//! The bytes that rows take, so that work is sized in bytes.
 
 use std::ops::Range;
 
-use arrow::array::{Array, ArrayRef, AsArray, OffsetSizeTrait, RecordBatch};
-use arrow::datatypes::DataType;
+use arrow::array::{
+    Array, ArrayRef, AsArray, OffsetSizeTrait, RecordBatch, downcast_dictionary_array,
+};
+use arrow::datatypes::{DataType, Fields};
 
-use crate::work::{CHUNK_BYTES, CHUNK_ROWS};
+use crate::memory::MIB;
+
+/// Record batches aim at this size, and have at most [`CHUNK_ROWS`] rows. One row may be larger.
+pub(crate) const CHUNK_BYTES: usize = MIB;
+pub(crate) const CHUNK_ROWS: usize = 8192;
 
 /// The bytes of the values in `batch`, without whatever else its buffers hold.
 pub(crate) fn batch_bytes(batch: &RecordBatch) -> usize {
@@ -19,11 +25,22 @@ pub(crate) fn array_bytes(array: &ArrayRef) -> usize {
 /// What a value of this type takes, if its lists and texts are empty.
 pub(crate) fn least_bytes(data_type: &DataType) -> usize {
     match data_type {
-        DataType::FixedSizeList(item, size) => least_bytes(item.data_type()) * *size as usize,
-        DataType::Struct(fields) => fields.iter().map(|it| least_bytes(it.data_type())).sum(),
+        DataType::FixedSizeList(item, size) => {
+            least_bytes(item.data_type()).saturating_mul(*size as usize)
+        }
+        DataType::Struct(fields) => least_row_bytes(fields),
         DataType::Boolean | DataType::Null => 1,
         other => other.primitive_width().unwrap_or(4),
     }
+}
+
+pub(crate) fn least_row_bytes(fields: &Fields) -> usize {
+    fields.iter().map(|field| least_bytes(field.data_type())).fold(0, usize::saturating_add)
+}
+
+/// The most rows of this size that a chunk may have.
+pub(crate) fn most_chunk_rows(row_bytes: usize) -> usize {
+    (CHUNK_BYTES / row_bytes.max(1)).clamp(1, CHUNK_ROWS)
 }
 
 /// The bytes of each of the `rows` rows of `columns`.
@@ -65,11 +82,21 @@ pub(crate) fn chunk_ranges(sizes: impl Iterator<Item = usize>) -> Vec<Range<usiz
 }
 
 pub(crate) fn range_bytes(array: &dyn Array, rows: Range<usize>) -> usize {
+    measure::<false>(array, rows)
+}
+
+/// What `rows` will take once each dictionary's values are written out.
+pub(crate) fn decoded_batch_bytes(batch: &RecordBatch, rows: Range<usize>) -> usize {
+    batch.columns().iter().map(|column| measure::<true>(column, rows.clone())).sum()
+}
+
+fn measure<const DECODED: bool>(array: &dyn Array, rows: Range<usize>) -> usize {
     fn inner<O: OffsetSizeTrait>(offsets: &[O], rows: &Range<usize>) -> Range<usize> {
         offsets[rows.start].as_usize()..offsets[rows.end].as_usize()
     }
     let count = rows.len();
-    let list = |values: &dyn Array, inner: Range<usize>| 4 * count + range_bytes(values, inner);
+    let list =
+        |values: &dyn Array, inner: Range<usize>| 4 * count + measure::<DECODED>(values, inner);
     match array.data_type() {
         DataType::Utf8 => 4 * count + inner(array.as_string::<i32>().offsets(), &rows).len(),
         DataType::LargeUtf8 => 8 * count + inner(array.as_string::<i64>().offsets(), &rows).len(),
@@ -88,11 +115,24 @@ pub(crate) fn range_bytes(array: &dyn Array, rows: Range<usize>) -> usize {
         DataType::Map(..) => list(array.as_map().entries(), inner(array.as_map().offsets(), &rows)),
         DataType::FixedSizeList(_, size) => {
             let size = *size as usize;
-            range_bytes(array.as_fixed_size_list().values(), rows.start * size..rows.end * size)
+            measure::<DECODED>(
+                array.as_fixed_size_list().values(),
+                rows.start * size..rows.end * size,
+            )
         }
-        DataType::Struct(_) => {
-            array.as_struct().columns().iter().map(|field| range_bytes(field, rows.clone())).sum()
-        }
+        DataType::Struct(_) => array
+            .as_struct()
+            .columns()
+            .iter()
+            .map(|field| measure::<DECODED>(field, rows.clone()))
+            .sum(),
+        DataType::Dictionary(..) if DECODED => downcast_dictionary_array!(
+            array => {
+                let keys = rows.filter_map(|row| array.key(row));
+                4 * count + keys.map(|key| measure::<DECODED>(array.values(), key..key + 1)).sum::<usize>()
+            }
+            _ => 0
+        ),
         DataType::FixedSizeBinary(width) => count * *width as usize,
         DataType::Boolean | DataType::Null => count,
         other => {

@@ -2,20 +2,8 @@
 
 use std::mem::MaybeUninit;
 
-use super::{Codec, prefetch};
-
-/// Fixed-width columns are moved a tile of rows at a time, so that the rows stay in the first cache.
-pub(super) const TILE_ROWS: usize = 32;
-
-/// The place of a fixed-width column in every row.
-#[derive(Debug)]
-pub(super) struct Slot {
-    pub column: usize,
-    pub offset: usize,
-    pub width: usize,
-    /// The width of the plain type, which is more if the column is stored narrow.
-    pub full_width: usize,
-}
+use super::codec::{Codec, Slot, TILE_ROWS};
+use super::prefetch;
 
 impl Codec {
     /// Fills each of `outs` with the fixed-width column that it names. Says false, having perhaps

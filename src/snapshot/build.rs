@@ -6,16 +6,17 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt64Array};
 use arrow::datatypes::SchemaRef;
 use arrow::row::{OwnedRow, RowConverter, SortField};
+use serde::{Deserialize, Serialize};
 
 use super::windows::{BlockIndex, window_count};
 use super::{Arrangement, Snapshot, StoredRun};
 use crate::epoch::deal;
 use crate::error::{Error, Result};
 use crate::memory::Kind;
-use crate::query::{Relation, batch_of};
+use crate::query::Relation;
 use crate::random::Rng;
-use crate::rows::{Arena, Codec, Loaded, Run, Target};
-use crate::work::Work;
+use crate::rows::{Arena, Codec, LoadedRows, Run, Target, batch_of, sent};
+use crate::task::{Driver, Stage, TaskContext, register_stage};
 
 impl Snapshot {
     /// `rows` has the `stored` columns and, if grouped, its sort keys after them.
@@ -24,27 +25,28 @@ impl Snapshot {
         stored: &SchemaRef,
         arrangement: Arrangement,
         target: &Target,
-        work: &Work,
+        driver: &Driver,
     ) -> Result<Self> {
-        let _stage = work.monitor.enter(if arrangement == Arrangement::Ordered {
+        let _stage = driver.enter(if arrangement == Arrangement::Ordered {
             "storing rows"
         } else {
             "shuffling"
         });
         let widths: Vec<_> = rows.widths.iter().copied().take(stored.fields().len()).collect();
-        let writer = Writer { codec: arrangement.codec(stored, &widths)?, arrangement, target };
+        let writer = RunWriter {
+            codec: arrangement.codec(stored, &widths)?,
+            arrangement,
+            target: target.clone(),
+        };
         let sections = match arrangement {
             Arrangement::Grouped => {
-                work.each_anywhere(1, |_, work| writer.groups(&rows, work))?.remove(0)
+                driver.run_one(&WriteGroups { rows, writer: writer.clone() })?
             }
-            _ => vec![
-                work.each_anywhere(rows.pieces, |piece, work| writer.piece(&rows, piece, work))?
-                    .concat(),
-            ],
+            _ => vec![driver.run(&WriteRuns { rows, writer: writer.clone() })?.concat()],
         };
-        drop(rows);
         let sections = sections.into_iter().filter(|section| !section.is_empty());
-        let sections = sections.map(|section| writer.mix(section, work)).collect::<Result<_>>()?;
+        let sections =
+            sections.map(|section| writer.mix(section, driver)).collect::<Result<_>>()?;
         Ok(Self {
             codec: writer.codec,
             arrangement,
@@ -56,23 +58,32 @@ impl Snapshot {
     }
 }
 
-struct Writer<'a> {
+#[derive(Clone, Deserialize, Serialize)]
+struct RunWriter {
+    #[serde(with = "sent::codec")]
     codec: Arc<Codec>,
     arrangement: Arrangement,
-    target: &'a Target,
+    #[serde(skip)]
+    target: Target,
 }
 
-impl Writer<'_> {
-    fn piece(&self, rows: &Relation, piece: usize, work: &Work) -> Result<Vec<StoredRun>> {
-        let mut arena = Arena::new(&self.codec, Kind::Shuffle, work);
+impl RunWriter {
+    fn partition(
+        &self,
+        rows: &Relation,
+        partition: usize,
+        context: &TaskContext,
+    ) -> Result<Vec<StoredRun>> {
+        let mut arena =
+            Arena::new(&self.codec, Kind::Shuffle, context.tuning.run_bytes, &context.pool);
         let mut runs = Vec::new();
         let mut write = |arena: &Arena| {
             if arena.rows() > 0 {
-                runs.push(self.run(arena, 0..arena.rows(), [0, piece, runs.len()], work)?);
+                runs.push(self.run(arena, 0..arena.rows(), [0, partition, runs.len()], context)?);
             }
             Ok(())
         };
-        rows.run(piece, work, &mut |batch| match self.arrangement {
+        rows.read(partition, context, |batch| match self.arrangement {
             Arrangement::Bucketed(column) => arena.extend(
                 &self.tagged(&batch, lengths(batch.column(column))?)?,
                 None,
@@ -85,13 +96,14 @@ impl Writer<'_> {
     }
 
     /// Many small groups share a run, which is a section. A group that spans runs is a section too.
-    fn groups(&self, rows: &Relation, work: &Work) -> Result<Vec<Vec<StoredRun>>> {
+    fn groups(&self, rows: &Relation, context: &TaskContext) -> Result<Vec<Vec<StoredRun>>> {
         let first_key = self.codec.schema().fields().len() - 1;
         let key_fields = rows.schema.fields()[first_key..]
             .iter()
             .map(|field| SortField::new(field.data_type().clone()));
         let converter = RowConverter::new(key_fields.collect())?;
-        let mut arena = Arena::new(&self.codec, Kind::Shuffle, work);
+        let mut arena =
+            Arena::new(&self.codec, Kind::Shuffle, context.tuning.run_bytes, &context.pool);
         let (mut sections, mut open_tag) = (Vec::<Vec<StoredRun>>::new(), 0);
         let mut write = |arena: &Arena| {
             let tags: Vec<_> =
@@ -109,7 +121,7 @@ impl Writer<'_> {
                     arena,
                     range,
                     [0, sections.len(), sections.last().map_or(0, Vec::len)],
-                    work,
+                    context,
                 )?;
                 match sections.last_mut().filter(|_| part == 0) {
                     Some(section) => section.push(run),
@@ -120,7 +132,7 @@ impl Writer<'_> {
             Ok(())
         };
         let (mut previous, mut tag): (Option<OwnedRow>, u64) = (None, 0);
-        rows.run_all(work, &mut |batch| {
+        rows.read_all(context, |batch| {
             let keys: Vec<_> = batch.columns()[first_key..]
                 .iter()
                 .map(datafusion::common::utils::normalize_float_zero)
@@ -145,22 +157,22 @@ impl Writer<'_> {
         batch_of(schema, columns, batch.num_rows())
     }
 
-    /// `name` is the pass, the piece and the run's number in it, from which its permutation follows.
+    /// `name` is the pass, the partition and the run's number in it, from which its permutation follows.
     fn run(
         &self,
         arena: &Arena,
         rows: Range<usize>,
         name: [usize; 3],
-        work: &Work,
+        context: &TaskContext,
     ) -> Result<StoredRun> {
         let mut order: Vec<u32> = (rows.start as u32..rows.end as u32).collect();
         if self.arrangement != Arrangement::Ordered {
             Rng::new("run", &name.map(|part| part as u64)).shuffle(&mut order);
         }
         self.with_tags(
-            Run::write_evenly(arena, &order, self.target, work)?,
+            Run::write_evenly(arena, &order, &self.target, context)?,
             |index| arena.row(order[index] as usize),
-            work,
+            context,
         )
     }
 
@@ -168,7 +180,7 @@ impl Writer<'_> {
         &self,
         rows: Arc<Run>,
         row: impl Fn(usize) -> &'a [u8],
-        work: &Work,
+        context: &TaskContext,
     ) -> Result<StoredRun> {
         if !matches!(self.arrangement, Arrangement::Bucketed(_)) {
             return Ok(StoredRun { rows, tags: None });
@@ -182,31 +194,31 @@ impl Writer<'_> {
         let encoded: Vec<_> = (0..rows.rows_in(rows.all())).map(encode).collect();
         let cuts: Vec<_> = rows.ends().iter().map(|end| end.1 as usize).collect();
         Ok(StoredRun {
-            tags: Some(Run::write(|index| &encoded[index], &cuts, self.target, work)?),
+            tags: Some(Run::write(|index| &encoded[index], &cuts, &self.target, context)?),
             rows,
         })
     }
 
     /// Shuffles the runs among themselves until neighbours in the source share a window no more
     /// often than chance. That takes a pass when there are more windows than a run has blocks.
-    fn mix(&self, mut runs: Vec<StoredRun>, work: &Work) -> Result<Vec<StoredRun>> {
+    fn mix(&self, mut runs: Vec<StoredRun>, driver: &Driver) -> Result<Vec<StoredRun>> {
         const MAX_PASSES: usize = 4;
         let mut together = 1.0;
         for pass in 1..=MAX_PASSES {
-            let windows = window_count(&runs, work);
+            let windows = window_count(&runs, driver.tuning());
             together *= chance_of_sharing_a_block(&runs);
             if self.arrangement == Arrangement::Ordered || together * windows as f64 <= 1.0 {
                 break;
             }
-            let _stage = work.monitor.enter("shuffling again");
+            let _stage = driver.enter("shuffling again");
             // A group takes every so-manyth run, and its old runs are freed before the next starts.
             let count = windows
-                .div_ceil((work.tuning.run_bytes / work.tuning.block_bytes).max(2))
+                .div_ceil((driver.tuning().run_bytes / driver.tuning().block_bytes).max(2))
                 .min(runs.len());
             let mut groups = vec![Vec::new(); count];
             runs.drain(..).enumerate().for_each(|(index, run)| groups[index % count].push(run));
             for (number, group) in groups.into_iter().enumerate() {
-                runs.extend(self.mix_group(&group, [pass as u64, number as u64], work)?);
+                runs.extend(self.mix_group(&group, [pass as u64, number as u64], driver)?);
                 group
                     .into_iter()
                     .flat_map(|run| run.tags.into_iter().chain([run.rows]))
@@ -216,20 +228,97 @@ impl Writer<'_> {
         Ok(runs)
     }
 
-    fn mix_group(&self, runs: &[StoredRun], name: [u64; 2], work: &Work) -> Result<Vec<StoredRun>> {
-        let index = BlockIndex::new(runs.iter());
+    fn mix_group(
+        &self,
+        runs: &[StoredRun],
+        name: [u64; 2],
+        driver: &Driver,
+    ) -> Result<Vec<StoredRun>> {
         let blocks = runs.iter().map(|run| run.rows.all().len());
-        let hands = deal(blocks, window_count(runs, work), Rng::new("mix", &name));
-        work.each_anywhere(hands.len(), |window, work| {
-            let spans = index.spans(&hands[window], |run| Some(&run.rows));
-            let mut loaded =
-                Loaded::read(&self.codec, &spans, Kind::Shuffle, "a window of the shuffle", work)?;
-            Rng::new("mixed run", &[name[0], name[1], window as u64]).shuffle(&mut loaded.starts);
-            let row = |index: usize| loaded.row_at(loaded.starts[index]);
-            let cuts = Run::even_cuts(loaded.starts.len(), loaded.bytes(), work);
-            work.monitor.add_rows(loaded.starts.len());
-            self.with_tags(Run::write(row, &cuts, self.target, work)?, row, work)
+        let windows = deal(blocks, window_count(runs, driver.tuning()), Rng::new("mix", &name));
+        driver.run(&MixRuns {
+            index: BlockIndex::new(runs.iter()),
+            windows,
+            name,
+            writer: self.clone(),
         })
+    }
+}
+
+#[derive(Deserialize, Serialize)]
+struct WriteRuns {
+    rows: Relation,
+    writer: RunWriter,
+}
+
+register_stage!(WriteRuns);
+
+impl Stage for WriteRuns {
+    type Output = Vec<StoredRun>;
+
+    fn tasks(&self) -> usize {
+        self.rows.partitions
+    }
+
+    fn run(&self, task: usize, context: &TaskContext) -> Result<Self::Output> {
+        self.writer.partition(&self.rows, task, context)
+    }
+}
+
+#[derive(Deserialize, Serialize)]
+struct WriteGroups {
+    rows: Relation,
+    writer: RunWriter,
+}
+
+register_stage!(WriteGroups);
+
+impl Stage for WriteGroups {
+    type Output = Vec<Vec<StoredRun>>;
+
+    fn tasks(&self) -> usize {
+        1
+    }
+
+    fn run(&self, _: usize, context: &TaskContext) -> Result<Self::Output> {
+        self.writer.groups(&self.rows, context)
+    }
+}
+
+/// A task permutes one window of blocks into a new run.
+#[derive(Deserialize, Serialize)]
+struct MixRuns {
+    index: BlockIndex,
+    windows: Vec<Vec<u32>>,
+    /// The pass and the group, from which the permutations follow.
+    name: [u64; 2],
+    writer: RunWriter,
+}
+
+register_stage!(MixRuns);
+
+impl Stage for MixRuns {
+    type Output = StoredRun;
+
+    fn tasks(&self) -> usize {
+        self.windows.len()
+    }
+
+    fn run(&self, task: usize, context: &TaskContext) -> Result<Self::Output> {
+        let (writer, [pass, group]) = (&self.writer, self.name);
+        let spans = self.index.spans(&self.windows[task], |run| Some(&run.rows));
+        let mut loaded = LoadedRows::read(
+            &writer.codec,
+            &spans,
+            Kind::Shuffle,
+            "a window of the shuffle",
+            context,
+        )?;
+        Rng::new("mixed run", &[pass, group, task as u64]).shuffle(&mut loaded.starts);
+        let row = |index: usize| loaded.row_at(loaded.starts[index]);
+        let cuts = Run::even_cuts(loaded.starts.len(), loaded.bytes(), &context.tuning);
+        context.monitor.add_rows(loaded.starts.len());
+        writer.with_tags(Run::write(row, &cuts, &writer.target, context)?, row, context)
     }
 }
 

@@ -1,19 +1,13 @@
 //! Snapshots that runs and ranks share, in a folder or an object store.
 
-use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::path::Path;
 
-use arrow::datatypes::SchemaRef;
-
-use super::depot::{FINISHED, as_url};
-use super::{Arrangement, Depot, Snapshot, bucket, folder, format};
-use crate::error::{Error, Result};
-use crate::memory::Kind;
-use crate::rows::Target;
+use super::cache_files::{CacheFiles, FINISHED, as_url};
+use super::entry::{BuildSnapshot, CacheEntry, SnapshotRequest};
+use super::{Snapshot, bucket, folder};
+use crate::error::Result;
+use crate::task::TaskContext;
 use crate::warning::Warning;
-use crate::work::{Role, Work, other_files};
-
-pub(super) const WAITING: &str = "waiting for another process to build the snapshot";
 
 /// Raised by each release that corrects a result. `docs/formats.md` lists them.
 pub(crate) const REVISION: u32 = 1;
@@ -24,11 +18,13 @@ pub(crate) fn revised(key: u128) -> u128 {
 }
 
 /// Whether the cache `dir` has that snapshot. Any fault shows when the cache is used.
-pub(crate) fn holds(dir: &Path, key: u128, work: &Work) -> bool {
-    Depot::open(dir, key).is_ok_and(|depot| {
-        let name = depot.name(FINISHED);
-        match depot.shelf() {
-            Some(shelf) => shelf.note(&name, work).is_ok_and(|head| head.is_some()),
+pub(crate) fn holds(dir: &Path, key: u128, context: &TaskContext) -> bool {
+    CacheFiles::open(dir, key, &context.pool).is_ok_and(|files| {
+        let name = files.name(FINISHED);
+        match files.remote_dir() {
+            Some(remote_dir) => {
+                remote_dir.read(&name, &context.cancel).is_ok_and(|head| head.is_some())
+            }
             None => dir.join(name).exists(),
         }
     })
@@ -36,11 +32,11 @@ pub(crate) fn holds(dir: &Path, key: u128, work: &Work) -> bool {
 
 /// The key under which to open the snapshot of the plan `key`: that of revision 0, with a warning,
 /// if the cache has only that.
-pub(crate) fn key_in(dir: &Path, key: u128, work: &Work) -> u128 {
-    if !holds(dir, key, work) || holds(dir, revised(key), work) {
+pub(crate) fn key_in(dir: &Path, key: u128, context: &TaskContext) -> u128 {
+    if !holds(dir, key, context) || holds(dir, revised(key), context) {
         return revised(key);
     }
-    work.monitor.warn(
+    context.monitor.warn(
         Warning::EarlierRevision,
         "the cache holds rows that an earlier release stored, and some values may since have been corrected; \
          to build them again, empty it with `loader cache clear`",
@@ -48,63 +44,17 @@ pub(crate) fn key_in(dir: &Path, key: u128, work: &Work) -> u128 {
     key
 }
 
-/// The snapshot that a plan wants.
-pub(crate) struct Wanted<'a> {
-    pub key: u128,
-    pub spec: &'a str,
-    pub schema: &'a SchemaRef,
-    pub arrangement: Arrangement,
-}
-
-pub(super) enum Built {
-    Here(Snapshot),
-    /// The head of a snapshot whose parts a cluster has written.
-    Elsewhere(Vec<u8>),
-}
-
-/// Takes a way to get the file that a build on this machine writes to.
-pub(super) type Build<'a> = Box<dyn FnOnce(&dyn Fn() -> Result<Target>) -> Result<Built> + 'a>;
-
 /// Opens the snapshot, building it first unless another process is or has. Says whether it built.
 pub(crate) fn open_or_build(
     dir: &Path,
-    wanted: &Wanted,
-    work: &Work,
-    build: impl FnOnce(&Target) -> Result<Snapshot>,
+    wanted: &SnapshotRequest,
+    context: &TaskContext,
+    build: BuildSnapshot,
 ) -> Result<(Snapshot, bool)> {
-    let build: Build = match &work.role {
-        None => Box::new(|target| build(&target()?).map(Built::Here)),
-        Some(Role::Client(client)) => {
-            Box::new(|_| client.build(wanted.key, work).map(Built::Elsewhere))
-        }
-        // The client holds the claim, and publishes. What would follow here is not wanted.
-        Some(Role::Executor(replica)) if replica.goal() == wanted.key => {
-            let snapshot = build(&Target::Temporary(Kind::Shuffle))?;
-            replica.finish(format::head(&snapshot, wanted.spec, None)?, work)?;
-            return Err(Error::closed());
-        }
-        Some(Role::Executor(_)) => Box::new(|_| Err(other_files())),
-    };
     match as_url(dir) {
-        Some(_) => bucket::open_or_build(dir, wanted, work, build),
-        None => folder::open_or_build(dir, wanted, work, build),
+        Some(_) => bucket::open_or_build(dir, wanted, context, build),
+        None => folder::open_or_build(dir, wanted, context, build),
     }
-}
-
-/// One snapshot in a cache.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct CacheEntry {
-    /// Its file, or its URL.
-    pub path: PathBuf,
-    /// The disk that it takes.
-    pub bytes: u64,
-    /// When it was built.
-    pub built: SystemTime,
-    /// The name of the spec that built it, and its rows. `None` if it is unfinished or damaged.
-    pub contents: Option<(String, u64)>,
-    /// Whether a process is reading or building it.
-    pub in_use: bool,
 }
 
 /// The snapshots in the cache `dir`, which is a folder or a URL.

@@ -5,10 +5,11 @@
 
 use std::sync::OnceLock;
 
-use super::{Snapshot, Windows};
+use super::Snapshot;
+use super::windows::Windows;
 use crate::error::Result;
-use crate::rows::{Loaded, Run};
-use crate::work::Work;
+use crate::rows::{LoadedRows, Run};
+use crate::task::TaskContext;
 
 impl Snapshot {
     pub fn is_in_a_store(&self) -> bool {
@@ -34,22 +35,22 @@ impl Download {
     }
 
     /// The first caller downloads, and the others wait for it.
-    pub fn fetch(&self, all: &Windows, work: &Work) -> Result<&[(u32, Run)]> {
+    pub fn fetch(&self, all: &Windows, context: &TaskContext) -> Result<&[(u32, Run)]> {
         let copies = self.copies.get_or_init(|| {
             let stretches = all.stretches(&self.windows).into_iter();
             let (firsts, spans): (Vec<_>, Vec<_>) =
                 stretches.map(|(first, run, blocks)| (first, (run, blocks))).unzip();
-            Ok(firsts.into_iter().zip(Run::download(&spans, work)?).collect())
+            Ok(firsts.into_iter().zip(Run::download(&spans, context)?).collect())
         });
         copies.as_deref().map_err(Clone::clone)
     }
 
     /// As [`Windows::load`], for a window that this [`has`](Self::has).
-    pub fn load(&self, window: usize, all: &Windows, work: &Work) -> Result<Loaded> {
-        let copies = self.fetch(all, work)?;
+    pub fn load(&self, window: usize, all: &Windows, context: &TaskContext) -> Result<LoadedRows> {
+        let copies = self.fetch(all, context)?;
         let spans = all.stretches(&[window]).into_iter().map(|(first, _, blocks)| {
             (&copies[copies.partition_point(|copy| copy.0 <= first) - 1].1, blocks)
         });
-        all.load_from(window, &spans.collect::<Vec<_>>(), work)
+        all.load_from(window, &spans.collect::<Vec<_>>(), context)
     }
 }

@@ -12,37 +12,35 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use super::cache::{Build, Built, CacheEntry, WAITING, Wanted};
-use super::depot::{FINISHED, UNFINISHED, companion_key, is_key};
-use super::format::{self, HEADER_BYTES, Home, MAGIC, Stored};
-use super::{Depot, Snapshot};
+use super::Snapshot;
+use super::cache_files::{CacheFiles, FINISHED, UNFINISHED, companion_key, is_key};
+use super::entry::{BuildSnapshot, CacheEntry, SnapshotRequest, WAITING};
+use super::format::{self, HEADER_BYTES, MAGIC, SnapshotSource, Stored};
 use crate::error::{Error, ErrorKind, Result};
 use crate::rows::{StoredFile, Target};
+use crate::task::{CancelToken, TaskContext};
 use crate::warning::Warning;
-use crate::work::Work;
 
 const POLL: Duration = Duration::from_millis(50);
 
 pub(super) fn open_or_build(
     dir: &Path,
-    wanted: &Wanted,
-    work: &Work,
-    build: Build,
+    wanted: &SnapshotRequest,
+    context: &TaskContext,
+    build: BuildSnapshot,
 ) -> Result<(Snapshot, bool)> {
-    let depot = Depot::open(dir, wanted.key)?;
+    let files = CacheFiles::open(dir, wanted.key, &context.pool)?;
     let open = |stored: &Arc<StoredFile>| {
         let damaged = |detail: &str| stored.damaged(detail);
-        let home = Home {
+        let source = SnapshotSource {
             stored: Stored::File(&stored.file),
             file: Some(stored),
-            depot: &depot,
+            files: &files,
             damaged: &damaged,
         };
-        let snapshot = format::open(&home, wanted, work)?;
-        // Its lock must last even if all the runs are in parts.
-        Ok::<_, Error>(Snapshot { _lease: Some(Box::new(Arc::clone(stored))), ..snapshot })
+        format::open(&source, wanted, context).map(|snapshot| leased(snapshot, stored))
     };
-    let path = dir.join(depot.name(FINISHED));
+    let path = dir.join(files.name(FINISHED));
     let building = path.with_extension(UNFINISHED);
     let unusable = |cause| {
         Error::io(format_args!("use {} as a cache", dir.display()), cause)
@@ -53,13 +51,13 @@ pub(super) fn open_or_build(
     remove_orphans(dir);
     let mut waiting = None;
     let claim = loop {
-        work.check()?;
+        context.cancel.check()?;
         if let Some(stored) = lock(&path, &path, File::options().read(true), File::try_lock_shared)
             .map_err(unusable)?
         {
             match open(&Arc::new(stored)) {
                 Err(error) if error.kind() == ErrorKind::State && !path.exists() => {
-                    work.monitor.warn(
+                    context.monitor.warn(
                         Warning::DamagedCache,
                         format_args!("{}; building it again", error.message()),
                     );
@@ -79,7 +77,7 @@ pub(super) fn open_or_build(
                 break claim;
             }
         }
-        waiting.get_or_insert_with(|| work.monitor.enter(WAITING));
+        waiting.get_or_insert_with(|| context.monitor.enter(WAITING));
         std::thread::sleep(POLL);
     };
     drop(waiting);
@@ -88,27 +86,23 @@ pub(super) fn open_or_build(
     stored.file.set_len(0).map_err(unusable)?;
     stored.write(0, &format::header())?;
     let publish = || {
-        let built = build(&|| Ok(Target::File(Arc::clone(stored))))?;
-        let _stage = work.monitor.enter("saving the snapshot");
-        let snapshot = match built {
-            Built::Here(snapshot) => {
-                let end = stored.end.load(Ordering::Relaxed);
-                stored.write(end, &format::tail(&snapshot, wanted.spec, None, end)?)?;
-                snapshot
-            }
-            Built::Elsewhere(head) => {
-                stored.write(0, &head)?;
-                open(stored)?
-            }
-        };
-        depot.tidy(&snapshot.parts(), work)?;
+        let snapshot = build(&Target::File(Arc::clone(stored)))?;
+        let _stage = context.monitor.enter("saving the snapshot");
+        let end = stored.end.load(Ordering::Relaxed);
+        stored.write(end, &format::tail(&snapshot, wanted.spec, None, end)?)?;
+        files.tidy(&snapshot.parts(), &context.cancel)?;
         (stored.file.sync_all())
             .and_then(|()| std::fs::rename(&building, &path))
             .and_then(|()| stored.file.lock_shared())
             .map_err(unusable)?;
-        Ok((snapshot, true))
+        Ok((leased(snapshot, stored), true))
     };
-    publish().inspect_err(|_| _ = Work::briefly(|work| depot.tidy(&BTreeSet::new(), work)))
+    publish().inspect_err(|_| _ = files.tidy(&BTreeSet::new(), &CancelToken::for_cleanup()))
+}
+
+/// The file's lock must last even if all the runs are in parts.
+fn leased(snapshot: Snapshot, file: &Arc<StoredFile>) -> Snapshot {
+    Snapshot { _lease: Some(Box::new(Arc::clone(file))), ..snapshot }
 }
 
 /// The right to build. Dropped before the rename, it removes the unfinished file.

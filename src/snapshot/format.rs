@@ -10,15 +10,15 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::cache::Wanted;
-use super::{Arrangement, Depot, Snapshot, StoredRun};
+use super::cache_files::{CacheFiles, VERSION};
+use super::entry::SnapshotRequest;
+use super::{Arrangement, Snapshot, StoredRun};
 use crate::batch::Cuts;
 use crate::error::{Error, Result};
 use crate::memory::{Kind, MIB};
 use crate::rows::{BlockEnd, Codec, Run, StoredFile};
-use crate::work::Work;
+use crate::task::TaskContext;
 
-pub(super) const VERSION: u32 = 1;
 pub(super) const MAGIC: &[u8; 8] = b"SQLLSNAP";
 pub(super) const HEADER_BYTES: usize = 12;
 const FOOTER_BYTES: usize = 24;
@@ -170,16 +170,20 @@ pub(super) fn read_manifest(stored: Stored) -> Result<(Manifest, u64), String> {
 }
 
 /// Where a snapshot is opened from.
-pub(super) struct Home<'a> {
+pub(super) struct SnapshotSource<'a> {
     pub stored: Stored<'a>,
     /// The file that holds the runs which are in no part.
     pub file: Option<&'a Arc<StoredFile>>,
-    pub depot: &'a Depot,
+    pub files: &'a CacheFiles,
     pub damaged: &'a dyn Fn(&str) -> Error,
 }
 
-pub(super) fn open(home: &Home, wanted: &Wanted, work: &Work) -> Result<Snapshot> {
-    let Home { stored, damaged, .. } = *home;
+pub(crate) fn open(
+    source: &SnapshotSource,
+    wanted: &SnapshotRequest,
+    context: &TaskContext,
+) -> Result<Snapshot> {
+    let SnapshotSource { stored, damaged, .. } = *source;
     let (manifest, manifest_start) = read_manifest(stored).map_err(|detail| damaged(&detail))?;
     let arrangement = wanted.arrangement;
     let codec = arrangement.codec(wanted.schema, &manifest.widths)?;
@@ -189,30 +193,33 @@ pub(super) fn open(home: &Home, wanted: &Wanted, work: &Work) -> Result<Snapshot
     }
     let index_len = manifest_start.checked_sub(manifest.index_start).ok_or_else(wrong_index)?;
     let _memory =
-        work.pool.reserve(Kind::Shuffle, index_len as usize, "the index of the snapshot")?;
+        context.pool.reserve(Kind::Shuffle, index_len as usize, "the index of the snapshot")?;
     let index = (stored.read(manifest.index_start, index_len))
         .map_err(|cause| Error::io("read the snapshot's index", cause))?;
     if xxh3_64(&index) != manifest.index_hash {
         return Err(wrong_index());
     }
 
-    let parts =
-        if manifest.parts().is_empty() { BTreeMap::new() } else { home.depot.parts(work)? };
+    let parts = if manifest.parts().is_empty() {
+        BTreeMap::new()
+    } else {
+        source.files.parts(&context.cancel)?
+    };
 
     let mut numbers = index.as_chunks::<4>().0.iter().map(|bytes| u32::from_le_bytes(*bytes));
     let mut run = |start: u64, entry: &RunEntry| {
         let ends: Option<Vec<_>> =
             (0..entry.blocks).map(|_| Some(BlockEnd(numbers.next()?, numbers.next()?))).collect();
         let within = |end: u64| ends.filter(|ends| is_sound(ends, end.saturating_sub(start)));
-        match (entry.part, home.file) {
+        match (entry.part, source.file) {
             (Some(part), _) => {
                 let (part, len) = parts.get(&part).ok_or_else(|| damaged("a part is missing"))?;
                 let ends = within(*len).ok_or_else(|| damaged("a part is cut short"))?;
-                Run::remote(part, start, ends, entry.digest, work)
+                Run::remote(part, start, ends, entry.digest, &context.pool)
             }
             (None, Some(file)) => {
                 let ends = within(manifest.index_start).ok_or_else(wrong_index)?;
-                Run::stored(file, start, ends, entry.digest, work)
+                Run::stored(file, start, ends, entry.digest, &context.pool)
             }
             (None, None) => Err(wrong_index()),
         }

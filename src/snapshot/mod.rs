@@ -7,10 +7,12 @@
 mod bucket;
 mod build;
 pub(crate) mod cache;
-mod depot;
+mod cache_files;
 mod download;
+mod entry;
 mod folder;
 mod format;
+mod pack;
 mod read;
 mod windows;
 
@@ -18,18 +20,21 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use serde::{Deserialize, Serialize};
 
 use crate::batch::Cuts;
 use crate::error::Result;
 use crate::random::mix;
-use crate::rows::{Codec, Portable, Run, Unpacker};
-use crate::work::Parcel;
-pub(crate) use depot::Depot;
+use crate::rows::{Codec, Run, sent};
+pub(crate) use cache_files::CacheFiles;
 pub(crate) use download::Download;
+pub use entry::CacheEntry;
+pub(crate) use entry::SnapshotRequest;
+pub(crate) use pack::Packing;
 pub(crate) use windows::{Buckets, Windows};
 
 /// How an epoch orders the stored rows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub(crate) enum Arrangement {
     Ordered,
     Shuffled,
@@ -59,33 +64,28 @@ fn tag_codec() -> Result<Arc<Codec>> {
     Codec::new(&Arc::new(Schema::new(vec![tag_field()])))
 }
 
-#[derive(Clone)]
+#[derive(Clone, Deserialize, Serialize)]
 struct StoredRun {
+    #[serde(with = "sent::run")]
     rows: Arc<Run>,
     /// When bucketed, the tags again in matching blocks, to count batches without reading rows.
+    #[serde(with = "sent::optional_run")]
     tags: Option<Arc<Run>>,
 }
 
-impl Portable for StoredRun {
-    fn pack(&self, parcel: &mut Parcel) -> Result<()> {
-        self.rows.pack(parcel)?;
-        self.tags.pack(parcel)
-    }
-
-    fn unpack(from: &mut Unpacker) -> Result<Self> {
-        Ok(Self { rows: from.take()?, tags: from.take()? })
-    }
-}
-
+#[derive(Deserialize, Serialize)]
 pub(crate) struct Snapshot {
+    #[serde(with = "sent::codec")]
     pub codec: Arc<Codec>,
     pub arrangement: Arrangement,
+    #[serde(skip)]
     pub cuts: Cuts,
     /// What the codec was narrowed by.
     widths: Vec<u8>,
     /// Sections follow each other in every epoch, and only the runs within one are mixed.
     sections: Vec<Vec<StoredRun>>,
     /// Whatever tells `cache clear` that it is in use.
+    #[serde(skip)]
     _lease: Option<Box<dyn Send + Sync>>,
 }
 

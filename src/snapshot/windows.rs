@@ -3,13 +3,16 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Arrangement, Snapshot, StoredRun, tag_codec};
 use crate::epoch::{bucket, deal};
 use crate::error::{Error, Result};
 use crate::memory::{Kind, Reservation};
 use crate::random::Rng;
-use crate::rows::{Loaded, Run};
-use crate::work::Work;
+use crate::rows::{LoadedRows, Run};
+use crate::task::TaskContext;
+use crate::tuning::Tuning;
 
 /// How bucketed rows are cut into batches.
 #[derive(Clone, Copy)]
@@ -28,6 +31,7 @@ impl Buckets {
 }
 
 /// Finds blocks by a number that runs through all the runs.
+#[derive(Deserialize, Serialize)]
 pub(super) struct BlockIndex {
     runs: Vec<StoredRun>,
     firsts: Vec<u32>,
@@ -71,10 +75,10 @@ impl BlockIndex {
     }
 }
 
-pub(super) fn window_count(runs: &[StoredRun], work: &Work) -> usize {
-    let weight: usize = runs.iter().map(|run| run.rows.weight_in(run.rows.all())).sum();
+pub(super) fn window_count(runs: &[StoredRun], tuning: &Tuning) -> usize {
+    let footprint: usize = runs.iter().map(|run| run.rows.footprint_in(run.rows.all())).sum();
     // No more than the runs, so that the many groups of a section with one run stay in one window.
-    weight.div_ceil(work.tuning.run_bytes).clamp(1, runs.len().max(1))
+    footprint.div_ceil(tuning.run_bytes).clamp(1, runs.len().max(1))
 }
 
 pub(crate) struct Windows {
@@ -95,10 +99,10 @@ impl Windows {
         seed: u64,
         epoch: u64,
         buckets: Option<Buckets>,
-        work: &Work,
+        context: &TaskContext,
     ) -> Result<Self> {
         let blocks: usize = snapshot.runs().map(|run| run.all().len()).sum();
-        let memory = work.pool.reserve(
+        let memory = context.pool.reserve(
             Kind::Shuffle,
             blocks * size_of::<u64>(),
             "the order of an epoch's blocks",
@@ -117,7 +121,7 @@ impl Windows {
                 let counts = runs.iter().map(|run| run.rows.all().len());
                 let mut dealt = deal(
                     counts.clone(),
-                    window_count(runs, work),
+                    window_count(runs, &context.tuning),
                     Rng::new("deal", &[seed, epoch, number as u64]),
                 );
                 dealt.iter_mut().flatten().for_each(|block| *block += first);
@@ -171,12 +175,12 @@ impl Windows {
     }
 
     /// Reads a window, with its rows in the order of their positions.
-    pub fn load(&self, window: usize, work: &Work) -> Result<Loaded> {
+    pub fn load(&self, window: usize, context: &TaskContext) -> Result<LoadedRows> {
         let stretches = self.stretches(&[window]).into_iter();
         self.load_from(
             window,
             &stretches.map(|(_, run, blocks)| (run, blocks)).collect::<Vec<_>>(),
-            work,
+            context,
         )
     }
 
@@ -185,11 +189,11 @@ impl Windows {
         &self,
         window: usize,
         spans: &[(&Run, Range<usize>)],
-        work: &Work,
-    ) -> Result<Loaded> {
+        context: &TaskContext,
+    ) -> Result<LoadedRows> {
         let Snapshot { codec, arrangement, .. } = &*self.snapshot;
         let mut loaded =
-            Loaded::read(codec, spans, Kind::Shuffle, "a window of the snapshot", work)?;
+            LoadedRows::read(codec, spans, Kind::Shuffle, "a window of the snapshot", context)?;
         if *arrangement == Arrangement::Ordered {
             return Ok(loaded);
         }
@@ -197,7 +201,7 @@ impl Windows {
         if !arrangement.is_tagged() {
             return Ok(loaded);
         }
-        let _memory = work.pool.reserve(
+        let _memory = context.pool.reserve(
             Kind::Shuffle,
             loaded.starts.len() * 32,
             "sorting a window of the snapshot",
@@ -244,15 +248,21 @@ impl Windows {
     }
 
     /// Under a token budget, the position at which each batch ends. Only the lengths are read.
-    pub fn batch_ends(&self, work: &Work) -> Result<Option<Vec<u64>>> {
+    pub fn batch_ends(&self, threads: usize, context: &TaskContext) -> Result<Option<Vec<u64>>> {
         let Some(buckets) = self.buckets.filter(|buckets| buckets.max_tokens.is_some()) else {
             return Ok(None);
         };
         let codec = tag_codec()?;
-        let ends = work.each(self.hands.len(), |window, work| {
+        let ends = context.threads(threads).map(self.hands.len(), |window, threads| {
+            let context = &context.with_cancel(threads.cancel.clone());
             let spans = self.index.spans(&self.hands[window], |run| run.tags.as_ref());
-            let loaded =
-                Loaded::read(&codec, &spans, Kind::Shuffle, "the lengths of a window", work)?;
+            let loaded = LoadedRows::read(
+                &codec,
+                &spans,
+                Kind::Shuffle,
+                "the lengths of a window",
+                context,
+            )?;
             let mut lengths: Vec<_> =
                 loaded.rows(0..loaded.starts.len()).map(|row| codec.tag(row)).collect();
             lengths.sort_unstable();

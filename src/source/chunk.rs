@@ -1,82 +1,16 @@
-//! Measuring rows, and cutting batches to size.
+//! Cutting batches to size.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, MutableArrayData, OffsetSizeTrait, RecordBatch, RecordBatchOptions,
-    downcast_dictionary_array, make_array,
+    Array, ArrayRef, MutableArrayData, RecordBatch, RecordBatchOptions, make_array,
 };
-use arrow::datatypes::{DataType, Fields, SchemaRef};
+use arrow::datatypes::{Fields, SchemaRef};
 use arrow::error::ArrowError;
 
-use crate::work::{CHUNK_BYTES, CHUNK_ROWS};
-
-/// What a row takes even when it is null.
-pub(super) fn fixed_bytes(data_type: &DataType) -> usize {
-    match data_type {
-        DataType::Struct(fields) => row_bytes(fields),
-        DataType::FixedSizeList(item, size) => {
-            fixed_bytes(item.data_type()).saturating_mul(*size as usize)
-        }
-        DataType::Boolean | DataType::Null => 1,
-        other => other.primitive_width().unwrap_or(4),
-    }
-}
-
-pub(super) fn row_bytes(fields: &Fields) -> usize {
-    fields.iter().map(|field| fixed_bytes(field.data_type())).fold(0, usize::saturating_add)
-}
-
-/// The most rows of this size that a batch may have.
-pub(super) fn most_rows(row_bytes: usize) -> usize {
-    (CHUNK_BYTES / row_bytes.max(1)).clamp(1, CHUNK_ROWS)
-}
-
-pub(super) fn batch_bytes(batch: &RecordBatch, rows: Range<usize>) -> usize {
-    batch.columns().iter().map(|column| bytes(column, rows.clone())).sum()
-}
-
-/// What `rows` of the array take as a plain type, whatever buffers they share.
-fn bytes(array: &dyn Array, rows: Range<usize>) -> usize {
-    fn span<O: OffsetSizeTrait>(offsets: &[O], rows: &Range<usize>) -> Range<usize> {
-        offsets[rows.start].as_usize()..offsets[rows.end].as_usize()
-    }
-    let viewed =
-        |views: &[u128]| views[rows.clone()].iter().map(|&view| view as u32 as usize).sum();
-    let offset_bytes = 4 * rows.len();
-    let value_bytes = match array.data_type() {
-        DataType::Utf8 => span(array.as_string::<i32>().offsets(), &rows).len(),
-        DataType::LargeUtf8 => span(array.as_string::<i64>().offsets(), &rows).len(),
-        DataType::Binary => span(array.as_binary::<i32>().offsets(), &rows).len(),
-        DataType::LargeBinary => span(array.as_binary::<i64>().offsets(), &rows).len(),
-        DataType::Utf8View => viewed(array.as_string_view().views()),
-        DataType::BinaryView => viewed(array.as_binary_view().views()),
-        DataType::FixedSizeBinary(size) => *size as usize * rows.len(),
-        DataType::List(_) => {
-            let list = array.as_list::<i32>();
-            bytes(list.values(), span(list.offsets(), &rows))
-        }
-        DataType::LargeList(_) => {
-            let list = array.as_list::<i64>();
-            bytes(list.values(), span(list.offsets(), &rows))
-        }
-        DataType::Map(..) => bytes(array.as_map().entries(), span(array.as_map().offsets(), &rows)),
-        DataType::FixedSizeList(_, size) => {
-            let size = *size as usize;
-            return bytes(array.as_fixed_size_list().values(), rows.start * size..rows.end * size);
-        }
-        DataType::Struct(_) => {
-            return array.as_struct().columns().iter().map(|it| bytes(it, rows.clone())).sum();
-        }
-        DataType::Dictionary(..) => downcast_dictionary_array!(
-            array => rows.filter_map(|row| array.key(row)).map(|key| bytes(array.values(), key..key + 1)).sum(),
-            _ => 0
-        ),
-        other => return fixed_bytes(other) * rows.len(),
-    };
-    offset_bytes + value_bytes
-}
+use crate::error::Result;
+use crate::rows::{CHUNK_BYTES, decoded_batch_bytes};
 
 /// Takes the next batch of bounded size from `batch`, whose first `done` rows are already taken.
 pub(super) fn next_chunk(
@@ -85,7 +19,7 @@ pub(super) fn next_chunk(
     most_rows: usize,
 ) -> Result<RecordBatch, ArrowError> {
     let mut rows = (batch.num_rows() - done).min(most_rows);
-    while rows > 1 && batch_bytes(batch, done..done + rows) > 2 * CHUNK_BYTES {
+    while rows > 1 && decoded_batch_bytes(batch, done..done + rows) > 2 * CHUNK_BYTES {
         rows /= 2;
     }
     if rows == batch.num_rows() {
@@ -123,3 +57,20 @@ pub(super) fn with_rows(
     let options = RecordBatchOptions::new().with_row_count(Some(rows));
     RecordBatch::try_new_with_options(schema, columns, &options)
 }
+
+/// The batches that `next` gives, up to its first error.
+pub(super) fn until_error(
+    next: impl FnMut() -> Result<Option<RecordBatch>> + Send,
+) -> impl Iterator<Item = Result<RecordBatch>> + Send {
+    let mut next = Some(next);
+    std::iter::from_fn(move || {
+        let batch = next.as_mut()?().transpose();
+        if !matches!(batch, Some(Ok(_))) {
+            next = None;
+        }
+        batch
+    })
+}
+
+/// Rows in order, up to the first error.
+pub(crate) type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;

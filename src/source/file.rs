@@ -1,6 +1,7 @@
 //! A file as it was listed, and reads that fail once it has changed.
 
-use std::fmt::{self, Display};
+use std::collections::VecDeque;
+use std::fmt::{self, Debug, Display};
 use std::fs::{File, Metadata};
 use std::io;
 use std::ops::Range;
@@ -9,12 +10,22 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 
-use super::FileStamp;
-use super::store::{Blocks, ReadAhead, Remote, Store};
 use crate::error::{Error, Result};
-use crate::memory::{Kind, Reservation};
-use crate::work::Work;
+use crate::memory::{Kind, Pool, Reservation};
+use crate::monitor::Monitor;
+use crate::store::{Blocks, ObjectReader, ObjectVersion, RemoteFile, SmallFile, changed};
+use crate::task::{CancelToken, Threads};
+
+/// What the files of one loader are read with.
+#[derive(Clone)]
+pub(crate) struct SourceContext {
+    pub pool: Arc<Pool>,
+    pub monitor: Monitor,
+    /// The stored bytes that one thread reads in a row.
+    pub partition_bytes: usize,
+}
 
 /// The folder that a path starts from. Each text is empty or ends with `/`.
 pub(super) struct Root {
@@ -24,9 +35,10 @@ pub(super) struct Root {
     pub spelled: String,
     /// What sets it apart from the roots of the table's other paths.
     pub branch: String,
-    pub store: Option<Arc<Store>>,
+    pub store: Option<Arc<ObjectReader>>,
     /// Where it is in the store.
     pub key: String,
+    pub context: SourceContext,
 }
 
 pub(super) struct SourceFile {
@@ -42,19 +54,48 @@ pub(super) type Files = [Arc<SourceFile>];
 /// Runs `job` for each file on all threads, and gives the results in order.
 pub(super) fn each_file<T: Send>(
     files: &Files,
-    work: &Work,
-    job: impl Fn(&Arc<SourceFile>, &Work) -> Result<T> + Sync,
+    threads: &Threads,
+    job: impl Fn(&Arc<SourceFile>, &CancelToken) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
     let ahead = ReadAhead::default();
-    work.each(files.len(), |index, work| {
-        ahead.fetch(files[index..].iter(), work)?;
-        job(&files[index], work)
+    threads.map(files.len(), |index, Threads { cancel, .. }| {
+        ahead.fetch(files[index..].iter(), cancel)?;
+        job(&files[index], cancel)
     })
 }
 
+/// Fetches small files before their turn, since each would otherwise cost a round trip.
+#[derive(Default)]
+pub(super) struct ReadAhead(Mutex<VecDeque<Arc<SmallFile>>>);
+
+impl ReadAhead {
+    pub fn fetch<'a>(
+        &self,
+        coming: impl Iterator<Item = &'a Arc<SourceFile>>,
+        cancel: &CancelToken,
+    ) -> Result<()> {
+        const FILES: usize = 12;
+        for file in coming.take(FILES) {
+            let Some(small) = file.open_remote(cancel)?.and_then(|it| it.small) else { continue };
+            let mut held = self.0.lock();
+            if !held.iter().any(|other| Arc::ptr_eq(other, &small)) {
+                if held.len() == 2 * FILES {
+                    held.pop_front();
+                }
+                held.push_back(small);
+            }
+        }
+        Ok(())
+    }
+}
+
 impl SourceFile {
-    pub fn key(&self) -> String {
-        format!("{}{}", self.root.key, self.name)
+    pub fn pool(&self) -> &Arc<Pool> {
+        &self.root.context.pool
+    }
+
+    pub fn monitor(&self) -> &Monitor {
+        &self.root.context.monitor
     }
 
     pub fn location(&self) -> String {
@@ -75,14 +116,25 @@ impl SourceFile {
         }
     }
 
-    pub fn open(self: &Arc<Self>, work: &Work) -> Result<Arc<Handle>> {
+    /// `None` for a local file.
+    fn open_remote(&self, cancel: &CancelToken) -> Result<Option<RemoteFile>> {
+        let object = || ObjectVersion {
+            key: format!("{}{}", self.root.key, self.name),
+            bytes: self.bytes,
+            version: self.version.to_string(),
+            label: self.to_string(),
+        };
+        self.root.store.as_ref().map(|store| store.open(object(), cancel)).transpose()
+    }
+
+    pub fn open(self: &Arc<Self>, cancel: &CancelToken) -> Result<Arc<Handle>> {
         let handle =
-            |access| Arc::new(Handle { file: Arc::clone(self), work: work.clone(), access });
-        if let Some(store) = &self.root.store {
-            return Ok(handle(Access::Remote(Remote::open(store, self, work)?)));
+            |access| Arc::new(Handle { file: Arc::clone(self), cancel: cancel.clone(), access });
+        if let Some(remote) = self.open_remote(cancel)? {
+            return Ok(handle(Access::Remote(remote)));
         }
         let local = File::open(self.location()).map_err(|cause| match cause.kind() {
-            io::ErrorKind::NotFound => self.changed(),
+            io::ErrorKind::NotFound => changed(self),
             _ => Error::io(format_args!("open {self}"), cause),
         })?;
         self.check_unchanged(&local)?;
@@ -93,14 +145,9 @@ impl SourceFile {
         let now =
             local.metadata().map_err(|cause| Error::io(format_args!("read {self}"), cause))?;
         if now.len() != self.bytes || local_version(&now) != self.version {
-            return Err(self.changed());
+            return Err(changed(self));
         }
         Ok(())
-    }
-
-    pub fn changed(&self) -> Error {
-        Error::data(format!("{self} was changed or removed after it was listed"))
-            .with_help("run again once nothing is writing to it")
     }
 
     pub fn damaged(&self, cause: impl Display) -> Error {
@@ -131,18 +178,18 @@ pub(super) fn local_version(metadata: &Metadata) -> Box<str> {
 /// An open file.
 pub(super) struct Handle {
     pub file: Arc<SourceFile>,
-    pub work: Work,
+    pub cancel: CancelToken,
     access: Access,
 }
 
 enum Access {
     Local(File),
-    Remote(Remote),
+    Remote(RemoteFile),
 }
 
 impl Handle {
     pub fn reserve(&self, bytes: usize, what: impl Display) -> Result<Reservation> {
-        self.work.pool.reserve(Kind::Readers, bytes, format_args!("{what} of {}", self.file))
+        self.file.pool().reserve(Kind::Readers, bytes, format_args!("{what} of {}", self.file))
     }
 
     /// The bytes of `range`, which count in the pool for as long as they live.
@@ -167,7 +214,7 @@ impl Handle {
     }
 
     fn read_into(&self, blocks: Option<&mut Blocks>, offset: u64, bytes: &mut [u8]) -> Result<()> {
-        self.work.check()?;
+        self.cancel.check()?;
         match (&self.access, blocks) {
             _ if bytes.is_empty() => Ok(()),
             (Access::Remote(remote), Some(blocks)) => blocks.read_into(remote, offset, bytes),
@@ -196,13 +243,13 @@ pub(super) fn counted(bytes: Bytes, reservation: Reservation) -> Bytes {
 }
 
 /// A range of a file that is read mostly from front to back, and so ahead of time from a store.
-pub(super) struct Stretch {
+pub(super) struct RangeReader {
     pub handle: Arc<Handle>,
     blocks: Blocks,
     position: u64,
 }
 
-impl Stretch {
+impl RangeReader {
     /// `sharers` is how many stretches of the file are read side by side.
     pub fn new(handle: &Arc<Handle>, range: Range<u64>, sharers: usize) -> Self {
         Self {
@@ -227,7 +274,7 @@ impl Stretch {
 }
 
 /// Reads on from the start of the range, and past its end if asked to.
-impl io::Read for Stretch {
+impl io::Read for RangeReader {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         let left = self.handle.file.bytes.saturating_sub(self.position);
         let len = left.min(bytes.len() as u64) as usize;
@@ -236,4 +283,16 @@ impl io::Read for Stretch {
         self.position += len as u64;
         Ok(len)
     }
+}
+
+/// What tells whether a file has changed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct FileStamp {
+    /// The absolute path or the URL, with no secrets.
+    pub location: String,
+    /// The path below the folder that the spec names, which stays the same when the data is moved.
+    pub name: String,
+    pub bytes: u64,
+    /// Times of change, or an ETag.
+    pub version: String,
 }

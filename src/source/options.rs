@@ -10,6 +10,7 @@ use sqlparser::tokenizer::Token;
 
 use super::schema;
 use crate::error::{Error, Result};
+use crate::store::StoreOptions;
 use crate::value::Value;
 
 /// The options that every function takes.
@@ -42,6 +43,11 @@ impl<'a> Options<'a> {
         };
         let wrong = || Error::spec(format!("the option {name} takes {expected}, not {value}"));
         convert(value).map(Some).ok_or_else(wrong)
+    }
+
+    pub fn of_store(self) -> Result<StoreOptions<'a>> {
+        let (profile, region) = (self.text("profile")?, self.text("region")?);
+        Ok(StoreOptions { anonymous: self.flag("anonymous")?, profile, region })
     }
 
     pub fn flag(self, name: &str) -> Result<Option<bool>> {

@@ -6,14 +6,16 @@ use arrow::array::{Array, ArrayRef, AsArray, FixedSizeListArray, RecordBatch, UI
 use arrow::datatypes::{DataType, Field, Fields, Schema, UInt64Type};
 use parking_lot::Mutex;
 
+use super::chunk::{self, Batches};
 use super::file::SourceFile;
-use super::format::{Format, Part, Wanted};
-use super::{Cut, chunk, schema};
+use super::format::{FileSplit, Format, ScanRequest};
+use super::partitioning::Partitioning;
+use super::schema;
 use crate::error::Result;
-use crate::work::{Batches, Work};
+use crate::task::CancelToken;
 
-/// The numbers of a row's table and file, the group and start of its part, and its own in the part.
-/// Its number in the file would take a read of the parts before, so that waits until it is needed.
+/// The numbers of a row's table and file, the group and start of its split, and its own in the split.
+/// Its number in the file would take a read of the splits before, so that waits until it is needed.
 pub(crate) const PLACE: &str = "__place";
 const PLACE_NUMBERS: i32 = 5;
 /// For JSON, a second hidden column: the bytes of the row's record.
@@ -31,38 +33,40 @@ pub(super) struct Traced {
     number: usize,
     inner: Arc<dyn Format>,
     files: Vec<Arc<SourceFile>>,
-    /// How it was last divided into parts.
-    cut: Mutex<Option<Cut>>,
+    /// How it was last divided into splits.
+    partitioning: Mutex<Option<Partitioning>>,
 }
 
 impl Places {
     pub(super) fn add(&self, inner: Arc<dyn Format>, files: Vec<Arc<SourceFile>>) -> Arc<Traced> {
         let mut tables = self.0.lock();
-        let traced = Arc::new(Traced { number: tables.len(), inner, files, cut: Mutex::default() });
+        let traced =
+            Arc::new(Traced { number: tables.len(), inner, files, partitioning: Mutex::default() });
         tables.push(Arc::clone(&traced));
         traced
     }
 
     /// As in `row 7 of chats.jsonl`, counting from 1. It reads the file up to there.
-    pub fn name(&self, places: &ArrayRef, row: usize, work: &Work) -> Option<String> {
+    pub fn name(&self, places: &ArrayRef, row: usize, cancel: &CancelToken) -> Option<String> {
         let place = places.as_fixed_size_list_opt().filter(|it| it.is_valid(row))?.value(row);
         let &[table, index, group, start, row] = &place.as_primitive::<UInt64Type>().values()[..]
         else {
             return None;
         };
         let table = Arc::clone(self.0.lock().get(table as usize)?);
-        let (file, cut) = (table.files.get(index as usize)?, (*table.cut.lock())?);
-        let no_columns = Wanted {
+        let (file, partitioning) =
+            (table.files.get(index as usize)?, (*table.partitioning.lock())?);
+        let no_columns = ScanRequest {
             table: Arc::new(Schema::new(table.inner.fields())),
             schema: Arc::new(Schema::empty()),
             filter: None,
         };
         let mut before = 0;
-        for part in table.inner.parts(index as usize, file, cut) {
-            if (part.group as u64, part.range.start) == (group, start) {
+        for split in table.inner.splits(index as usize, file, partitioning) {
+            if (split.group as u64, split.range.start) == (group, start) {
                 break;
             }
-            for batch in table.inner.read(&part, file, &no_columns, work).ok()? {
+            for batch in table.inner.read(&split, file, &no_columns, cancel).ok()? {
                 before += batch.ok()?.num_rows() as u64;
             }
         }
@@ -93,24 +97,29 @@ impl Format for Traced {
         self.inner.path_in_record(column)
     }
 
-    fn opens_files(&self, wanted: &Wanted) -> bool {
+    fn opens_files(&self, wanted: &ScanRequest) -> bool {
         self.inner.opens_files(wanted)
     }
 
-    fn parts(&self, index: usize, file: &SourceFile, cut: Cut) -> Vec<Part> {
-        *self.cut.lock() = Some(cut);
-        self.inner.parts(index, file, cut)
+    fn splits(
+        &self,
+        index: usize,
+        file: &SourceFile,
+        partitioning: Partitioning,
+    ) -> Vec<FileSplit> {
+        *self.partitioning.lock() = Some(partitioning);
+        self.inner.splits(index, file, partitioning)
     }
 
     fn read(
         &self,
-        part: &Part,
+        split: &FileSplit,
         file: &Arc<SourceFile>,
-        wanted: &Wanted,
-        work: &Work,
+        wanted: &ScanRequest,
+        cancel: &CancelToken,
     ) -> Result<Batches> {
-        let [table, index, group] = [self.number, part.file, part.group].map(|it| it as u64);
-        let (start, mut done) = (part.range.start, 0);
+        let [table, index, group] = [self.number, split.file, split.group].map(|it| it as u64);
+        let (start, mut done) = (split.range.start, 0);
         let mut with_places = move |batch: RecordBatch| {
             let rows = done..done + batch.num_rows() as u64;
             done = rows.end;
@@ -120,7 +129,7 @@ impl Format for Traced {
             let places = FixedSizeListArray::try_new(item, PLACE_NUMBERS, Arc::new(numbers), None)?;
             Ok(chunk::with_column(&batch, PLACE, Arc::new(places))?)
         };
-        let batches = self.inner.read(part, file, wanted, work)?;
+        let batches = self.inner.read(split, file, wanted, cancel)?;
         Ok(Box::new(batches.map(move |batch| batch.and_then(&mut with_places))))
     }
 }

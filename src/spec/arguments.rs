@@ -1,8 +1,8 @@
 //! Named arguments, which come in any order and may skip defaults.
 
-use sqlparser::ast::{Expr, FunctionArg, FunctionArgExpr, Ident};
+use sqlparser::ast::{Expr, Function, FunctionArg, FunctionArgExpr, FunctionArguments, Ident};
 
-use super::{convert_span, span_of};
+use super::syntax::{convert_span, span_of};
 use crate::error::{Error, Result};
 
 /// An argument's name, if it has one, and its value.
@@ -57,4 +57,21 @@ pub(crate) fn bind<'a>(
         }
     }
     Ok(bound)
+}
+
+pub(super) fn plain_arguments<'a>(name: &str, call: &'a Function) -> Result<&'a [FunctionArg]> {
+    let has_clause = call.filter.is_some()
+        || call.over.is_some()
+        || call.null_treatment.is_some()
+        || !call.within_group.is_empty();
+    match &call.args {
+        FunctionArguments::List(list)
+            if !has_clause && list.duplicate_treatment.is_none() && list.clauses.is_empty() =>
+        {
+            Ok(&list.args)
+        }
+        _ => Err(Error::spec(format!(
+            "{name} takes only arguments, and no DISTINCT, ORDER BY, FILTER or OVER"
+        ))),
+    }
 }

@@ -6,20 +6,23 @@ use std::ops::ControlFlow;
 use datafusion::common::DFSchemaRef;
 use datafusion::logical_expr::LogicalPlan;
 use sqlparser::ast::{
-    Cte, Expr, Function, FunctionArg, FunctionArguments, GroupByExpr, Ident, ObjectName, OrderBy,
-    Query, Select, SelectItem, SetExpr, TableFactor, TableWithJoins, VisitMut, VisitorMut, With,
+    Cte, Expr, Function, GroupByExpr, Ident, ObjectName, OrderBy, Query, Select, SelectItem,
+    SetExpr, TableFactor, TableWithJoins, VisitMut, VisitorMut, With,
 };
 
-use super::arguments::{bind, parts};
+use super::arguments::{bind, parts, plain_arguments};
 use super::columns::{self, COLUMNS};
-use super::constant::literal;
-use super::outputs::{first_select, only_column};
+use super::outputs::{OutputItem, only_column};
+use super::params::Params;
 use super::rewrite::call;
 use super::sampling::template;
-use super::walk::{count_exprs, each_table};
-use super::{Item, Params, called_name, each_expr, flow, named_windows, span_of, using, walk};
+use super::syntax::{called_name, first_select, flow, literal, span_of};
+use super::walk::{count_exprs, each_expr, each_table, walk};
+use super::{named_windows, using};
 use crate::error::{Error, Result};
-use crate::functions::{Call, DEFINITIONS, Definition, JsonText, Shared, Site, Takes, Timing};
+use crate::functions::{
+    Call, CallEnvironment, CallSite, DEFINITIONS, Definition, JsonText, Takes, Timing,
+};
 use crate::query::RANDOM;
 use crate::value::Value;
 use crate::warning::Warning;
@@ -30,7 +33,7 @@ const FIRST_SITES: [u64; 2] = [2 << 32, 3 << 32];
 
 /// The planner, as this pass needs it.
 pub(crate) trait Host {
-    fn shared(&mut self) -> &mut Shared;
+    fn shared(&mut self) -> &mut CallEnvironment;
 
     /// Whether the caller has a function of this name, which then wins.
     fn has_function(&self, name: &str) -> bool;
@@ -63,7 +66,7 @@ impl Calls {
     pub fn resolve(
         &mut self,
         query: &mut Query,
-        items: Option<&[Item]>,
+        items: Option<&[OutputItem]>,
         params: &Params,
         host: &mut dyn Host,
     ) -> Result<()> {
@@ -74,7 +77,7 @@ impl Calls {
 
 struct Resolver<'a> {
     calls: &'a mut Calls,
-    items: Option<&'a [Item]>,
+    items: Option<&'a [OutputItem]>,
     params: &'a Params,
     host: &'a mut dyn Host,
     /// Those in scope, already resolved.
@@ -87,7 +90,7 @@ struct Resolver<'a> {
 
 /// Where a call stands.
 #[derive(Clone, Copy, Default)]
-struct Place<'a> {
+struct CallPlace<'a> {
     /// The output column, if that can name a fitted call's state.
     output: Option<&'a str>,
     /// The tables, if each of their columns could be selected here.
@@ -115,7 +118,7 @@ impl VisitorMut for Resolver<'_> {
     }
 
     fn post_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
-        flow(self.calls_in(query, Place::default()))?;
+        flow(self.calls_in(query, CallPlace::default()))?;
         if self.host.corrects() {
             flow(self.correct(&mut query.body, query.order_by.as_mut()))?;
         }
@@ -185,7 +188,7 @@ impl Resolver<'_> {
         let is_vocabulary = matches!(definition.name, "categorify" | "label_encode");
         let earlier = self.calls.unnamed.insert(name.clone(), spelled.clone());
         if earlier.is_some_and(|earlier| !(in_this_select || is_vocabulary && earlier == spelled)) {
-            shared.work.monitor.warn(Warning::SharedState, format_args!(
+            shared.monitor.warn(Warning::SharedState, format_args!(
                 "calls of {} in two queries both have the name \"{name}\" by default, so they learn from each other's rows; \
                  give each its own name =>, or both the same if that is meant",
                 definition.name
@@ -196,12 +199,12 @@ impl Resolver<'_> {
 
     fn select(&mut self, select: &mut Select) -> Result<()> {
         self.unnamed.clear();
-        self.calls_in(&mut select.from, Place::default())?;
+        self.calls_in(&mut select.from, CallPlace::default())?;
         if columns::is_used(&mut select.projection) {
             let schema = self.schema(&select.from)?;
             for stack in columns::expand(&mut select.projection, &schema, self.params)? {
                 if self.host.differ_in_order(&stack) {
-                    self.host.shared().work.monitor.warn(Warning::ColumnOrder, format_args!(
+                    self.host.shared().monitor.warn(Warning::ColumnOrder, format_args!(
                         "the files differ in the order of their columns, so another file could move those that stack has as {}; \
                          name them in place of COLUMNS",
                         stack.join(", ")
@@ -226,12 +229,12 @@ impl Resolver<'_> {
                 _ => None,
             };
             let from = is_plain.then_some(&select.from[..]);
-            self.calls_in(item, Place { output: output.as_deref(), from, is_final })?;
+            self.calls_in(item, CallPlace { output: output.as_deref(), from, is_final })?;
         }
         Ok(())
     }
 
-    fn calls_in(&mut self, node: &mut impl VisitMut, place: Place) -> Result<()> {
+    fn calls_in(&mut self, node: &mut impl VisitMut, place: CallPlace) -> Result<()> {
         each_expr(node, &mut |expr| {
             let (definition, name) = (definition_of(expr), called_name(expr));
             let Expr::Function(function) = expr else { return Ok(()) };
@@ -254,7 +257,7 @@ impl Resolver<'_> {
         &mut self,
         definition: &'static Definition,
         function: &Function,
-        place: Place,
+        place: CallPlace,
     ) -> Result<Expr> {
         let (mut expressions, mut constants) = (Vec::new(), BTreeMap::new());
         let mut arguments = plain_arguments(definition.name, function)?;
@@ -306,7 +309,7 @@ impl Resolver<'_> {
         let view =
             constants.get("view").and_then(|view| view.as_text()).map(|name| self.view(name));
         let (view, shared) = (view.transpose()?, self.host.shared());
-        let site = Site {
+        let site = CallSite {
             shared,
             constants,
             view,
@@ -375,22 +378,5 @@ impl Resolver<'_> {
             query = outer;
         }
         self.host.plan(query, self.params)
-    }
-}
-
-pub(super) fn plain_arguments<'a>(name: &str, call: &'a Function) -> Result<&'a [FunctionArg]> {
-    let has_clause = call.filter.is_some()
-        || call.over.is_some()
-        || call.null_treatment.is_some()
-        || !call.within_group.is_empty();
-    match &call.args {
-        FunctionArguments::List(list)
-            if !has_clause && list.duplicate_treatment.is_none() && list.clauses.is_empty() =>
-        {
-            Ok(&list.args)
-        }
-        _ => Err(Error::spec(format!(
-            "{name} takes only arguments, and no DISTINCT, ORDER BY, FILTER or OVER"
-        ))),
     }
 }

@@ -5,9 +5,9 @@
 
 use sqlparser::ast::{Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Query, Value};
 
-use super::constant::literal;
 use super::rewrite::call;
-use super::{called_name, each_expr, subscripts};
+use super::syntax::{called_name, literal, subscripts};
+use super::walk::each_expr;
 use crate::functions::{NAMED, WHOLE};
 
 /// The functions that take a count or a position, and the first argument that can be one.

@@ -7,12 +7,11 @@ use sqlparser::ast::{
     self, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, SelectItem, VisitMut,
 };
 
-use super::arguments::parts;
-use super::calls::plain_arguments;
-use super::constant::literal;
+use super::arguments::{parts, plain_arguments};
+use super::params::Params;
 use super::rewrite::call;
-use super::walk::count_exprs;
-use super::{Params, called_name, each_expr, span_of};
+use super::syntax::{called_name, literal, span_of};
+use super::walk::{count_exprs, each_expr};
 use crate::error::{Error, Result};
 use crate::query::RANDOM;
 

@@ -1,10 +1,10 @@
 //! Constants, between the syntax tree and [`Value`].
 
-use sqlparser::ast::{
-    self, Array, CastKind, DataType, DictionaryField, ExactNumberInfo, Expr, Ident, UnaryOperator,
-};
+use super::syntax::number;
+use sqlparser::ast::{self, Array, DictionaryField, Expr, UnaryOperator};
 
-use super::{Params, span_of};
+use super::params::Params;
+use super::syntax::span_of;
 use crate::error::{Error, Result};
 use crate::value::Value;
 
@@ -71,41 +71,4 @@ pub(super) fn whole_number(value: &Value, least: u64, what: &str) -> Result<u64>
     number.ok_or_else(|| {
         Error::spec(format!("{what} must be a whole number from {least}, not {value}"))
     })
-}
-
-/// The number that `text` spells, if it spells a finite one.
-pub(super) fn number(text: &str) -> Option<Value> {
-    let text = text.trim();
-    let float = || text.parse().ok().filter(|value: &f64| value.is_finite()).map(Value::Float);
-    text.parse().ok().map(Value::Int).or_else(float)
-}
-
-/// `value` as a node of the tree. It is never parsed, so text stays text whatever it holds.
-pub(crate) fn literal(value: &Value) -> Expr {
-    match value {
-        Value::Null => Expr::value(ast::Value::Null),
-        Value::Bool(value) => Expr::value(ast::Value::Boolean(*value)),
-        Value::Float(value) if !value.is_finite() => Expr::Cast {
-            kind: CastKind::Cast,
-            expr: Box::new(literal(&Value::Text(value.to_string()))),
-            data_type: DataType::Double(ExactNumberInfo::None),
-            array: false,
-            format: None,
-        },
-        Value::Int(_) | Value::Float(_) => {
-            Expr::value(ast::Value::Number(value.to_string(), false))
-        }
-        Value::Text(text) => Expr::value(ast::Value::SingleQuotedString(text.clone())),
-        Value::List(items) => {
-            Expr::Array(Array { elem: items.iter().map(literal).collect(), named: false })
-        }
-        Value::Struct(fields) => Expr::Dictionary(
-            (fields.iter())
-                .map(|(name, value)| DictionaryField {
-                    key: Ident::with_quote('"', name),
-                    value: Box::new(literal(value)),
-                })
-                .collect(),
-        ),
-    }
 }

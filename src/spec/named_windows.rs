@@ -4,7 +4,8 @@ use sqlparser::ast::{
     Expr, Ident, NamedWindowDefinition, NamedWindowExpr, OrderBy, Select, WindowSpec, WindowType,
 };
 
-use super::{convert_span, each_expr};
+use super::syntax::convert_span;
+use super::walk::each_expr;
 use crate::error::{Error, Result};
 
 /// Writes out each window of `select`. Tells whether any built on another.

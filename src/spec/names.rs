@@ -13,7 +13,8 @@ use sqlparser::ast::{
     VisitorMut, WildcardAdditionalOptions, WindowType,
 };
 
-use super::{convert_span, walk};
+use super::syntax::convert_span;
+use super::walk::walk;
 use crate::error::{Error, Span};
 
 #[derive(Default)]
@@ -88,14 +89,14 @@ pub(crate) fn respell(
 /// Shows `visit` each name, and whether it is being declared rather than used.
 fn visit_names(query: &mut Query, visit: impl FnMut(&mut Ident, bool)) {
     // This pass never fails.
-    let _ = walk(query, &mut Names(visit));
+    let _ = walk(query, &mut NameVisitor(visit));
 }
 
-struct Names<F>(F);
+struct NameVisitor<F>(F);
 
 type Go = ControlFlow<Error>;
 
-impl<F: FnMut(&mut Ident, bool)> Names<F> {
+impl<F: FnMut(&mut Ident, bool)> NameVisitor<F> {
     fn used(&mut self, name: &mut ObjectName) {
         for part in &mut name.0 {
             if let ObjectNamePart::Identifier(name) = part {
@@ -130,7 +131,7 @@ impl<F: FnMut(&mut Ident, bool)> Names<F> {
     }
 }
 
-impl<F: FnMut(&mut Ident, bool)> VisitorMut for Names<F> {
+impl<F: FnMut(&mut Ident, bool)> VisitorMut for NameVisitor<F> {
     type Break = Error;
 
     fn pre_visit_query(&mut self, query: &mut Query) -> Go {

@@ -4,21 +4,22 @@
 use std::ops::ControlFlow;
 
 use sqlparser::ast::{
-    AccessExpr, Expr, FunctionArguments, Ident, LimitClause, OrderByKind, Query, Select,
-    SelectItem, SetExpr, VisitorMut,
+    AccessExpr, Expr, FunctionArguments, Ident, LimitClause, OrderByKind, Query, SelectItem,
+    SetExpr, VisitorMut,
 };
 
 use super::constant::whole_number;
+use super::params::Params;
 use super::rewrite::fetch_as_limit;
-use super::{Params, arguments, called_name, columns, span_of, walk};
+use super::syntax::{LAYOUTS, called_name, first_select, span_of};
+use super::walk::walk;
+use super::{arguments, columns};
 use crate::batch::{Layout, Padding};
 use crate::error::{Error, Result, Span};
 use crate::value::Value;
 
-pub(super) const LAYOUTS: [&str; 2] = ["pad", "ragged"];
-
 /// An item of the final select list, other than a wildcard.
-pub(crate) struct Item {
+pub(crate) struct OutputItem {
     /// What the planner calls its column.
     column: String,
     /// Whether the planner's spelling is the table's, which may differ in case.
@@ -30,7 +31,7 @@ pub(crate) struct Item {
     pub span: Option<Span>,
 }
 
-impl Item {
+impl OutputItem {
     /// The name of the column that the planner calls `planned`, if this item gives it.
     pub fn name_of(&self, planned: &str) -> Option<String> {
         let rest = planned.strip_prefix(&self.column)?;
@@ -110,18 +111,8 @@ fn is_random(expr: &Expr) -> bool {
     }
 }
 
-/// The select list that names a query's columns.
-pub(super) fn first_select(body: &mut SetExpr) -> Option<&mut Select> {
-    match body {
-        SetExpr::Select(select) => Some(select),
-        SetExpr::Query(query) => first_select(&mut query.body),
-        SetExpr::SetOperation { left, .. } => first_select(left),
-        _ => None,
-    }
-}
-
 /// Takes `pad` and `ragged` off the final select list, and works out each item's name.
-pub(crate) fn take_items(query: &mut Query, params: &Params) -> Result<Vec<Item>> {
+pub(crate) fn take_items(query: &mut Query, params: &Params) -> Result<Vec<OutputItem>> {
     let Some(select) = first_select(&mut query.body) else { return Ok(Vec::new()) };
     let mut items = Vec::new();
     for (number, item) in select.projection.iter_mut().enumerate() {
@@ -151,7 +142,7 @@ pub(crate) fn take_items(query: &mut Query, params: &Params) -> Result<Vec<Item>
                 (column, name)
             }
         };
-        items.push(Item { column, is_reference, is_several, name, layout, span });
+        items.push(OutputItem { column, is_reference, is_several, name, layout, span });
     }
     Ok(items)
 }

@@ -6,10 +6,9 @@ use std::ops::ControlFlow;
 
 use sqlparser::ast::{self, BinaryOperator, Expr, Query, UnaryOperator, ValueWithSpan, VisitorMut};
 
-use super::constant::{literal, number};
-use super::script::Assignment;
-use super::{convert_span, each_expr, flow, subscripts, walk};
-use crate::error::{Error, Result};
+use super::syntax::{convert_span, flow, literal, number, subscripts};
+use super::walk::{each_expr, walk};
+use crate::error::{Error, Result, Span};
 use crate::value::Value;
 
 pub(crate) struct Params {
@@ -192,4 +191,11 @@ impl VisitorMut for Binder<'_> {
         });
         flow(bound.map(|bound| *expr = bound))
     }
+}
+
+#[derive(Clone)]
+pub(crate) struct Assignment {
+    pub name: String,
+    pub value: Expr,
+    pub span: Option<Span>,
 }

@@ -9,7 +9,8 @@ use sqlparser::ast::{
 use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::{Token, TokenWithSpan};
 
-use super::{convert_span, flow, span_of, walk};
+use super::syntax::{convert_span, flow, span_of};
+use super::walk::walk;
 use crate::error::{Error, Result, Span};
 
 /// Operators in a chain count as nested, as in `a + b + c`, and so do the arms of a `UNION`.

@@ -8,9 +8,8 @@ use sqlparser::ast::{
     ObjectNamePart, OneOrManyWithParens, Query, SelectItem, Subscript, VisitorMut,
 };
 
-use super::constant::literal;
-use super::outputs::{LAYOUTS, first_select};
-use super::{flow, span_of, walk};
+use super::syntax::{LAYOUTS, first_select, flow, literal, span_of};
+use super::walk::walk;
 use crate::error::{Error, Result};
 use crate::query::RANDOM;
 use crate::value::Value;

@@ -10,11 +10,10 @@ use sqlparser::parser::Parser;
 use sqlparser::tokenizer::Tokenizer;
 
 use super::arguments::parts;
-use super::constant::literal;
 use super::dialect::SpecDialect;
-use super::outputs::first_select;
-use super::walk::each_table;
-use super::{Params, each_expr, single_name, span_of};
+use super::params::Params;
+use super::syntax::{first_select, literal, single_name, span_of};
+use super::walk::{each_expr, each_table};
 use crate::error::{Error, Result};
 use crate::functions::COPIES;
 use crate::value::Value;

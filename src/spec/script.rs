@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use sqlparser::ast::helpers::stmt_create_table::CreateTableBuilder;
 use sqlparser::ast::{
-    CreateTable, CreateTableOptions, CreateView, Expr, Ident, ObjectName, Query, Set, Statement,
+    CreateTable, CreateTableOptions, CreateView, Ident, ObjectName, Query, Set, Statement,
 };
 use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
@@ -13,8 +13,11 @@ use sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::dialect::SpecDialect;
+use super::params::Assignment;
+use super::syntax::{ViewDefinition, convert_span, single_name, span_of};
 use super::tables::{PathSpans, name_parameters};
-use super::{convert_span, refuse, single_name, size, span_of, walk};
+use super::walk::walk;
+use super::{refuse, size};
 use crate::error::{Error, Result, Span};
 use crate::memory::MIB;
 
@@ -25,7 +28,7 @@ const MAX_NESTING: usize = 200;
 
 /// A spec as the user gave it.
 #[derive(Clone, Debug)]
-pub(crate) struct Text {
+pub(crate) struct SpecText {
     /// What errors call it.
     pub name: String,
     pub sql: String,
@@ -33,7 +36,7 @@ pub(crate) struct Text {
     pub base: PathBuf,
 }
 
-impl Text {
+impl SpecText {
     pub fn inline(sql: &str) -> Self {
         let base = std::env::current_dir().unwrap_or_else(|_| ".".into());
         Self { name: "<sql>".into(), sql: sql.trim_start_matches('\u{feff}').into(), base }
@@ -70,28 +73,11 @@ pub(crate) struct Script {
     pub settings: Vec<Assignment>,
     /// `SET param.name = value`: what a parameter is unless the caller gives it.
     pub defaults: Vec<Assignment>,
-    pub definitions: Vec<Definition>,
+    pub definitions: Vec<ViewDefinition>,
     pub query: Box<Query>,
     pub query_span: Option<Span>,
     /// A hash of all but the settings, comments, spacing and the case of keywords.
     pub digest: u64,
-}
-
-#[derive(Clone)]
-pub(crate) struct Assignment {
-    pub name: String,
-    pub value: Expr,
-    pub span: Option<Span>,
-}
-
-#[derive(Clone)]
-pub(crate) struct Definition {
-    pub name: Ident,
-    pub columns: Vec<Ident>,
-    pub query: Box<Query>,
-    /// A table, which is computed once, rather than a view.
-    pub computed: bool,
-    pub span: Option<Span>,
 }
 
 impl Script {
@@ -125,9 +111,11 @@ impl Script {
                 });
             match statement.map_err(|error| syntax_error(error).at(end))? {
                 Statement::Query(query) => found = Some((query, span)),
-                Statement::CreateView(view) => definitions.push(Definition::of_view(view, span)?),
+                Statement::CreateView(view) => {
+                    definitions.push(ViewDefinition::of_view(view, span)?)
+                }
                 Statement::CreateTable(table) => {
-                    definitions.push(Definition::of_table(table, span)?)
+                    definitions.push(ViewDefinition::of_table(table, span)?)
                 }
                 Statement::Set(set) => match assignment(set).map_err(|error| error.at(span))? {
                     (true, setting) => settings.push(setting),
@@ -144,7 +132,7 @@ impl Script {
             refuse::clauses(query)?;
             walk(query, &mut paths)?;
         }
-        size::check(&mut script)?;
+        size::check(&mut script.definitions, &mut script.query, script.query_span)?;
         Ok(script)
     }
 
@@ -253,7 +241,7 @@ fn assignment(set: Set) -> Result<(bool, Assignment)> {
     }
 }
 
-impl Definition {
+impl ViewDefinition {
     fn new(
         name: &ObjectName,
         columns: Vec<Ident>,

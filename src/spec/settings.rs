@@ -3,15 +3,15 @@
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use super::Params;
-use super::script::Assignment;
+use super::params::{Assignment, Params};
 use crate::batch::{DType, Nulls};
 use crate::epoch::Last;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{MIB, MIN_LIMIT_BYTES, system};
+use crate::store::is_url;
 use crate::tuning::Tuning;
 use crate::value::Value;
-use crate::warning::Warning;
+use crate::warning::{Policy, Warning};
 
 /// Calls `$then!` with the table. A row is its help, then
 /// `name(what the builder takes) "placeholder" "default in words" who: type = default, parser;`.
@@ -35,14 +35,11 @@ macro_rules! with_settings {
             /// How many processes share each epoch. They get disjoint rows and equally many batches.
             world(usize) "N" "1" anyone: usize = 1, |value| count(value, 1..=MAX_WORLD);
             /// How an epoch ends: `keep` every row, `drop` what fills no batch, or `pad` the last batch and mark it in `__real`.
-            last(&str) "WORD" "keep" anyone: Last = Last::Keep,
-                |value| choice(value, &[("keep", Last::Keep), ("drop", Last::Drop), ("pad", Last::Pad)]);
+            last(&str) "WORD" "keep" anyone: Last = Last::Keep, |value| choice(value, Last::WORDS);
             /// What a null does: `error`, or `mask` to write 0 and add `x__valid` for every column.
-            nulls(&str) "WORD" "error" anyone: Nulls = Nulls::Error,
-                |value| choice(value, &[("error", Nulls::Error), ("mask", Nulls::Mask)]);
+            nulls(&str) "WORD" "error" anyone: Nulls = Nulls::Error, |value| choice(value, Nulls::WORDS);
             /// Narrows every float tensor to `f32`, `f16` or `bf16`.
-            float(&str) "WORD" "as typed" anyone: Option<DType> = None,
-                |value| choice(value, &[("f32", DType::F32), ("f16", DType::F16), ("bf16", DType::BF16)]).map(Some);
+            float(&str) "WORD" "as typed" anyone: Option<DType> = None, |value| choice(value, FLOAT_WORDS).map(Some);
             /// Which tensors to give, and under what names: `ids AS input_ids, ids__mask AS attention_mask`.
             tensors(&str) "LIST" "all" anyone: Option<String> = None, |value| text(value).map(Some);
             /// A list column: rows of like length share a batch.
@@ -56,8 +53,7 @@ macro_rules! with_settings {
             /// A folder to write what the fitted functions learned to, as JSON and Parquet.
             save_fitted(impl Into<Value>) "DIR" "none" caller: Option<PathBuf> = None, path;
             /// `global`, or `streaming`: approximate, starts at once, writes nothing; for row-wise queries only.
-            shuffle(&str) "WORD" "global" anyone: Shuffle = Shuffle::Global,
-                |value| choice(value, &[("global", Shuffle::Global), ("streaming", Shuffle::Streaming)]);
+            shuffle(&str) "WORD" "global" anyone: Shuffle = Shuffle::Global, |value| choice(value, Shuffle::WORDS);
             /// With the streaming shuffle, the batches that each rank takes in an epoch. Several ranks need it.
             steps_per_epoch(u64) "N" "until the rows end" anyone: Option<u64> = None, |value| count(value, 1..=1 << 48).map(Some);
             /// A folder or URL that keeps the snapshot between runs and shares it between ranks.
@@ -81,11 +77,32 @@ const MAX_WORLD: u64 = 1 << 16;
 /// Not in the table, since it is for this project's tests and promises nothing.
 const TUNING: &str = "tuning";
 
+/// How `ORDER BY random()` is done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Shuffle {
+#[non_exhaustive]
+pub enum Shuffle {
+    /// Over all rows, through a snapshot.
     Global,
+    /// Approximately, at once, and with nothing written.
     Streaming,
 }
+
+impl Last {
+    pub(crate) const WORDS: &[(&str, Self)] =
+        &[("keep", Self::Keep), ("drop", Self::Drop), ("pad", Self::Pad)];
+}
+
+impl Nulls {
+    pub(crate) const WORDS: &[(&str, Self)] = &[("error", Self::Error), ("mask", Self::Mask)];
+}
+
+impl Shuffle {
+    pub(crate) const WORDS: &[(&str, Self)] =
+        &[("global", Self::Global), ("streaming", Self::Streaming)];
+}
+
+pub(crate) const FLOAT_WORDS: &[(&str, DType)] =
+    &[("f32", DType::F32), ("f16", DType::F16), ("bf16", DType::BF16)];
 
 /// The description of one setting, for building a command line or a reference page.
 #[derive(Clone, Copy, Debug)]
@@ -174,6 +191,10 @@ impl Settings {
             settings.fitted.take().map(|dir| std::path::absolute(&dir).unwrap_or(dir));
         settings.check_together()?;
         Ok(settings)
+    }
+
+    pub fn policy(&self) -> Policy {
+        Policy { allowed: self.allow.clone(), strict: self.strict }
     }
 
     fn check_together(&self) -> Result<()> {
@@ -267,7 +288,7 @@ fn path(value: &Value) -> Parsed<Option<PathBuf>> {
 }
 
 fn path_or_url(value: &Value) -> Parsed<Option<PathBuf>> {
-    match value.as_text().filter(|text| crate::source::is_url(text)) {
+    match value.as_text().filter(|text| is_url(text)) {
         Some(url) => Ok(Some(url.into())),
         None => path(value),
     }

@@ -8,13 +8,14 @@ use std::ops::ControlFlow;
 
 use sqlparser::ast::{Expr, Ident, Query, Select, SelectItem, TableAlias, TableFactor, VisitorMut};
 
-use super::{called_name, each_expr, walk};
+use super::syntax::called_name;
+use super::walk::{each_expr, walk};
 use crate::error::Error;
 use crate::functions::UNNEST;
 
 /// Has those lists call [`UNNEST`], which DataFusion leaves alone. Tells whether there was one.
 pub(crate) fn mark_unnests(query: &mut Query) -> bool {
-    let mut marker = Marker::default();
+    let mut marker = UnnestMarker::default();
     let _ = walk(query, &mut marker);
     marker.found
 }
@@ -33,11 +34,11 @@ fn rename(expr: &mut Expr, from: &str, to: &str) {
 }
 
 #[derive(Default)]
-struct Marker {
+struct UnnestMarker {
     found: bool,
 }
 
-impl VisitorMut for Marker {
+impl VisitorMut for UnnestMarker {
     type Break = Error;
 
     fn post_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {

@@ -5,16 +5,20 @@ use std::ops::ControlFlow;
 
 use sqlparser::ast::{Query, TableFactor, VisitorMut, With};
 
-use super::script::Script;
-use super::{flow, single_name, span_of, walk};
-use crate::error::{Error, Result};
+use super::syntax::{ViewDefinition, flow, single_name, span_of};
+use super::walk::walk;
+use crate::error::{Error, Result, Span};
 
 /// Each takes at least two steps of a plan, which has a limit of its own.
 const MAX_TABLES: usize = 10_000;
 
-pub(super) fn check(script: &mut Script) -> Result<()> {
-    let mut counter = Counter::default();
-    for definition in &mut script.definitions {
+pub(super) fn check(
+    definitions: &mut [ViewDefinition],
+    query: &mut Query,
+    span: Option<Span>,
+) -> Result<()> {
+    let mut counter = StepCounter::default();
+    for definition in definitions {
         let tables =
             counter.of(&mut definition.query).map_err(|error| error.at(definition.span))?;
         counter.named.push((
@@ -22,11 +26,11 @@ pub(super) fn check(script: &mut Script) -> Result<()> {
             if definition.computed { 1 } else { tables },
         ));
     }
-    counter.of(&mut script.query).map(drop).map_err(|error| error.at(script.query_span))
+    counter.of(query).map(drop).map_err(|error| error.at(span))
 }
 
 #[derive(Default)]
-struct Counter {
+struct StepCounter {
     /// The views and CTEs in scope, with the tables that each reads.
     named: Vec<(String, usize)>,
     /// For each query around this place, its `WITH`, which is put back afterwards.
@@ -34,7 +38,7 @@ struct Counter {
     tables: usize,
 }
 
-impl Counter {
+impl StepCounter {
     fn of(&mut self, query: &mut Query) -> Result<usize> {
         let outer = std::mem::take(&mut self.tables);
         walk(query, self)?;
@@ -42,7 +46,7 @@ impl Counter {
     }
 }
 
-impl VisitorMut for Counter {
+impl VisitorMut for StepCounter {
     type Break = Error;
 
     fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {

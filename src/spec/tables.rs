@@ -12,9 +12,12 @@ use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::{self, Token, TokenWithSpan};
 
 use super::arguments::parts;
-use super::{Params, convert_span, flow, single_name, span_of, walk};
+use super::params::Params;
+use super::syntax::{convert_span, flow, single_name, span_of};
+use super::walk::walk;
 use crate::error::{Error, Result};
-use crate::source::{FUNCTIONS, Request};
+use crate::source::Request;
+use crate::source::formats::read_functions;
 use crate::value::Value;
 
 const SERIES: [&str; 2] = ["range", "generate_series"];
@@ -168,9 +171,9 @@ impl Replacer<'_> {
         if SERIES.contains(&function) {
             return self.series(function, arguments);
         }
-        if !FUNCTIONS.contains(&function) {
+        if read_functions().all(|known| known != function) {
             return Err(Error::spec(format!("unknown table function \"{function}\""))
-                .suggest(function, FUNCTIONS.iter().chain(&SERIES).chain(&["mix"])));
+                .suggest(function, read_functions().chain(SERIES).chain(["mix"])));
         }
         let usage = || format!("write {function}('path', option => value, …)");
         let mut options = BTreeMap::new();

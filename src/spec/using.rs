@@ -12,10 +12,10 @@ use sqlparser::ast::{
     VisitorMut, WildcardAdditionalOptions,
 };
 
-use super::outputs::first_select;
 use super::rewrite::{call, lambda_parameters};
 use super::sampling::template;
-use super::{convert_span, single_name, span_of, walk};
+use super::syntax::{convert_span, first_select, single_name, span_of};
+use super::walk::walk;
 use crate::error::{Error, Result};
 
 /// Gives the columns of some tables.
@@ -23,7 +23,7 @@ pub(super) type Describe<'a> = &'a mut dyn FnMut(&[TableWithJoins]) -> Result<DF
 
 /// A column that `*` gives.
 #[derive(Clone)]
-struct Column {
+struct UsingColumn {
     name: String,
     value: Expr,
     is_key: bool,
@@ -77,7 +77,7 @@ pub(super) fn expand(
         columns.extend(expander.joined(tables)?);
     }
     let is_alone =
-        |key: &&Column| columns.iter().filter(|other| other.name == key.name).count() == 1;
+        |key: &&UsingColumn| columns.iter().filter(|other| other.name == key.name).count() == 1;
     let keys: Vec<_> =
         columns.iter().filter(|column| column.is_key).filter(is_alone).cloned().collect();
     for mut item in std::mem::take(&mut select.projection) {
@@ -98,7 +98,7 @@ pub(super) fn expand(
     expander.qualify(&mut select.named_window, &keys)?;
     // In the later clauses, a name of the select list comes first.
     let mut hidden = keys.clone();
-    let is_output = |key: &Column, exactly: bool| {
+    let is_output = |key: &UsingColumn, exactly: bool| {
         select.projection.iter().any(|item| {
             matches!(item, SelectItem::ExprWithAlias { expr, alias } if alias.value == key.name && (exactly || *expr != key.value))
         })
@@ -113,7 +113,7 @@ pub(super) fn expand(
     Ok(())
 }
 
-impl Column {
+impl UsingColumn {
     fn item(&self) -> SelectItem {
         SelectItem::ExprWithAlias { expr: self.value.clone(), alias: quoted(&self.name) }
     }
@@ -124,7 +124,7 @@ fn quoted(name: &str) -> Ident {
 }
 
 /// The column of that name, in any letter case if none has it exactly.
-fn find(columns: &[Column], name: &Ident, place: &str) -> Result<usize> {
+fn find(columns: &[UsingColumn], name: &Ident, place: &str) -> Result<usize> {
     let named = |same: &dyn Fn(&str) -> bool| {
         Vec::from_iter((0..columns.len()).filter(|&at| same(&columns[at].name)))
     };
@@ -142,7 +142,10 @@ fn find(columns: &[Column], name: &Ident, place: &str) -> Result<usize> {
     Err(error.at(convert_span(name.span)))
 }
 
-fn wildcard(columns: &[Column], options: WildcardAdditionalOptions) -> Result<Vec<SelectItem>> {
+fn wildcard(
+    columns: &[UsingColumn],
+    options: WildcardAdditionalOptions,
+) -> Result<Vec<SelectItem>> {
     if options.opt_rename.is_some() || options.opt_ilike.is_some() {
         return Err(Error::spec("* takes only EXCLUDE and REPLACE").with_help("name the columns"));
     }
@@ -171,7 +174,7 @@ fn wildcard(columns: &[Column], options: WildcardAdditionalOptions) -> Result<Ve
         let at = find(&columns, &replacement.column_name, "in *")?;
         columns[at].value = replacement.expr;
     }
-    Ok(columns.iter().map(Column::item).collect())
+    Ok(columns.iter().map(UsingColumn::item).collect())
 }
 
 struct Expander<'a> {
@@ -180,7 +183,7 @@ struct Expander<'a> {
 }
 
 impl Expander<'_> {
-    fn joined(&mut self, tables: &mut TableWithJoins) -> Result<Vec<Column>> {
+    fn joined(&mut self, tables: &mut TableWithJoins) -> Result<Vec<UsingColumn>> {
         let mut left = self.columns(&mut tables.relation)?;
         for join in &mut tables.joins {
             let mut right = self.columns(&mut join.relation)?;
@@ -188,7 +191,7 @@ impl Expander<'_> {
                 left.extend(right);
                 continue;
             };
-            let is_shared = |column: &&Column| {
+            let is_shared = |column: &&UsingColumn| {
                 right.iter().any(|it| it.name.to_lowercase() == column.name.to_lowercase())
             };
             let names: Vec<Ident> = match on {
@@ -204,8 +207,9 @@ impl Expander<'_> {
                     left.iter().filter(is_shared).map(|it| quoted(&it.name)).collect()
                 }
                 _ => {
-                    let is_free =
-                        |key: &&Column| key.is_key && right.iter().all(|it| it.name != key.name);
+                    let is_free = |key: &&UsingColumn| {
+                        key.is_key && right.iter().all(|it| it.name != key.name)
+                    };
                     self.qualify(on, &left.iter().filter(is_free).cloned().collect::<Vec<_>>())?;
                     Vec::new()
                 }
@@ -258,7 +262,7 @@ impl Expander<'_> {
         Ok(left)
     }
 
-    fn columns(&mut self, table: &mut TableFactor) -> Result<Vec<Column>> {
+    fn columns(&mut self, table: &mut TableFactor) -> Result<Vec<UsingColumn>> {
         if let TableFactor::NestedJoin { table_with_joins, alias } = table {
             if alias.is_none() {
                 return self.joined(table_with_joins);
@@ -299,13 +303,13 @@ impl Expander<'_> {
                 Some(table) => Expr::CompoundIdentifier(vec![table, name]),
                 None => Expr::Identifier(name),
             };
-            Column { name: field.name().clone(), value, is_key: false }
+            UsingColumn { name: field.name().clone(), value, is_key: false }
         };
         Ok(schema.iter().map(column).collect())
     }
 
     /// Puts each key's value in place of its bare name.
-    fn qualify(&mut self, node: &mut impl VisitMut, keys: &[Column]) -> Result<()> {
+    fn qualify(&mut self, node: &mut impl VisitMut, keys: &[UsingColumn]) -> Result<()> {
         walk(
             node,
             &mut Qualifier {
@@ -320,7 +324,7 @@ impl Expander<'_> {
 }
 
 struct Qualifier<'a> {
-    keys: &'a [Column],
+    keys: &'a [UsingColumn],
     describe: Describe<'a>,
     /// For each lambda and subquery around this place, the names that mean something else in it.
     hidden: Vec<Vec<String>>,

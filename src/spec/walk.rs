@@ -7,10 +7,10 @@ use std::ops::ControlFlow;
 
 use sqlparser::ast::{Expr, Query, Select, TableFactor, VisitMut, VisitorMut};
 
-use super::{finished, flow};
+use super::syntax::{finished, flow};
 use crate::error::{Error, Result};
 
-struct Pass<'a>(&'a mut dyn VisitorMut<Break = Error>);
+struct SyntaxPass<'a>(&'a mut dyn VisitorMut<Break = Error>);
 
 macro_rules! forward {
     ($($method:ident: $node:ty),*) => {$(
@@ -20,7 +20,7 @@ macro_rules! forward {
     )*};
 }
 
-impl VisitorMut for Pass<'_> {
+impl VisitorMut for SyntaxPass<'_> {
     type Break = Error;
 
     forward!(
@@ -35,7 +35,7 @@ pub(crate) fn walk(
     node: &mut impl VisitMut,
     pass: &mut dyn VisitorMut<Break = Error>,
 ) -> Result<()> {
-    finished(node.visit(&mut Pass(pass)))
+    finished(node.visit(&mut SyntaxPass(pass)))
 }
 
 /// Shows `visit` each expression, after those inside it.

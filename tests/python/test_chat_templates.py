@@ -380,7 +380,7 @@ def test_an_error_names_the_file_and_the_row(reader, judge, tmp_path, kind, bad,
             pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=50)
     sql = f"""SELECT tokenize_chat(messages, 'model'), k FROM '*/*.{kind}'
         WHERE n > 260 ORDER BY random()"""
-    said = reader.error(sql, "--tuning=piece_bytes=8192")
+    said = reader.error(sql, "--tuning=partition_bytes=8192")
     assert re.search(rf"row 277 of \S*b\.{kind}", said) and words in said, said
 
 

@@ -1,7 +1,7 @@
 """Snapshots built by a real scheduler and executors, in a folder and on moto's S3 server.
 
 Each is a process of its own on loopback, with dummy credentials. The sizes are shrunk, so that
-a few thousand rows make many pieces and take every spilling path.
+a few thousand rows make many tasks and take every spilling path.
 """
 
 import json
@@ -19,12 +19,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from differential import on_cluster
 from local_cluster import Cluster, Server
 from proxy import Proxy
 from reading import Reader, batches_in
 
 TOKENIZER = Path(__file__).resolve().parents[2] / "queries/data/tokenizer/tokenizer.json"
-SMALL = ["--tuning", "run_bytes=131072,block_bytes=2048,part_bytes=65536,piece_bytes=131072"]
+SMALL = ["--tuning", "run_bytes=131072,block_bytes=2048,part_bytes=65536,partition_bytes=131072"]
 EVENTS = 12_000
 SPECS = {
     "row-wise": "SELECT id, ln(1 + item) AS x FROM 'events' WHERE id % 7 > 0 ORDER BY random()",
@@ -42,6 +43,13 @@ OTHER_SHAPES = {
     "bucketed": "SET loader.bucket_by = 'xs'; SET loader.max_tokens = 999;"
     " SELECT range(id % 9) AS xs FROM 'events'",
     "packed": "SET loader.pack = 32; SELECT range(id % 9) AS xs FROM 'events' ORDER BY random()",
+    "lookup": "CREATE VIEW t AS SELECT value AS k, value + 1 AS v FROM range(30000);"
+    " SELECT id, v FROM (SELECT value AS id, lookup(value % 30000, 't', missing => 'zero') AS v"
+    " FROM range(90000)) WHERE v >= 0 ORDER BY random()",
+    "learned from a lookup": "CREATE TABLE t AS SELECT id, age / 9 AS band FROM 'users.parquet';"
+    " CREATE VIEW named AS SELECT id, categorify(band, name => 'band') AS band FROM t;"
+    " SELECT x FROM (SELECT standardize(lookup(user_id, 'named'), name => 'x') AS x FROM 'events')"
+    " WHERE x < 9 UNION ALL SELECT * FROM (VALUES (lookup(5, 'named')))",
     "empty": "SELECT id FROM 'events' WHERE id < 0 ORDER BY random()",
 }
 SLOW = "SELECT value AS id, md5(repeat(value::TEXT, 99)) AS x FROM range(150000) ORDER BY random()"
@@ -129,20 +137,42 @@ def test_every_shape_in_a_shared_folder(client, clusters, tmp_path, name):
     succeed(client, prepare(client, sql, tmp_path, clusters[3], *flags))
     assert bool(assert_as_local(client, sql, tmp_path, *flags)) == (name != "empty")
     assert {path.suffix for path in tmp_path.iterdir()} <= {".snapshot", ".part"}
-    # An executor lets go of the vocabulary when it next looks whether the build is over.
-    for _ in range(100):
-        client.run("cache", "clear", tmp_path)
-        if not list(tmp_path.iterdir()):
-            return
-        time.sleep(0.1)
-    pytest.fail(f"{list(tmp_path.iterdir())} are left")
+    client.run("cache", "clear", tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_random_queries_give_the_same_bytes_on_executors_with_unlike_limits(program):
+    with on_cluster.clusters(Path(program).resolve()) as addresses:
+        counts, different = on_cluster.compare(range(42, 58), addresses)
+    assert not different, "\n".join(different)
+    assert counts["with rows"] > 8 and counts["with spilling forced"] == 8
+
+
+def test_fitted_state_from_the_client_reaches_the_executors(client, clusters, tmp_path):
+    sql = "SELECT id FROM 'events' WHERE categorify(item, name => 'i') % 2 = {} ORDER BY random()"
+    cache, saved = tmp_path / "cache", tmp_path / "fitted"
+    client.run("prepare", "-c", sql.format(0), *SMALL, "--cache", cache, "--save-fitted", saved)
+    for flags in ([], ["--fitted", saved]):
+        succeed(client, prepare(client, sql.format(1), cache, clusters[3], *flags))
+        assert assert_as_local(client, sql.format(1), cache, *flags)
+
+
+def test_a_warning_of_a_task_reaches_the_client(client, clusters, tmp_path):
+    times = pa.array([1], pa.timestamp("ns"))
+    path = tmp_path / "times.parquet"
+    pq.write_table(pa.table({"t": times}), path, use_deprecated_int96_timestamps=True)
+    sql = f"SELECT t FROM '{path}'"
+    succeed(client, prepare(client, sql, tmp_path / "cache", clusters[1]))
+    assert "[time_precision]" in client.messages
+    strict = prepare(client, sql, tmp_path / "other", clusters[1], "--strict")
+    assert "[time_precision]" in fail(client, strict, 1)
 
 
 def test_the_work_is_shared_and_now_is_one_moment(client, clusters, tmp_path):
     sql, executors = SLOW.replace(" AS x", " AS x, now() AS at"), clusters[3].executors
-    before = [executor.pieces() for executor in executors]
+    before = [executor.tasks() for executor in executors]
     succeed(client, prepare(client, sql, tmp_path, clusters[3]))
-    assert all(executor.pieces() > count for executor, count in zip(executors, before, strict=True))
+    assert all(executor.tasks() > count for executor, count in zip(executors, before, strict=True))
     batches = batches_in(client.run("-c", sql, *SMALL, "--cache", tmp_path, "--out", "-"))
     assert len({int(moment) for batch in batches for moment in np.unique(batch["at"])}) == 1
 
@@ -155,7 +185,7 @@ def test_a_killed_executor_loses_and_repeats_nothing(client, cluster, tmp_path):
     assert child.poll() is None
     succeed(client, child)
     assert_as_local(client, SLOW, tmp_path)
-    done = re.findall(r"shuffling, piece (\d+)", "".join(it.said() for it in cluster.executors))
+    done = re.findall(r"shuffling, task (\d+)", "".join(it.said() for it in cluster.executors))
     assert len(done) > len(set(done)), "no task ran twice"
 
 
@@ -167,9 +197,9 @@ def test_ctrl_c_cancels_the_job(client, cluster, tmp_path):
     assert "interrupted" in fail(client, child, 130)
     # With its one slot, the executor could not build this if it were still at the other.
     succeed(client, prepare(client, SPECS["row-wise"], tmp_path, cluster))
-    pieces = executor.pieces()
+    tasks = executor.tasks()
     time.sleep(0.5)
-    assert executor.pieces() == pieces < 1000
+    assert executor.tasks() == tasks < 1000
     assert len({path.name.split(".")[0] for path in tmp_path.iterdir()}) == 1
 
 
@@ -186,7 +216,10 @@ def test_an_executor_keeps_to_its_memory(client, cluster, tmp_path):
 
 
 def test_four_ranks_each_read_their_share_of_the_bucket(client, clusters, proxy):
-    rows, tuning = 800_000, ["--tuning", "run_bytes=2097152,block_bytes=4096,piece_bytes=2097152"]
+    rows, tuning = (
+        800_000,
+        ["--tuning", "run_bytes=2097152,block_bytes=4096,partition_bytes=2097152"],
+    )
     sql = f"SELECT value AS id, array_repeat(value, 6) AS x FROM range({rows}) ORDER BY random()"
     cache = "s3://bucket/ranks"
     succeed(client, prepare(client, sql, cache, clusters[3], *tuning, "--stats", "stats.json"))
@@ -260,9 +293,9 @@ def test_another_version_is_named(client, cluster, tmp_path):
     later = ["--tuning", "later_protocol=1"]
     cluster.add(1, *later)
     message = fail(client, prepare(client, "SELECT 1 AS x", tmp_path, cluster), 2)
-    assert re.search(r"the executor \S+ runs loader .*2\), and the client runs .*1\)", message)
+    assert re.search(r"the executor \S+ runs loader .*3\), and the client runs .*2\)", message)
     message = fail(client, prepare(client, "SELECT 1 AS x", tmp_path, cluster, *later), 2)
-    assert re.search(r"the scheduler runs loader .*1\), and the client runs .*2\)", message)
+    assert re.search(r"the scheduler runs loader .*2\), and the client runs .*3\)", message)
 
 
 def test_what_an_executor_cannot_see_is_named(client, cluster, tmp_path):

@@ -212,7 +212,7 @@ def test_a_large_file_gives_each_row_once(reader, options, end):
     words = [f"w{row}" if row % 9000 else '"w,"' for row in range(40_000)]
     reader.write("t.csv", end.join(["a,b", *(f"{word},some text" for word in words)]))
     found = reader.columns(
-        f"SELECT a FROM read_csv('t.csv'{options})", "--tuning", "piece_bytes=30000"
+        f"SELECT a FROM read_csv('t.csv'{options})", "--tuning", "partition_bytes=30000"
     )
     assert found["a"] == [word.strip('"') for word in words]
 

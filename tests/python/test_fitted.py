@@ -13,7 +13,9 @@ import reference
 from reading import batches_in
 from reference import QUERIES, joined
 
-TINY = "--tuning=run_bytes=8192,block_bytes=256,part_bytes=4096,piece_bytes=4096,resident_bytes=0"
+TINY = (
+    "--tuning=run_bytes=8192,block_bytes=256,part_bytes=4096,partition_bytes=4096,resident_bytes=0"
+)
 SAMPLE = QUERIES.parent / "tests/formats/v1/fitted"
 SPEC = """SELECT categorify(word, min_count => 2) AS word, label_encode(n) AS label,
     standardize(x) AS z, quantile_bucket(x, 7) AS bucket FROM 'rows.parquet'"""

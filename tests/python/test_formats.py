@@ -97,7 +97,7 @@ def test_an_object_with_data_for_keys_is_a_map(reader):
 def test_text_by_line(reader):
     lines = [f'{n}, "and" more ' if n % 7 else "" for n in range(1, 3000)]
     reader.write("t.txt", "\r\n".join(lines))
-    assert reader.columns("'t.txt'", "--tuning", "piece_bytes=1000") == {"text": lines}
+    assert reader.columns("'t.txt'", "--tuning", "partition_bytes=1000") == {"text": lines}
 
 
 TABLE = pa.table(
@@ -117,7 +117,7 @@ def test_arrow(reader, new, compression):
     with new(sink, TABLE.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as writer:
         writer.write_table(TABLE, max_chunksize=9000)
     reader.write("t", sink.getvalue())
-    assert reader.columns("'t'", "--tuning", "piece_bytes=9000") == leaves(TABLE)
+    assert reader.columns("'t'", "--tuning", "partition_bytes=9000") == leaves(TABLE)
     reader.write("t", sink.getvalue()[:-100])
     assert "t is damaged or cut short" in reader.error("'t'")
 
@@ -136,7 +136,7 @@ def test_arrow(reader, new, compression):
 def test_npy(reader, array):
     np.save(reader.folder / "t.npy", array)
     assert_same(
-        reader.columns("'t.npy'", "--tuning", "piece_bytes=1000"), {"value": array.tolist()}
+        reader.columns("'t.npy'", "--tuning", "partition_bytes=1000"), {"value": array.tolist()}
     )
     os.truncate(reader.folder / "t.npy", (reader.folder / "t.npy").stat().st_size - 1)
     assert "t.npy is damaged or cut short" in reader.error("'t.npy'")
@@ -187,7 +187,7 @@ def test_lists_that_span_pages_in_slices(reader):
         "--shuffle",
         "streaming",
         "--tuning",
-        "run_bytes=200000,block_bytes=2000,piece_bytes=20000",
+        "run_bytes=200000,block_bytes=2000,partition_bytes=20000",
     ]
     found = reader.columns("SELECT * FROM 't.parquet' ORDER BY random()", *flags)
     assert found["id"] != sorted(found["id"])

@@ -9,7 +9,7 @@ import pytest
 from reference import joined
 
 # Sizes at which these rows make many windows.
-SMALL = "--tuning=run_bytes=65536,block_bytes=1024,piece_bytes=65536,resident_bytes=0"
+SMALL = "--tuning=run_bytes=65536,block_bytes=1024,partition_bytes=65536,resident_bytes=0"
 SHUFFLED = "SELECT items FROM 'sessions.parquet' ORDER BY random()"
 WAYS = {
     "bucket_by": ["--bucket-by=items", "--batch=32"],

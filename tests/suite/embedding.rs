@@ -1,6 +1,8 @@
 //! What a trainer or a binding does with the library, beyond iterating.
 
-use sql_loader::{Batch, Builder, ErrorKind, Loader, Result};
+use sql_loader::{
+    Axis, Batch, Builder, DType, ErrorKind, Last, Loader, Nulls, Result, Shuffle, Warning,
+};
 
 use crate::support::{Scratch, id_table};
 
@@ -125,4 +127,50 @@ fn a_state_describes_the_pass_that_goes_on() {
     assert_eq!(loader.state().step(), 1);
     assert_eq!(outer.next().unwrap().unwrap_err().kind(), ErrorKind::State);
     assert_eq!(inner.map(ids).count(), 14);
+}
+
+#[test]
+fn a_typed_setter_is_the_setting_by_another_name() {
+    let sql = "SELECT nullif(value, 3) / 2.0 AS x FROM range(10) ORDER BY random()";
+    let typed = (spec(sql).memory_bytes(200 << 20).max_spill_bytes(1 << 30).last_mode(Last::Pad))
+        .nulls_mode(Nulls::Mask)
+        .float_dtype(DType::BF16)
+        .shuffle_mode(Shuffle::Streaming)
+        .allow_warnings([Warning::Xor]);
+    let by_text = (spec(sql).memory("200MiB").max_spill("1GiB").last("pad"))
+        .nulls("mask")
+        .float("bf16")
+        .shuffle("streaming")
+        .allow("xor");
+    let [typed, by_text] = [typed, by_text].map(|builder| builder.build().unwrap());
+    assert_eq!(typed.tensors(), by_text.tensors());
+    assert_eq!(typed.describe().unwrap().to_string(), by_text.describe().unwrap().to_string());
+    assert_eq!(spec(sql).float_dtype(DType::I64).build().unwrap_err().kind(), ErrorKind::Setting);
+    let xor = || spec("SELECT value ^ 2 AS x FROM range(3)").strict(true);
+    assert!(xor().build().is_err() && xor().allow_warnings([Warning::Xor]).build().is_ok());
+}
+
+#[test]
+fn axes_are_typed() {
+    let loader = spec("SELECT pad([[1]], [2, NULL]) AS p, ragged([1]) AS r").build().unwrap();
+    let axes =
+        |name: &str| loader.tensors().iter().find(|it| it.name == name).unwrap().typed_axes();
+    assert_eq!(axes("p"), [Axis::Rows, Axis::Fixed(2), Axis::Padded { depth: 1 }]);
+    assert_eq!(axes("r__values"), [Axis::Items { depth: 0 }]);
+    assert_eq!(axes("r__offsets"), [Axis::Offsets(vec![Axis::Rows])]);
+}
+
+#[test]
+fn an_error_has_its_source() {
+    fn stays_unwind_safe<T: std::panic::UnwindSafe + std::panic::RefUnwindSafe + Send + Sync>(
+        _: &T,
+    ) {
+    }
+    let scratch = Scratch::new();
+    let file = scratch.write("file", "");
+    let error =
+        spec("SELECT 1 AS x").cache(file.join("cache")).build().unwrap().prepare().unwrap_err();
+    let source = std::error::Error::source(&error).unwrap().downcast_ref::<std::io::Error>();
+    assert_eq!(source.unwrap().kind(), std::io::ErrorKind::NotADirectory);
+    stays_unwind_safe(&error);
 }

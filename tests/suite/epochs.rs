@@ -32,7 +32,7 @@ fn uneven_files(scratch: &Scratch, rows: i64, ending: &str) -> Builder {
     Loader::builder()
         .spec(format!("SELECT id, range(id % 9) AS xs FROM read_parquet($files) WHERE id % 2 = 0 AND id < {} {ending}", 2 * rows))
         .param("files", scratch.path("*.parquet"))
-        .set("tuning", "run_bytes=1500,block_bytes=150,piece_bytes=1")
+        .set("tuning", "run_bytes=1500,block_bytes=150,partition_bytes=1")
 }
 
 fn endings() -> impl Strategy<Value = &'static str> {

@@ -179,3 +179,37 @@ fn vocabulary_sizes_come_before_any_batch_from_one_pass() {
     assert_eq!(sizes, [("a".into(), 10), ("b".into(), 5), ("c".into(), 4)].into());
     assert_eq!((rows_read.load(Ordering::Relaxed), loader.stats().batches), (100, 0));
 }
+
+#[test]
+fn a_callers_function_does_not_get_the_behaviour_of_its_name() {
+    use sql_loader::datafusion::functions_aggregate::min_max::max_udaf;
+    use sql_loader::datafusion::logical_expr::function::AccumulatorArgs;
+    use sql_loader::datafusion::logical_expr::{Volatility, create_udaf};
+
+    let own = |name| {
+        let (int, largest) = (DataType::Int64, max_udaf());
+        let accumulator =
+            Arc::new(move |arguments: AccumulatorArgs| largest.accumulator(arguments));
+        create_udaf(
+            name,
+            vec![int.clone()],
+            int.clone().into(),
+            Volatility::Immutable,
+            accumulator,
+            vec![int].into(),
+        )
+    };
+    for name in ["median", "sum", "array_agg", "min"] {
+        for call in [
+            "(value) AS x FROM range(9)",
+            "(value) OVER () AS x FROM range(9)",
+            "(value) AS x FROM range(9) GROUP BY value < 99",
+        ] {
+            let loader = Loader::builder()
+                .spec(format!("SELECT {name}{call}"))
+                .aggregate_function(own(name));
+            let batch = loader.build().unwrap().epoch(0).unwrap().next().unwrap().unwrap();
+            assert_eq!(batch.tensor("x").unwrap().as_slice::<i64>().unwrap()[0], 8, "{name}{call}");
+        }
+    }
+}

@@ -6,6 +6,7 @@ mod epochs;
 mod library;
 mod memory;
 mod program;
+mod provider;
 mod queries;
 mod shuffle;
 mod sql_files;

@@ -227,7 +227,7 @@ fn sorts_limits_and_unnest() {
                 &query,
                 3,
                 "1GiB",
-                Some("run_bytes=2000,block_bytes=300,part_bytes=1000,piece_bytes=999")
+                Some("run_bytes=2000,block_bytes=300,part_bytes=1000,partition_bytes=999")
             ),
             expected,
             "{query}"

@@ -112,7 +112,7 @@ fn random_is_drawn_each_epoch_in_the_select_list_and_once_elsewhere() {
 fn many_tiny_runs_are_mixed_too() {
     let ids = order(
         "SELECT value AS id FROM range(400000) WHERE value % 10 = 0 ORDER BY random()",
-        "--tuning run_bytes=65536,block_bytes=2048,piece_bytes=4000",
+        "--tuning run_bytes=65536,block_bytes=2048,partition_bytes=4000",
     );
     let mut batch_of = vec![0; 40_000];
     ids.iter().enumerate().for_each(|(position, id)| batch_of[*id as usize / 10] = position / 256);

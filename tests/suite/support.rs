@@ -12,7 +12,7 @@ use sql_loader::half::{bf16, f16};
 pub const LOADER: &str = env!("CARGO_BIN_EXE_loader");
 /// Sizes at which a few thousand rows make many runs, windows and parts, all of them on disk.
 pub const TINY: &str =
-    "run_bytes=8192,block_bytes=256,part_bytes=4096,piece_bytes=4096,resident_bytes=0";
+    "run_bytes=8192,block_bytes=256,part_bytes=4096,partition_bytes=4096,resident_bytes=0";
 
 /// A folder that is the program's working folder, and is removed on drop.
 pub struct Scratch(tempfile::TempDir);

@@ -6,7 +6,7 @@ use minijinja::value::{Rest, ValueKind};
 use super::dumps::to_json;
 use super::python::{self, Str, is_list, loads};
 use crate::error::{Error, Result};
-use crate::source::json::read_whole;
+use crate::source::formats::json::read_whole;
 
 /// What a message's reasoning may be called, from the name that counts first.
 const REASONING: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];

@@ -8,7 +8,7 @@ use super::python::{self, Str};
 const OPTIONS: [&str; 4] = ["ensure_ascii", "indent", "separators", "sort_keys"];
 const MAX_INDENT: i64 = 1024;
 
-struct Writer {
+struct JsonWriter {
     ensure_ascii: bool,
     indent: Option<String>,
     comma: String,
@@ -37,12 +37,13 @@ pub(super) fn to_json(value: &Value, arguments: Rest<Value>) -> Result<String, E
     };
     let [ensure_ascii, sort_keys] =
         [ensure_ascii, sort_keys].map(|flag| flag.is_some_and(|flag| flag.is_true()));
-    let mut writer = Writer { ensure_ascii, indent, comma, colon, sort_keys, text: String::new() };
+    let mut writer =
+        JsonWriter { ensure_ascii, indent, comma, colon, sort_keys, text: String::new() };
     writer.value(value, 0);
     Ok(writer.text)
 }
 
-impl Writer {
+impl JsonWriter {
     fn value(&mut self, value: &Value, depth: usize) {
         match value.kind() {
             ValueKind::String => self.string(value.as_str().unwrap_or_default()),

@@ -6,8 +6,7 @@ use std::path::Path;
 use serde_json::Value as Json;
 
 use crate::error::{Error, Result};
-use crate::functions::Site;
-use crate::functions::site::File;
+use crate::functions::site::{CallSite, LoadedFile};
 use crate::functions::tokenizer::{CONFIG, Folder};
 
 const TEMPLATE: &str = "chat_template.jinja";
@@ -16,7 +15,7 @@ const TOKENS: &str = "special_tokens_map.json";
 const CHATML: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n\
                       {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
 
-pub(super) struct Files {
+pub(super) struct TemplateFiles {
     pub template: String,
     /// What the model has instead for conversations with tools.
     pub tool_template: Option<String>,
@@ -24,9 +23,9 @@ pub(super) struct Files {
     pub tokens: BTreeMap<String, Option<String>>,
 }
 
-impl Files {
+impl TemplateFiles {
     /// The template that the argument `template` gives, or else the one in `folder`.
-    pub fn read(site: &mut Site, folder: &Folder) -> Result<Self> {
+    pub fn read(site: &mut CallSite, folder: &Folder) -> Result<Self> {
         let given = site.has("template").then(|| site.text("template")).transpose()?;
         let is_config = |given: &str| given.ends_with(".json") && !given.contains('{');
         let (config, tokens) = match given.as_deref().filter(|given| is_config(given)) {
@@ -41,7 +40,7 @@ impl Files {
                 (config, tokens)
             }
         };
-        let text = |file: File| String::from_utf8_lossy(&file.bytes).into_owned();
+        let text = |file: LoadedFile| String::from_utf8_lossy(&file.bytes).into_owned();
         let named = || (in_config(&config, "default"), in_config(&config, "tool_use"));
         let (template, tool_template) = match given.as_deref() {
             Some("chatml") => (Some(CHATML.into()), None),
@@ -80,7 +79,7 @@ fn in_config(config: &Json, name: &str) -> Option<String> {
 }
 
 fn special_tokens(
-    site: &mut Site,
+    site: &mut CallSite,
     folder: &Folder,
     config: &Json,
 ) -> Result<BTreeMap<String, Option<String>>> {
@@ -89,7 +88,7 @@ fn special_tokens(
     if config.get("added_tokens_decoder").is_none()
         && let Some(path) = folder.find(TOKENS)?
     {
-        let file = File::read(&path, &site.shared.work)?;
+        let file = LoadedFile::read(&path, &site.shared.threads.pool)?;
         let mut others = tokens_in(&file.json(&path)?);
         others.retain(|name, token| tokens.get(name) != Some(token));
         if !others.is_empty() {

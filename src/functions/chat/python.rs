@@ -7,7 +7,7 @@ use minijinja::Value;
 use minijinja::value::{Enumerator, Object, ObjectRepr, ValueKind};
 use regex::{Captures, Regex};
 
-use crate::source::json::{Parsed, Parser, Token};
+use crate::source::formats::json::{JsonResult, Parser, Token};
 
 #[derive(Debug)]
 pub(super) struct Dict {
@@ -31,7 +31,7 @@ pub(super) fn list(items: Vec<Value>) -> Value {
     Value::from_object(List(items))
 }
 
-pub(super) fn loads(parser: &mut Parser) -> Parsed<Value> {
+pub(super) fn loads(parser: &mut Parser) -> JsonResult<Value> {
     let text = |bytes: &[u8], parser: &Parser| {
         str::from_utf8(bytes).map(Value::from).map_err(|_| parser.fault("a string is not UTF-8"))
     };

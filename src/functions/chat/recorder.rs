@@ -47,10 +47,10 @@ pub(super) fn instrument(source: &str) -> (String, bool) {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Recorder(Mutex<Log>);
+pub(super) struct Recorder(Mutex<Recording>);
 
 #[derive(Debug, Default)]
-struct Log {
+struct Recording {
     text: Vec<u8>,
     /// For each open loop that is at a message: which, and where its text began.
     loops: Vec<Option<(usize, usize)>>,
@@ -78,7 +78,7 @@ impl Recorder {
     }
 
     pub fn finish(&self) -> Rendered {
-        let Log { text, turns, blocks, .. } = std::mem::take(&mut *self.0.lock());
+        let Recording { text, turns, blocks, .. } = std::mem::take(&mut *self.0.lock());
         Rendered { text: String::from_utf8_lossy(&text).into_owned(), turns, blocks }
     }
 }

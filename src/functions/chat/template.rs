@@ -5,21 +5,22 @@ use std::sync::Arc;
 use chrono::{Local, NaiveDate, NaiveDateTime};
 use minijinja::{Environment, Value};
 
-use super::files::Files;
+use super::conversation::Conversation;
+use super::files::TemplateFiles;
 use super::recorder::{GENERATION, RECORDER, Recorder, Rendered, instrument};
-use super::{Conversation, builtins, python};
+use super::{builtins, python};
 use crate::error::{Error, Result};
-use crate::functions::Site;
+use crate::functions::site::CallSite;
 use crate::functions::tokenizer::{CONFIG, Folder};
 
 pub(super) const NAME: &str = "the chat template";
 
 pub(crate) struct ChatTemplate {
-    usual: Compiled,
-    with_tools: Option<Compiled>,
+    usual: CompiledTemplate,
+    with_tools: Option<CompiledTemplate>,
 }
 
-pub(super) struct Compiled {
+pub(super) struct CompiledTemplate {
     jinja: Environment<'static>,
     /// Whether it marks what the assistant writes with `generation` tags.
     pub has_blocks: bool,
@@ -28,10 +29,10 @@ pub(super) struct Compiled {
 }
 
 impl ChatTemplate {
-    pub fn of(site: &mut Site, folder: &Folder) -> Result<Self> {
-        let (files, now) = (Files::read(site, folder)?, now(site)?);
+    pub fn of(site: &mut CallSite, folder: &Folder) -> Result<Self> {
+        let (files, now) = (TemplateFiles::read(site, folder)?, now(site)?);
         let compile = |source: &str| {
-            let compiled = Compiled::new(source, &files, now)?;
+            let compiled = CompiledTemplate::new(source, &files, now)?;
             if !site.is_given("arguments") {
                 compiled.check_tokens(&[])?;
             }
@@ -41,14 +42,17 @@ impl ChatTemplate {
         Ok(Self { usual: compile(&files.template)?, with_tools })
     }
 
-    pub(super) fn for_conversation(&self, conversation: &Conversation) -> Result<&Compiled> {
+    pub(super) fn for_conversation(
+        &self,
+        conversation: &Conversation,
+    ) -> Result<&CompiledTemplate> {
         let with_tools = self.with_tools.as_ref().filter(|_| !conversation.tools.is_none());
         let compiled = with_tools.unwrap_or(&self.usual);
         compiled.check_tokens(&conversation.arguments).map(|()| compiled)
     }
 }
 
-fn now(site: &Site) -> Result<NaiveDateTime> {
+fn now(site: &CallSite) -> Result<NaiveDateTime> {
     if !site.has("now") {
         return Ok(site.shared.started.with_timezone(&Local).naive_local());
     }
@@ -58,8 +62,8 @@ fn now(site: &Site) -> Result<NaiveDateTime> {
     })
 }
 
-impl Compiled {
-    fn new(source: &str, files: &Files, now: NaiveDateTime) -> Result<Self> {
+impl CompiledTemplate {
+    fn new(source: &str, files: &TemplateFiles, now: NaiveDateTime) -> Result<Self> {
         // Jinja reads every kind of line end as "\n".
         let (source, has_blocks) = instrument(&source.replace("\r\n", "\n").replace('\r', "\n"));
         let mut jinja = builtins::environment(now);

@@ -4,10 +4,9 @@ use std::ops::Range;
 
 use minijinja::Value;
 
-use super::conversation::Message;
+use super::conversation::{Conversation, Message};
 use super::recorder::Rendered;
-use super::template::{Compiled, NAME};
-use super::{ChatTemplate, Conversation};
+use super::template::{ChatTemplate, CompiledTemplate, NAME};
 use crate::error::{Error, Result};
 
 const ASSISTANT: &str = "assistant";
@@ -29,7 +28,7 @@ impl TrainOn {
 }
 
 pub(crate) struct Chat<'a> {
-    template: &'a Compiled,
+    template: &'a CompiledTemplate,
     conversation: &'a Conversation,
     /// The messages as the template takes them.
     messages: Vec<Value>,
@@ -246,7 +245,7 @@ fn end_of_tail(part: &str, whole: &str) -> usize {
 
 /// For each message, whether its content is in parts that the template would drop, or would print
 /// as a Python list.
-fn lost_parts(template: &Compiled, conversation: &Conversation) -> Vec<bool> {
+fn lost_parts(template: &CompiledTemplate, conversation: &Conversation) -> Vec<bool> {
     let messages = conversation.messages.iter().enumerate();
     let marked: Vec<_> = messages.clone().map(|(at, message)| message.marked(&mark(at))).collect();
     let mut text = String::new();
@@ -265,7 +264,7 @@ fn lost_parts(template: &Compiled, conversation: &Conversation) -> Vec<bool> {
     messages.map(is_lost).collect()
 }
 
-fn not_text(template: &Compiled, conversation: &Conversation, message: usize) -> Error {
+fn not_text(template: &CompiledTemplate, conversation: &Conversation, message: usize) -> Error {
     let problem = format!("message {} has content that is not text", message + 1);
     let as_written = conversation.messages.iter().map(|it| it.with_content(it.content.clone()));
     match template.render(conversation, &Vec::from_iter(as_written), false) {

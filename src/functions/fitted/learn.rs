@@ -12,59 +12,96 @@ use arrow::array::{
     UInt32Array,
 };
 use arrow::compute::{SortOptions, cast, filter, is_not_null};
-use arrow::datatypes::{DataType, Field, Float64Type, Int64Type, Schema, SchemaRef, UInt32Type};
-use datafusion::logical_expr::execution_props::ExecutionProps;
+use arrow::datatypes::{DataType, Float64Type, Int64Type, SchemaRef, UInt32Type};
+use datafusion::common::DFSchema;
+use datafusion::functions_aggregate::expr_fn::sum;
+use datafusion::logical_expr::{EmptyRelation, LogicalPlan, LogicalPlanBuilder, col};
+use serde::{Deserialize, Serialize};
 
-use super::{Learned, Method, State};
+use super::state::{FitMethod, FittedState, Learned};
 use crate::error::{Error, Result};
 use crate::functions::keys::{KeyType, float_key, float_of};
 use crate::functions::lists;
-use crate::query::{Relation, batch_of};
-use crate::rows::plain_type;
+use crate::query::{Flow, KeySource, Operator, Relation, Sink};
+use crate::rows::{batch_of, plain_type, schema_of};
 use crate::snapshot::Snapshot;
-use crate::work::Work;
+use crate::task::{Driver, TaskContext};
 
 pub(crate) fn learned_schema() -> SchemaRef {
-    let fields =
-        [("state", DataType::UInt32), ("key", DataType::Binary), ("count", DataType::Int64)];
-    Arc::new(Schema::new(fields.map(|(name, type_)| Field::new(name, type_, true)).to_vec()))
+    schema_of([("state", DataType::UInt32), ("key", DataType::Binary), ("count", DataType::Int64)])
 }
 
-/// Each pass comes with the place in `states` of each of its columns.
-pub(crate) fn learn(
-    states: &[Arc<State>],
+/// The step that sums the counts of each key. Its input only stands for the rows.
+pub(crate) fn summing_step() -> Result<LogicalPlan> {
+    let schema = Arc::new(DFSchema::try_from(learned_schema())?);
+    let input = LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: false, schema });
+    Ok(LogicalPlanBuilder::from(input)
+        .aggregate([col("state"), col("key")], [sum(col("count"))])?
+        .build()?)
+}
+
+/// What `states` see, for [`summing_step`]. Each pass comes with the place in `states` of each of its
+/// columns.
+pub(crate) fn observe(
+    states: &[Arc<FittedState>],
     passes: Vec<(Relation, Vec<usize>)>,
-    props: &ExecutionProps,
-    work: &Work,
-) -> Result<Relation> {
-    let methods: Arc<[_]> = states.iter().map(|state| state.method).collect();
+) -> Relation {
     let observed = passes.into_iter().enumerate().map(|(pass, (rows, owners))| {
-        let owners = owners.into_iter().map(|at| (at, methods[at], states[at].key_type()));
-        observe(rows, pass, owners.collect())
+        let owners =
+            owners.into_iter().map(|at| (at, states[at].method, states[at].key_type())).collect();
+        rows.then(&learned_schema(), |input| Observe { input, pass, owners })
     });
-    let counted = Relation::concat(&learned_schema(), observed.collect()).summed(props, work)?;
-    let by_falling_count =
-        |state: u32| matches!(methods[state as usize], Method::Categorify { .. });
-    let order = |batch: &RecordBatch, _| {
-        let ranks =
-            rows(batch).map(|(state, _, count)| if by_falling_count(state) { -count } else { 0 });
-        let ranks: ArrayRef = Arc::new(Int64Array::from_iter_values(ranks));
-        Ok(vec![Arc::clone(batch.column(0)), ranks, Arc::clone(batch.column(1))])
-    };
+    Relation::concat(&learned_schema(), observed.collect())
+}
+
+/// What `states` are to remember of the summed counts.
+pub(crate) fn reduce_states(
+    states: &[Arc<FittedState>],
+    counts: Relation,
+    driver: &Driver,
+) -> Result<Relation> {
+    let methods: Vec<_> = states.iter().map(|state| state.method).collect();
     let fields = [DataType::UInt32, DataType::Int64, DataType::Binary];
     let fields = fields.map(|data_type| (data_type, SortOptions::default())).to_vec();
-    let sorted = counted.sorted_by(fields, order, None, work)?;
-    Ok(sorted.into_one_piece().wrap(&learned_schema(), move |sorted, _, work, sink| {
-        let mut keeper = Keeper::default();
-        sorted.run(0, work, &mut |batch| {
+    let sorted = counts.sorted_by(fields, LearningOrder(methods.clone()), None, driver)?;
+    Ok(sorted.into_one_partition().then(&learned_schema(), |input| ReduceStates { input, methods }))
+}
+
+/// By state, and then in the order that its method wants.
+#[derive(Deserialize, Serialize)]
+struct LearningOrder(Vec<FitMethod>);
+
+#[typetag::serde]
+impl KeySource for LearningOrder {
+    fn keys(&self, batch: &RecordBatch, _: u64) -> Result<Vec<ArrayRef>> {
+        let ranks = rows(batch).map(|(state, _, count)| match self.0[state as usize] {
+            FitMethod::Categorify { .. } => -count,
+            _ => 0,
+        });
+        let ranks = Arc::new(Int64Array::from_iter_values(ranks));
+        Ok(vec![Arc::clone(batch.column(0)), ranks, Arc::clone(batch.column(1))])
+    }
+}
+
+#[derive(Deserialize, Serialize)]
+struct ReduceStates {
+    input: Relation,
+    methods: Vec<FitMethod>,
+}
+
+#[typetag::serde]
+impl Operator for ReduceStates {
+    fn run(&self, partition: usize, context: &TaskContext, sink: Sink) -> Flow {
+        let mut reducer = StateReducer::default();
+        self.input.run(partition, context, &mut |batch| {
             for (state, key, count) in rows(&batch) {
-                keeper.take(state, methods[state as usize], key, count);
+                reducer.take(state, self.methods[state as usize], key, count);
             }
-            sink(keeper.kept.finish()?)
+            sink(reducer.kept.finish()?)
         })?;
-        keeper.end_state();
-        sink(keeper.kept.finish()?)
-    }))
+        reducer.end_state();
+        sink(reducer.kept.finish()?)
+    }
 }
 
 fn rows(batch: &RecordBatch) -> impl Iterator<Item = (u32, &[u8], i64)> {
@@ -75,13 +112,13 @@ fn rows(batch: &RecordBatch) -> impl Iterator<Item = (u32, &[u8], i64)> {
 }
 
 #[derive(Default)]
-struct Rows {
+struct KeyCounts {
     states: Vec<u32>,
     keys: BinaryBuilder,
     counts: Vec<i64>,
 }
 
-impl Rows {
+impl KeyCounts {
     fn push(&mut self, state: u32, key: &[u8], count: i64) {
         self.states.push(state);
         self.keys.append_value(key);
@@ -99,12 +136,22 @@ fn batch(states: UInt32Array, keys: ArrayRef, counts: Int64Array) -> Result<Reco
     batch_of(&learned_schema(), vec![Arc::new(states), keys, Arc::new(counts)], len)
 }
 
-fn observe(rows: Relation, pass: usize, owners: Vec<(usize, Method, KeyType)>) -> Relation {
-    rows.wrap(&learned_schema(), move |rows, piece, work, sink| {
+#[derive(Deserialize, Serialize)]
+struct Observe {
+    input: Relation,
+    pass: usize,
+    /// For each column: the place, method and type of key of its state.
+    owners: Vec<(usize, FitMethod, KeyType)>,
+}
+
+#[typetag::serde]
+impl Operator for Observe {
+    fn run(&self, partition: usize, context: &TaskContext, sink: Sink) -> Flow {
+        let Self { pass, ref owners, .. } = *self;
         let mut sums = vec![Sums::default(); owners.len()];
-        rows.run(piece, work, &mut |chunk| {
+        self.input.run(partition, context, &mut |chunk| {
             for ((column, &(state, method, key_type)), sums) in
-                chunk.columns().iter().zip(&owners).zip(&mut sums)
+                chunk.columns().iter().zip(owners).zip(&mut sums)
             {
                 let values = lists::leaves(&cast(column, &plain_type(column.data_type())?)?)?;
                 let keys: ArrayRef = if method.first_id().is_some() {
@@ -114,7 +161,7 @@ fn observe(rows: Relation, pass: usize, owners: Vec<(usize, Method, KeyType)>) -
                     let numbers = cast(&values, &DataType::Float64)?;
                     let numbers = finite(numbers.as_primitive::<Float64Type>());
                     numbers.clone().for_each(|number| sums.add(number));
-                    if method == Method::Standardize {
+                    if method == FitMethod::Standardize {
                         continue;
                     }
                     let keys: Vec<_> = numbers.map(float_key).collect();
@@ -125,13 +172,13 @@ fn observe(rows: Relation, pass: usize, owners: Vec<(usize, Method, KeyType)>) -
             }
             Ok(())
         })?;
-        let mut totals = Rows::default();
+        let mut totals = KeyCounts::default();
         for (column, (&(state, method, _), sums)) in owners.iter().zip(sums).enumerate() {
             let key = match method {
                 _ if sums.count == 0 => continue,
                 // The origin keeps equal sums apart, and fixes the order in which they merge.
-                Method::Standardize => {
-                    let origin = [pass, column, piece].map(usize::to_be_bytes);
+                FitMethod::Standardize => {
+                    let origin = [pass, column, partition].map(usize::to_be_bytes);
                     [origin.as_flattened(), &sums.moments().key()].concat()
                 }
                 // It sorts first, so the quantiles' ranks are known before the values come.
@@ -140,7 +187,7 @@ fn observe(rows: Relation, pass: usize, owners: Vec<(usize, Method, KeyType)>) -
             totals.push(state as u32, &key, sums.count);
         }
         sink(totals.finish()?)
-    })
+    }
 }
 
 fn finite(numbers: &Float64Array) -> impl Iterator<Item = f64> + Clone {
@@ -205,8 +252,8 @@ impl Moments {
 
 /// Walks the sorted rows, and keeps what each state is to remember.
 #[derive(Default)]
-struct Keeper {
-    kept: Rows,
+struct StateReducer {
+    kept: KeyCounts,
     state: u32,
     /// The state's rows that were kept.
     taken: u64,
@@ -216,19 +263,19 @@ struct Keeper {
     moments: Moments,
 }
 
-impl Keeper {
-    fn take(&mut self, state: u32, method: Method, key: &[u8], count: i64) {
+impl StateReducer {
+    fn take(&mut self, state: u32, method: FitMethod, key: &[u8], count: i64) {
         if state != self.state {
             self.end_state();
             (self.state, self.taken, self.seen) = (state, 0, 0);
         }
         let until = match method {
-            Method::Categorify { min_count, .. } if (count as u64) < min_count => 0,
-            Method::Categorify { max_size: Some(most), .. } => most.min(self.taken + 1),
-            Method::Categorify { .. } | Method::LabelEncode => self.taken + 1,
-            Method::Standardize => return self.moments.merge(Moments::from_row(key, count)),
-            Method::QuantileBucket { .. } if key.is_empty() => return self.total = count as u64,
-            Method::QuantileBucket { n } => {
+            FitMethod::Categorify { min_count, .. } if (count as u64) < min_count => 0,
+            FitMethod::Categorify { max_size: Some(most), .. } => most.min(self.taken + 1),
+            FitMethod::Categorify { .. } | FitMethod::LabelEncode => self.taken + 1,
+            FitMethod::Standardize => return self.moments.merge(Moments::from_row(key, count)),
+            FitMethod::QuantileBucket { .. } if key.is_empty() => return self.total = count as u64,
+            FitMethod::QuantileBucket { n } => {
                 self.seen += count as u64;
                 let reached = u128::from(self.seen) * u128::from(n) / u128::from(self.total);
                 (reached as u64).min(n - 1)
@@ -248,26 +295,30 @@ impl Keeper {
     }
 }
 
-/// Gives each of `states` its part of what [`learn`] made.
-pub(crate) fn adopt(states: &[Arc<State>], learned: &Arc<Snapshot>, work: &Work) -> Result<()> {
+/// Gives each of `states` its part of what [`reduce_states`] made.
+pub(crate) fn adopt(
+    states: &[Arc<FittedState>],
+    learned: &Arc<Snapshot>,
+    context: &TaskContext,
+) -> Result<()> {
     let mut lens = vec![0; states.len()];
-    learned.in_order(0..learned.rows()).run_all(work, &mut |batch| {
+    learned.in_order(0..learned.rows()).read_all(context, |batch| {
         rows(&batch).for_each(|(state, ..)| lens[state as usize] += 1);
         Ok(())
     })?;
     let mut start = 0;
     for (state, len) in states.iter().zip(lens) {
-        let _ = state.learned.set(remembered(state, learned, start..start + len, work)?);
+        state.set_learned(remembered(state, learned, start..start + len, context)?);
         start += len;
     }
     Ok(())
 }
 
 fn remembered(
-    state: &State,
+    state: &FittedState,
     learned: &Arc<Snapshot>,
     range: Range<u64>,
-    work: &Work,
+    context: &TaskContext,
 ) -> Result<Learned> {
     let (len, own) = (range.end - range.start, learned.in_order(range));
     if state.method.first_id().is_some() {
@@ -278,14 +329,14 @@ fn remembered(
         });
     }
     let (mut boundaries, mut moments) = (Vec::new(), Moments::default());
-    own.run_all(work, &mut |batch| {
+    own.read_all(context, |batch| {
         rows(&batch).for_each(|(_, key, count)| match state.method {
-            Method::Standardize => moments = Moments::from_row(key, count),
+            FitMethod::Standardize => moments = Moments::from_row(key, count),
             _ => boundaries.push(float_of(key)),
         });
         Ok(())
     })?;
-    if state.method != Method::Standardize {
+    if state.method != FitMethod::Standardize {
         return Ok(Learned::Boundaries(boundaries));
     }
     let Moments { count, mean, spread } = moments;

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use arrow::array::{Array, AsArray, BinaryArray, Int64Array};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, Int64Type, Schema};
+use datafusion::logical_expr::execution_props::ExecutionProps;
 use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
@@ -16,14 +17,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use super::{Learned, Method, State};
+use super::state::{FitMethod, FittedState, Learned};
 use crate::error::{Error, ErrorKind, Result};
 use crate::functions::keys::{KeyType, check_units};
-use crate::functions::site::File;
-use crate::memory::{Kind, MIB};
-use crate::query::{Relation, batch_of};
-use crate::source::{self, Cut, Request};
-use crate::work::Work;
+use crate::functions::site::LoadedFile;
+use crate::memory::{Kind, MIB, Pool};
+use crate::query::{Relation, RowWriter};
+use crate::rows::{batch_of, schema_of};
+use crate::source::{FileTable, Partitioning, Request, RowFilter, SourceContext, Table};
+use crate::task::TaskContext;
 
 const MANIFEST: &str = "fitted.json";
 const FORMAT: &str = "sql-loader-fitted";
@@ -31,7 +33,7 @@ const VERSION: u32 = 1;
 const ROW_GROUP_BYTES: usize = 4 * MIB;
 
 #[derive(Deserialize, Serialize)]
-struct Manifest<States> {
+struct FittedManifest<States> {
     format: String,
     version: u32,
     /// The revision of results that it was learned under.
@@ -45,7 +47,7 @@ struct Manifest<States> {
 
 /// Floats stay text until they are parsed here, since serde_json may miss the last bit.
 #[derive(Default, Deserialize, Serialize)]
-struct Entry {
+struct SavedState {
     function: String,
     #[serde(default)]
     arguments: BTreeMap<String, u64>,
@@ -69,13 +71,13 @@ struct Entry {
     boundaries: Option<Vec<Box<RawValue>>>,
 }
 
-fn arguments(method: Method) -> BTreeMap<String, u64> {
+fn arguments(method: FitMethod) -> BTreeMap<String, u64> {
     let given = match method {
-        Method::Categorify { min_count, max_size } => {
+        FitMethod::Categorify { min_count, max_size } => {
             vec![("min_count", Some(min_count)), ("max_size", max_size)]
         }
-        Method::QuantileBucket { n } => vec![("n", Some(n))],
-        Method::LabelEncode | Method::Standardize => Vec::new(),
+        FitMethod::QuantileBucket { n } => vec![("n", Some(n))],
+        FitMethod::LabelEncode | FitMethod::Standardize => Vec::new(),
     };
     given.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect()
 }
@@ -90,27 +92,27 @@ fn add_to_checksum(checksum: &mut Xxh3, keys: &BinaryArray) {
 /// Writes what `states` have learned. Each file appears whole, and the manifest last.
 pub(crate) fn save(
     dir: &Path,
-    states: &[Arc<State>],
+    states: &[Arc<FittedState>],
     stacks: &[Vec<String>],
     revision: u32,
-    work: &Work,
+    context: &TaskContext,
 ) -> Result<()> {
-    let _stage = work.monitor.enter("saving fitted state");
+    let _stage = context.monitor.enter("saving fitted state");
     let raw = |number: &f64| serde_json::value::to_raw_value(number).ok();
     let mut entries = BTreeMap::new();
     for state in states {
-        let mut entry = Entry {
+        let mut entry = SavedState {
             function: state.method.function().into(),
             arguments: arguments(state.method),
             size: state.size(),
             time_unit: state.time_unit.get().map(|unit| (*unit).into()),
-            ..Entry::default()
+            ..SavedState::default()
         };
         match state.learned()? {
             Learned::Vocabulary { key_type, rows, .. } => {
                 let (file, first_id) = (file_name(&state.name), state.method.first_id());
                 let checksum = write_whole(dir, &file, |out| {
-                    write_vocabulary(out, rows, *key_type, first_id.unwrap_or(0), work)
+                    write_vocabulary(out, rows, *key_type, first_id.unwrap_or(0), context)
                 })?;
                 entry.value_type = Some(key_type.name().into());
                 (entry.file, entry.checksum) = (Some(file), Some(checksum));
@@ -125,7 +127,7 @@ pub(crate) fn save(
         }
         entries.insert(&state.name, entry);
     }
-    let manifest = Manifest {
+    let manifest = FittedManifest {
         format: FORMAT.into(),
         version: VERSION,
         revision,
@@ -150,7 +152,8 @@ fn file_name(name: &str) -> String {
 }
 
 fn unwritable(cause: impl std::fmt::Display) -> Error {
-    Error::io("save the fitted state", cause).with_help("name a writable folder with --save-fitted")
+    Error::io("save the fitted state", cause.to_string())
+        .with_help("name a writable folder with --save-fitted")
 }
 
 fn write_whole<T>(
@@ -175,9 +178,9 @@ fn write_vocabulary(
     rows: &Relation,
     key_type: KeyType,
     first_id: u64,
-    work: &Work,
+    context: &TaskContext,
 ) -> Result<String> {
-    let _memory = work.pool.reserve(Kind::Query, 3 * ROW_GROUP_BYTES, "saving a vocabulary")?;
+    let _memory = context.pool.reserve(Kind::Query, 3 * ROW_GROUP_BYTES, "saving a vocabulary")?;
     let fields =
         [("id", DataType::Int64), ("value", key_type.data_type()), ("count", DataType::Int64)];
     let fields = fields.map(|(name, data_type)| Field::new(name, data_type, false));
@@ -189,7 +192,7 @@ fn write_vocabulary(
     let mut writer =
         ArrowWriter::try_new(out, Arc::clone(&schema), Some(options)).map_err(unwritable)?;
     let (mut checksum, mut ids) = (Xxh3::new(), first_id as i64..);
-    rows.run_all(work, &mut |batch| {
+    rows.read_all(context, |batch| {
         let keys = batch.column(0).as_binary::<i32>();
         add_to_checksum(&mut checksum, keys);
         let ids = Int64Array::from_iter_values(ids.by_ref().take(keys.len()));
@@ -207,23 +210,26 @@ fn write_vocabulary(
 /// A folder that [`save`] wrote.
 pub(crate) struct Saved {
     dir: PathBuf,
-    entries: BTreeMap<String, Entry>,
+    entries: BTreeMap<String, SavedState>,
     stacks: Vec<Vec<String>>,
     pub revision: u32,
 }
 
 impl Saved {
-    pub fn open(dir: &Path, work: &Work) -> Result<Self> {
-        let file = File::read(&dir.join(MANIFEST), work).map_err(|error| match error.kind() {
-            ErrorKind::Spec => error.with_help("set fitted to a folder that --save-fitted wrote"),
-            _ => error,
-        })?;
+    pub fn open(dir: &Path, pool: &Arc<Pool>) -> Result<Self> {
+        let file =
+            LoadedFile::read(&dir.join(MANIFEST), pool).map_err(|error| match error.kind() {
+                ErrorKind::Spec => {
+                    error.with_help("set fitted to a folder that --save-fitted wrote")
+                }
+                _ => error,
+            })?;
         let mut saved =
             Self { dir: dir.into(), entries: BTreeMap::new(), stacks: Vec::new(), revision: 0 };
-        let manifest: Manifest<Box<RawValue>> =
+        let manifest: FittedManifest<Box<RawValue>> =
             serde_json::from_slice(&file.bytes).map_err(|cause| saved.damaged(cause))?;
         if (manifest.format.as_str(), manifest.version) != (FORMAT, VERSION) {
-            let Manifest { format, version, .. } = manifest;
+            let FittedManifest { format, version, .. } = manifest;
             return Err(Error::state(format!(
                 "the fitted state in {} is version {version} of \"{format}\", and this release reads version {VERSION} of \"{FORMAT}\"",
                 dir.display()
@@ -255,7 +261,7 @@ impl Saved {
     }
 
     /// Checks that the folder has what `state` needs, and gives a hash of that.
-    pub fn check(&self, state: &State) -> Result<String> {
+    pub fn check(&self, state: &FittedState) -> Result<String> {
         let name = &state.name;
         let differs = |difference: String| {
             let dir = self.dir.display();
@@ -295,7 +301,7 @@ impl Saved {
         Ok(format!("{:016x}", xxh3_64(&serde_json::to_vec(entry).map_err(Error::internal)?)))
     }
 
-    fn key_type(&self, name: &str, entry: &Entry) -> Result<KeyType> {
+    fn key_type(&self, name: &str, entry: &SavedState) -> Result<KeyType> {
         let found =
             KeyType::ALL.into_iter().find(|each| Some(each.name()) == entry.value_type.as_deref());
         found
@@ -303,33 +309,39 @@ impl Saved {
     }
 
     /// Gives `state`, which has passed [`Self::check`], what was saved.
-    pub fn load(&self, state: &State, work: &Work) -> Result<()> {
+    pub fn load(&self, state: &FittedState, context: &TaskContext) -> Result<()> {
         let entry = &self.entries[&state.name];
         let number = |raw: &RawValue| raw.get().parse().ok().filter(|n: &f64| n.is_finite());
         let learned = match state.method {
-            Method::Standardize => (|| {
+            FitMethod::Standardize => (|| {
                 Some(Learned::Moments {
                     count: entry.count?,
                     mean: number(entry.mean.as_ref()?)?,
                     deviation: number(entry.deviation.as_ref()?).filter(|it| *it >= 0.0)?,
                 })
             })(),
-            Method::QuantileBucket { n } => (entry.boundaries.as_ref())
+            FitMethod::QuantileBucket { n } => (entry.boundaries.as_ref())
                 .and_then(|all| all.iter().map(|raw| number(raw)).collect::<Option<Vec<_>>>())
                 .filter(|all| all.is_sorted() && [0, n - 1].contains(&(all.len() as u64)))
                 .map(Learned::Boundaries),
             _ => match entry.file.as_ref().filter(|file| !file.contains(['/', ':', '*'])) {
-                Some(file) => Some(self.vocabulary(state, entry, file, work)?),
+                Some(file) => Some(self.vocabulary(state, entry, file, context)?),
                 None => None,
             },
         };
         let wrong =
             || self.damaged(format_args!("a field of \"{}\" is missing or wrong", state.name));
-        let _ = state.learned.set(learned.ok_or_else(wrong)?);
+        state.set_learned(learned.ok_or_else(wrong)?);
         Ok(())
     }
 
-    fn vocabulary(&self, state: &State, entry: &Entry, file: &str, work: &Work) -> Result<Learned> {
+    fn vocabulary(
+        &self,
+        state: &FittedState,
+        entry: &SavedState,
+        file: &str,
+        context: &TaskContext,
+    ) -> Result<Learned> {
         let key_type = self.key_type(&state.name, entry)?;
         let request = Request {
             function: Some("read_parquet".into()),
@@ -337,40 +349,48 @@ impl Saved {
             options: BTreeMap::new(),
             base: self.dir.clone(),
         };
-        let table = source::open(&request, work).map_err(|error| match error.kind() {
-            ErrorKind::Spec | ErrorKind::Data => self.damaged(error.message()),
-            _ => error,
-        })?;
+        let source = SourceContext {
+            pool: Arc::clone(&context.pool),
+            monitor: context.monitor.clone(),
+            partition_bytes: context.tuning.partition_bytes,
+        };
+        let table =
+            FileTable::open(&request, &source, &context.threads(1)).map_err(|error| match error
+                .kind()
+            {
+                ErrorKind::Spec | ErrorKind::Data => self.damaged(error.message()),
+                _ => error,
+            })?;
         let changed =
             self.damaged(format_args!("{file} is not the file that {MANIFEST} describes"));
         let schema = table.schema();
         if !schema.fields().iter().map(|field| field.name()).eq(["id", "value", "count"]) {
             return Err(changed);
         }
-        let scan =
-            table.scan(&[0, 1, 2], None, Cut::Whole { stored_bytes: work.tuning.piece_bytes })?;
-        let fields =
-            [("key", DataType::Binary), ("count", DataType::Int64), ("id", DataType::Int64)];
-        let keyed =
-            Arc::new(Schema::new(fields.map(|(name, it)| Field::new(name, it, true)).to_vec()));
-        let rows = Relation::new(
-            &keyed.clone(),
-            scan.pieces(),
-            scan.estimated_bytes(),
-            move |piece, work, sink| {
-                scan.open(piece, work)?.try_for_each(|batch| {
-                    let batch = batch?;
-                    let keys = Arc::new(key_type.encode(batch.column(1))?);
-                    let [id, count] =
-                        [0, 2].map(|column| cast(batch.column(column), &DataType::Int64));
-                    sink(batch_of(&keyed, vec![keys, count?, id?], batch.num_rows())?)
-                })
-            },
-        );
-        let rows = rows.stored(work)?;
+        let no_filter = RowFilter { conditions: &[], props: &ExecutionProps::new() };
+        let scan = table.scan(
+            &[0, 1, 2],
+            no_filter,
+            Partitioning::Whole { stored_bytes: source.partition_bytes },
+        )?;
+        let keyed = schema_of([
+            ("key", DataType::Binary),
+            ("count", DataType::Int64),
+            ("id", DataType::Int64),
+        ]);
+        let mut rows = RowWriter::new(&keyed, context)?;
+        for partition in 0..scan.partitions() {
+            for batch in scan.open(partition, &context.cancel)? {
+                let batch = batch?;
+                let keys = Arc::new(key_type.encode(batch.column(1))?);
+                let [id, count] = [0, 2].map(|column| cast(batch.column(column), &DataType::Int64));
+                rows.write(&batch_of(&keyed, vec![keys, count?, id?], batch.num_rows())?)?;
+            }
+        }
+        let rows = rows.finish()?;
         let first_id = state.method.first_id().unwrap_or(0);
         let (mut checksum, mut next_id) = (Xxh3::new(), first_id as i64);
-        rows.run_all(work, &mut |batch| {
+        rows.read_all(context, |batch| {
             add_to_checksum(&mut checksum, batch.column(0).as_binary());
             let ids = next_id..next_id + batch.num_rows() as i64;
             next_id = ids.end;

@@ -10,19 +10,21 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, RecordBatch, UInt64Array};
 use arrow::compute::SortOptions;
 use arrow::datatypes::{DataType, UInt64Type};
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::{Place, Room, Tape};
+use super::MemoryBudget;
+use super::record_log::{RecordAddress, RecordLog};
 use crate::error::{Error, Result};
 use crate::memory::{Kind, Reservation};
-use crate::query::Relation;
+use crate::query::{KeySource, Relation};
 use crate::random::mix;
 use crate::rows::prefetch;
-use crate::work::Work;
+use crate::task::{Driver, TaskContext};
 
 /// The hash, and the number.
-type Entry = [u64; 3];
-type Hash = [u64; 2];
+type IndexEntry = [u64; 3];
+type KeyHash = [u64; 2];
 
 const EMPTY: u64 = u64::MAX;
 const PAGE_ENTRIES: usize = 64;
@@ -34,14 +36,14 @@ fn integer(key: &[u8]) -> Option<u64> {
 }
 
 #[inline]
-fn hash(key: &[u8]) -> Hash {
+fn hash(key: &[u8]) -> KeyHash {
     match integer(key) {
         Some(bits) => [mix(bits), 0],
         None => bytemuck::cast(xxh3_128(key)),
     }
 }
 
-pub(crate) enum Index {
+pub(crate) enum KeyIndex {
     /// The number of each key from `least` on.
     Dense {
         least: u64,
@@ -52,35 +54,37 @@ pub(crate) enum Index {
 }
 
 pub(crate) struct Hashed {
-    slots: Vec<Entry>,
+    slots: Vec<IndexEntry>,
     /// The first hash of each page on disk.
-    pages: Vec<(Hash, Place)>,
-    tape: Tape,
+    pages: Vec<(KeyHash, RecordAddress)>,
+    log: RecordLog,
     _memory: Reservation,
 }
 
-impl Index {
+impl KeyIndex {
     /// `entries` has `count` rows of a binary key and a UInt64. `repeated` words the error for a
     /// key that comes twice.
     pub fn build(
         entries: &Relation,
         count: usize,
         repeated: impl Fn(BinaryArray) -> Error,
-        room: &Room,
-        work: &Work,
+        budget: &MemoryBudget,
+        driver: &Driver,
     ) -> Result<Self> {
+        let context = &driver.context;
         // No larger than the hash table would be.
-        let most_keys = (4 * count).min(room.left() / size_of::<u64>());
-        let range = if count <= most_keys { integer_range(entries, work)? } else { None };
+        let most_keys = (4 * count).min(budget.left() / size_of::<u64>());
+        let range = if count <= most_keys { integer_range(entries, context)? } else { None };
         let Some((least, greatest)) =
             range.filter(|(least, greatest)| greatest - least < most_keys as u64)
         else {
-            return Hashed::build(entries, count, &repeated, room, work).map(Self::Hashed);
+            return Hashed::build(entries, count, &repeated, budget, driver).map(Self::Hashed);
         };
         let len = (greatest - least) as usize + 1;
-        let _memory = work.pool.reserve(Kind::Query, room.take(len * size_of::<u64>()), WHAT)?;
+        let _memory =
+            context.pool.reserve(Kind::Query, budget.take(len * size_of::<u64>()), WHAT)?;
         let mut numbers = vec![EMPTY; len];
-        entries.run_all(work, &mut |batch| {
+        entries.read_all(context, |batch| {
             add_each(&batch, &repeated, &mut |key, number| {
                 let at = integer(key).unwrap_or(least) - least;
                 Ok(std::mem::replace(&mut numbers[at as usize], number) == EMPTY)
@@ -108,9 +112,9 @@ impl Index {
 }
 
 /// The least key and the greatest, if there are keys and all are integers.
-fn integer_range(entries: &Relation, work: &Work) -> Result<Option<(u64, u64)>> {
+fn integer_range(entries: &Relation, context: &TaskContext) -> Result<Option<(u64, u64)>> {
     let mut range = Some((u64::MAX, 0));
-    entries.run_all(work, &mut |batch| {
+    entries.read_all(context, |batch| {
         range = range.and_then(|range| {
             batch.column(0).as_binary::<i32>().iter().try_fold(range, |(least, greatest), key| {
                 integer(key?).map(|key| (key.min(least), key.max(greatest)))
@@ -142,27 +146,29 @@ impl Hashed {
         entries: &Relation,
         count: usize,
         repeated: &dyn Fn(BinaryArray) -> Error,
-        room: &Room,
-        work: &Work,
+        budget: &MemoryBudget,
+        driver: &Driver,
     ) -> Result<Self> {
+        let context = &driver.context;
         // Two slots in three are used.
-        let slots = room.take((count * 3 / 2 + 2) * size_of::<Entry>()) / size_of::<Entry>();
+        let slots =
+            budget.take((count * 3 / 2 + 2) * size_of::<IndexEntry>()) / size_of::<IndexEntry>();
         let resident = (slots.saturating_sub(1) * 2 / 3).min(count);
         let pages = (count - resident).div_ceil(PAGE_ENTRIES);
-        let bytes = slots * size_of::<Entry>() + pages * size_of::<(Hash, Place)>();
+        let bytes = slots * size_of::<IndexEntry>() + pages * size_of::<(KeyHash, RecordAddress)>();
         let mut index = Self {
-            _memory: work.pool.reserve(Kind::Query, bytes, WHAT)?,
+            _memory: context.pool.reserve(Kind::Query, bytes, WHAT)?,
             slots: vec![[0, 0, EMPTY]; slots.max(1)],
             pages: Vec::with_capacity(pages),
-            tape: Tape::new(work),
+            log: RecordLog::new(&context.pool),
         };
-        let each = |batch: RecordBatch, add: &mut dyn FnMut(Entry) -> Result<bool>| {
+        let each = |batch: RecordBatch, add: &mut dyn FnMut(IndexEntry) -> Result<bool>| {
             add_each(&batch, repeated, &mut |key, number| {
                 let [high, low] = hash(key);
                 add([high, low, number])
             })
         };
-        entries.clone().limit(0, Some(resident as u64)).run_all(work, &mut |batch| {
+        entries.clone().limit(0, Some(resident as u64)).read_all(context, |batch| {
             each(batch, &mut |entry| {
                 let slot = index.slot([entry[0], entry[1]]);
                 Ok(std::mem::replace(&mut index.slots[slot], entry)[2] == EMPTY)
@@ -175,37 +181,37 @@ impl Hashed {
         let fields = vec![(DataType::UInt64, SortOptions::default()); 2];
         let rest = entries.clone().limit(resident as u64, None);
         let (mut page, mut last) = (Vec::with_capacity(PAGE_ENTRIES), None);
-        rest.sorted_by(fields, hash_columns, None, work)?.run_all(work, &mut |batch| {
+        rest.sorted_by(fields, KeyHashes, None, driver)?.read_all(context, |batch| {
             each(batch, &mut |entry| {
                 let hash = [entry[0], entry[1]];
                 if page.len() == PAGE_ENTRIES {
-                    index.write_page(&mut page, work)?;
+                    index.write_page(&mut page)?;
                 }
                 page.push(entry);
                 Ok(last.replace(hash) != Some(hash) && index.slots[index.slot(hash)][2] == EMPTY)
             })
         })?;
-        index.write_page(&mut page, work)?;
-        index.tape.close(None, work)?;
+        index.write_page(&mut page)?;
+        index.log.close(None)?;
         Ok(index)
     }
 
-    fn write_page(&mut self, page: &mut Vec<Entry>, work: &Work) -> Result<()> {
+    fn write_page(&mut self, page: &mut Vec<IndexEntry>) -> Result<()> {
         if let Some(&[high, low, _]) = page.first() {
-            self.pages.push(([high, low], self.tape.push(bytemuck::cast_slice(page), None, work)?));
+            self.pages.push(([high, low], self.log.push(bytemuck::cast_slice(page), None)?));
         }
         page.clear();
         Ok(())
     }
 
     #[inline]
-    fn home(&self, hash: Hash) -> usize {
+    fn home(&self, hash: KeyHash) -> usize {
         ((u128::from(hash[0]) * self.slots.len() as u128) >> 64) as usize
     }
 
     /// The slot that holds `hash`, or the empty one where it would go.
     #[inline]
-    fn slot(&self, hash: Hash) -> usize {
+    fn slot(&self, hash: KeyHash) -> usize {
         let mut slot = self.home(hash);
         while self.slots[slot][2] != EMPTY && self.slots[slot][..2] != hash {
             slot = if slot + 1 == self.slots.len() { 0 } else { slot + 1 };
@@ -236,10 +242,10 @@ impl Hashed {
         let (mut buffer, mut in_buffer) = ([[0; 3]; PAGE_ENTRIES], None);
         for (hash, row) in elsewhere {
             let after = self.pages.partition_point(|(first, _)| *first <= hash);
-            let Some(&(_, place)) = self.pages[..after].last() else { continue };
-            let page: &mut [Entry] = &mut buffer[..place.bytes() / size_of::<Entry>()];
-            if in_buffer.replace(place) != Some(place) {
-                self.tape.read(place, bytemuck::cast_slice_mut(page))?;
+            let Some(&(_, address)) = self.pages[..after].last() else { continue };
+            let page: &mut [IndexEntry] = &mut buffer[..address.bytes() / size_of::<IndexEntry>()];
+            if in_buffer.replace(address) != Some(address) {
+                self.log.read(address, bytemuck::cast_slice_mut(page))?;
             }
             if let Ok(at) = page.binary_search_by_key(&hash, |entry| [entry[0], entry[1]]) {
                 found(row, page[at][2]);
@@ -249,8 +255,16 @@ impl Hashed {
     }
 }
 
-fn hash_columns(batch: &RecordBatch, _: u64) -> Result<Vec<ArrayRef>> {
-    let hashes: Vec<_> = batch.column(0).as_binary::<i32>().iter().flatten().map(hash).collect();
-    let half = |half: usize| UInt64Array::from_iter_values(hashes.iter().map(|hash| hash[half]));
-    Ok(vec![Arc::new(half(0)), Arc::new(half(1))])
+#[derive(Deserialize, Serialize)]
+struct KeyHashes;
+
+#[typetag::serde]
+impl KeySource for KeyHashes {
+    fn keys(&self, batch: &RecordBatch, _: u64) -> Result<Vec<ArrayRef>> {
+        let hashes: Vec<_> =
+            batch.column(0).as_binary::<i32>().iter().flatten().map(hash).collect();
+        let half =
+            |half: usize| UInt64Array::from_iter_values(hashes.iter().map(|hash| hash[half]));
+        Ok(vec![Arc::new(half(0)), Arc::new(half(1))])
+    }
 }

@@ -1,30 +1,30 @@
-//! Tables that are written once and then read at random: in memory while there is room, and in
+//! Tables that are written once and then read at random: in memory while there is budget, and in
 //! spill files after that. Where an entry lies never changes what is read.
 
 mod index;
-mod tape;
+mod record_log;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::memory::MIB;
-use crate::work::Work;
-pub(super) use index::Index;
-pub(super) use tape::{Place, Tape};
+use crate::memory::{MIB, Pool};
+use crate::tuning::Tuning;
+pub(super) use index::KeyIndex;
+pub(super) use record_log::{RecordAddress, RecordLog};
 
 /// The memory that a loader's vocabularies and lookup tables may still take, and keep.
 #[derive(Clone)]
-pub(crate) struct Room(Arc<AtomicUsize>);
+pub(crate) struct MemoryBudget(Arc<AtomicUsize>);
 
-impl Room {
-    pub fn new(work: &Work) -> Self {
+impl MemoryBudget {
+    pub fn new(pool: &Pool, tuning: &Tuning) -> Self {
         /// What one thread of the query or of an epoch needs beside them.
         const WORKING_BYTES: usize = 56 * MIB;
-        let spare = work.pool.free_bytes().saturating_sub(WORKING_BYTES);
-        Self(Arc::new((spare / 2).min(work.tuning.resident_bytes).into()))
+        let spare = pool.free_bytes().saturating_sub(WORKING_BYTES);
+        Self(Arc::new((spare / 2).min(tuning.resident_bytes).into()))
     }
 
-    /// Runs `job` with one part in `parts` of this room, and takes back what it leaves.
+    /// Runs `job` with one part in `parts` of this budget, and takes back what it leaves.
     pub fn share<T>(&self, parts: usize, job: impl FnOnce(&Self) -> T) -> T {
         let part = Self(Arc::new(self.take(self.left() / parts.max(1)).into()));
         let result = job(&part);

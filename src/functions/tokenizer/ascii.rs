@@ -8,7 +8,7 @@ use tokenizers::{Model, Tokenizer};
 
 /// How a word falls into the pieces that the model sees.
 #[derive(Clone, Copy)]
-pub(super) enum Rule {
+pub(super) enum AsciiRule {
     Bert {
         lowercase: bool,
     },
@@ -32,13 +32,13 @@ const OTHER: u8 = 32;
 const ADDED: u8 = 64;
 
 pub(super) struct Ascii {
-    rule: Rule,
+    rule: AsciiRule,
     classes: [u8; 256],
     added: Regex,
 }
 
 impl Ascii {
-    pub fn new(rule: Rule, tokenizer: &Tokenizer) -> Option<Self> {
+    pub fn new(rule: AsciiRule, tokenizer: &Tokenizer) -> Option<Self> {
         let mut classes = std::array::from_fn(|byte| match byte as u8 {
             b' ' | b'\t' => BLANK,
             b'\r' | b'\n' => NEWLINE,
@@ -69,21 +69,21 @@ impl Ascii {
     /// Takes the next piece off `rest`.
     #[inline]
     pub fn next_piece<'a>(&self, rest: &mut &'a [u8]) -> Option<&'a [u8]> {
-        if let Rule::Bert { .. } = self.rule {
+        if let AsciiRule::Bert { .. } = self.rule {
             *rest = &rest[self.run(rest, 0, SPACE)..];
         }
         let text = *rest;
         text.first()?;
         rest.split_off(
             ..match self.rule {
-                Rule::Bert { .. } => self.run(text, 0, LETTER | DIGIT).max(1),
-                Rule::Gpt2 => self.gpt2(text),
-                Rule::Gpt2SingleDigits if self.is(text, 0, DIGIT) => 1,
-                Rule::Gpt2SingleDigits => match self.run(text, 0, SPACE) {
+                AsciiRule::Bert { .. } => self.run(text, 0, LETTER | DIGIT).max(1),
+                AsciiRule::Gpt2 => self.gpt2(text),
+                AsciiRule::Gpt2SingleDigits if self.is(text, 0, DIGIT) => 1,
+                AsciiRule::Gpt2SingleDigits => match self.run(text, 0, SPACE) {
                     end if self.is(text, end, DIGIT) => end,
                     _ => self.gpt2(text),
                 },
-                Rule::Llama { most_digits } => self.llama(text, most_digits),
+                AsciiRule::Llama { most_digits } => self.llama(text, most_digits),
             },
         )
     }
@@ -138,7 +138,7 @@ impl Ascii {
 
     pub fn ids(&self, piece: &[u8], tokenizer: &Tokenizer) -> tokenizers::Result<Vec<u32>> {
         let spelled = piece.iter().map(|&byte| match self.rule {
-            Rule::Bert { lowercase: true } => byte.to_ascii_lowercase().into(),
+            AsciiRule::Bert { lowercase: true } => byte.to_ascii_lowercase().into(),
             _ if byte.is_ascii_graphic() => byte.into(),
             // Byte-level models spell the first bytes with the letters from U+0100.
             _ => char::from_u32(0x100 + u32::from(byte)).unwrap_or_default(),

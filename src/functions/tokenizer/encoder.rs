@@ -1,15 +1,17 @@
 //! One thread's use of a tokenizer.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
 
+use parking_lot::Mutex;
 use tokenizers::Encoding;
 
-use super::Loaded;
-use super::frame::{Piece, kept};
+use super::frame::{Frame, FrameItem, kept};
 use super::words::{ByWord, WordCache, words};
 use crate::batch::IGNORED_LABEL;
 use crate::error::{Error, Result};
 use crate::memory::{KIB, Kind, Reservation};
+use crate::task::Threads;
 
 /// While it works on a text, the crate keeps the origin of each byte and a string for each token.
 const BYTES_PER_TEXT_BYTE: usize = 128;
@@ -39,7 +41,7 @@ pub(crate) struct Detail {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Options {
+pub(crate) struct EncodeOptions {
     pub special: bool,
     pub max_length: Option<usize>,
     pub details: bool,
@@ -52,19 +54,19 @@ enum Offsets {
     Characters,
 }
 
-pub(crate) struct Encoder<'a> {
-    loaded: &'a Loaded,
+pub(crate) struct TextEncoder<'a> {
+    loaded: &'a LoadedTokenizer,
     /// With one, texts go word by word.
     cache: Option<WordCache>,
     /// The tokens of the texts of one row, before they are cut and framed.
     texts: [Tokens; 2],
 }
 
-impl<'a> Encoder<'a> {
-    pub(super) fn new(loaded: &'a Loaded) -> Self {
+impl<'a> TextEncoder<'a> {
+    pub(super) fn new(loaded: &'a LoadedTokenizer) -> Self {
         let cache = loaded.by_word.as_ref().and_then(|_| {
             let idle = loaded.idle_caches.lock().pop();
-            idle.or_else(|| WordCache::new(&loaded.work))
+            idle.or_else(|| WordCache::new(&loaded.threads, loaded.cache_bytes))
         });
         Self { loaded, cache, texts: Default::default() }
     }
@@ -74,7 +76,7 @@ impl<'a> Encoder<'a> {
         &mut self,
         texts: impl Iterator<Item = impl Iterator<Item = &'t str>>,
         are_words: bool,
-        Options { special, max_length, details }: Options,
+        EncodeOptions { special, max_length, details }: EncodeOptions,
         tokens: &mut Tokens,
     ) -> Result<()> {
         let (mut own, mut lengths, mut count) = (std::mem::take(&mut self.texts), [0; 2], 0);
@@ -106,13 +108,13 @@ impl<'a> Encoder<'a> {
         tokens.cut += lengths[0] + lengths[1] - kept[0] - kept[1];
         for &(ref piece, type_id) in &frame.0 {
             match *piece {
-                Piece::Special(id) => {
+                FrameItem::Special(id) => {
                     tokens.ids.push(id.into());
                     tokens
                         .details
                         .extend(details.then_some(Detail { type_id, ..Detail::default() }));
                 }
-                Piece::Text(text) => {
+                FrameItem::Text(text) => {
                     tokens.ids.extend_from_slice(&own[text].ids[..kept[text]]);
                     let details = own[text].details.iter().take(kept[text]);
                     tokens.details.extend(details.map(|&detail| Detail { type_id, ..detail }));
@@ -198,13 +200,13 @@ impl<'a> Encoder<'a> {
     }
 }
 
-impl Drop for Encoder<'_> {
+impl Drop for TextEncoder<'_> {
     fn drop(&mut self) {
         self.loaded.idle_caches.lock().extend(self.cache.take());
     }
 }
 
-impl Loaded {
+impl LoadedTokenizer {
     /// It adds no special tokens.
     fn encode(&self, text: &str, offsets: Offsets) -> Result<Encoding> {
         let _memory = self.room_for(text.len())?;
@@ -219,7 +221,7 @@ impl Loaded {
     fn room_for(&self, text_bytes: usize) -> Result<Option<Reservation>> {
         let what = format_args!("tokenizing a text of {text_bytes} bytes");
         (text_bytes > LONG_TEXT_BYTES)
-            .then(|| self.work.pool.reserve(Kind::Query, text_bytes * BYTES_PER_TEXT_BYTE, what))
+            .then(|| self.threads.pool.reserve(Kind::Query, text_bytes * BYTES_PER_TEXT_BYTE, what))
             .transpose()
     }
 }
@@ -227,4 +229,18 @@ impl Loaded {
 fn failed(text: &str, cause: tokenizers::Error) -> Error {
     let start: String = text.chars().take(60).collect();
     Error::data(format!("the tokenizer failed on the text that starts {start:?}: {cause}"))
+}
+
+pub(super) struct LoadedTokenizer {
+    pub tokenizer: tokenizers::Tokenizer,
+    pub by_word: Option<ByWord>,
+    /// For one text and for a pair, without special tokens and with them.
+    pub frames: [[Frame; 2]; 2],
+    pub idle_caches: Mutex<Vec<WordCache>>,
+    /// The threads that are tokenizing.
+    pub busy: AtomicUsize,
+    pub threads: Threads,
+    /// The most that a cache of words may take.
+    pub cache_bytes: usize,
+    pub _memory: Reservation,
 }

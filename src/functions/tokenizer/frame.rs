@@ -3,13 +3,13 @@
 use tokenizers::{Encoding, PostProcessor, PostProcessorWrapper, Token};
 
 /// What comes next, with its type id.
-pub(super) enum Piece {
+pub(super) enum FrameItem {
     Special(u32),
     /// The first text, or the second.
     Text(usize),
 }
 
-pub(super) struct Frame(pub Vec<(Piece, u32)>);
+pub(super) struct Frame(pub Vec<(FrameItem, u32)>);
 
 impl Frame {
     /// Learns it from what `processor` does with `texts` stand-ins.
@@ -26,20 +26,20 @@ impl Frame {
             None => Encoding::merge([first].into_iter().chain(second), false),
         };
         let piece = |&id: &u32| match !id as usize {
-            text if text < texts => Piece::Text(text),
-            _ => Piece::Special(id),
+            text if text < texts => FrameItem::Text(text),
+            _ => FrameItem::Special(id),
         };
         let types = framed.get_type_ids().iter().copied();
         Ok(Self(framed.get_ids().iter().map(piece).zip(types).collect()))
     }
 
     pub fn specials(&self) -> usize {
-        self.0.iter().filter(|(piece, _)| matches!(piece, Piece::Special(_))).count()
+        self.0.iter().filter(|(piece, _)| matches!(piece, FrameItem::Special(_))).count()
     }
 
     /// Whether it starts with a special token, and whether it ends with one.
     pub fn ends(&self) -> [bool; 2] {
-        [self.0.first(), self.0.last()].map(|end| matches!(end, Some((Piece::Special(_), _))))
+        [self.0.first(), self.0.last()].map(|end| matches!(end, Some((FrameItem::Special(_), _))))
     }
 }
 

@@ -13,7 +13,7 @@ use reqwest::{Client, Response, StatusCode, Url, redirect};
 use tempfile::NamedTempFile;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::work::{Work, on_own_thread};
+use crate::task::{CancelToken, on_own_thread};
 
 const ENDPOINT: &str = "https://huggingface.co";
 const CONNECT_TIME: Duration = Duration::from_secs(10);
@@ -29,7 +29,7 @@ pub(super) struct Model {
     revision: String,
     /// Its folder in the cache.
     cache: PathBuf,
-    work: Work,
+    cancel: CancelToken,
 }
 
 struct Answer {
@@ -38,7 +38,7 @@ struct Answer {
     file: Option<NamedTempFile>,
 }
 
-enum Failure {
+enum HubFailure {
     Unreachable(String),
     Refused(StatusCode),
     Other(Error),
@@ -81,7 +81,7 @@ fn is_commit(text: &str) -> bool {
 
 impl Model {
     /// `None` unless `text` is `name` or `owner/name`, with any `@revision`.
-    pub fn named(text: &str, work: &Work) -> Option<Self> {
+    pub fn named(text: &str, cancel: &CancelToken) -> Option<Self> {
         let (name, revision) = text.split_once('@').unwrap_or((text, "main"));
         // Both become parts of a path and of a URL.
         let is_word = |word: &str| {
@@ -93,7 +93,7 @@ impl Model {
             let cache = folder(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]);
             let own = format!("models--{}", name.replace('/', "--"));
             let cache = cache.unwrap_or_else(|| home().join("hub")).join(own);
-            Self { name: name.into(), revision: revision.into(), cache, work: work.clone() }
+            Self { name: name.into(), revision: revision.into(), cache, cancel: cancel.clone() }
         })
     }
 
@@ -130,8 +130,10 @@ impl Model {
         let Answer { commit, file } = match answer {
             Ok(answer) => answer,
             // As in transformers, a cached model serves on a machine with no network or no token.
-            Err(Failure::Unreachable(_)) if is_cached => return Ok(None),
-            Err(Failure::Refused(status)) if is_cached && matches!(status.as_u16(), 401 | 403) => {
+            Err(HubFailure::Unreachable(_)) if is_cached => return Ok(None),
+            Err(HubFailure::Refused(status))
+                if is_cached && matches!(status.as_u16(), 401 | 403) =>
+            {
                 return Ok(None);
             }
             Err(failure) => return Err(self.explain(failure, name)),
@@ -162,17 +164,19 @@ impl Model {
         tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(&self.cache)
     }
 
-    fn fetch(&self, revision: &str, name: &str) -> Result<Answer, Failure> {
+    fn fetch(&self, revision: &str, name: &str) -> Result<Answer, HubFailure> {
         let endpoint = variable(&["HF_ENDPOINT"]).unwrap_or(ENDPOINT.into());
         let (endpoint, revision) = (endpoint.trim_end_matches('/'), revision.replace('/', "%2F"));
         let url = Url::parse(&format!("{endpoint}/{}/resolve/{revision}/{name}", self.name));
         let url = url.map_err(|cause| {
-            Failure::Other(Error::setting(format!("HF_ENDPOINT is not a URL: {cause}")))
+            HubFailure::Other(Error::setting(format!("HF_ENDPOINT is not a URL: {cause}")))
         })?;
         let attempts = async {
             for attempt in 1..ATTEMPTS {
                 match self.download(&url).await {
-                    Err(Failure::Refused(status)) if status.is_server_error() || status == 429 => {
+                    Err(HubFailure::Refused(status))
+                        if status.is_server_error() || status == 429 =>
+                    {
                         tokio::time::sleep(POLL * 4u32.pow(attempt)).await
                     }
                     outcome => return outcome,
@@ -181,7 +185,7 @@ impl Model {
             self.download(&url).await
         };
         let stopped = async {
-            while self.work.check().is_ok() {
+            while self.cancel.check().is_ok() {
                 tokio::time::sleep(POLL).await;
             }
         };
@@ -198,19 +202,19 @@ impl Model {
             runtime.shutdown_timeout(POLL);
             outcome
         });
-        outcome.map_err(Failure::Other)?
+        outcome.map_err(HubFailure::Other)?
     }
 
-    async fn download(&self, url: &Url) -> Result<Answer, Failure> {
+    async fn download(&self, url: &Url) -> Result<Answer, HubFailure> {
         let (commit, mut response) = follow(url).await?;
         match response.status() {
             StatusCode::OK => {}
             StatusCode::NOT_FOUND => return Ok(Answer { commit, file: None }),
-            status => return Err(Failure::Refused(status)),
+            status => return Err(HubFailure::Refused(status)),
         }
-        let unwritable = |cause| Failure::Other(self.unwritable(cause));
+        let unwritable = |cause| HubFailure::Other(self.unwritable(cause));
         let cut_short = |cause| {
-            Failure::Other(Error::io(format_args!("download '{}'", self.name), reason(cause)))
+            HubFailure::Other(Error::io(format_args!("download '{}'", self.name), reason(cause)))
         };
         let mut file = self.scratch().map_err(unwritable)?;
         while let Some(chunk) = response.chunk().await.map_err(cut_short)? {
@@ -224,21 +228,21 @@ impl Model {
             .with_help("check the name; a private or gated model needs HF_TOKEN")
     }
 
-    fn explain(&self, failure: Failure, name: &str) -> Error {
+    fn explain(&self, failure: HubFailure, name: &str) -> Error {
         let help = "try again, or name a local folder";
         match failure {
-            Failure::Refused(status) if matches!(status.as_u16(), 401 | 403) => {
-                self.missing(format_args!("the Hub answered {status}"))
+            HubFailure::Refused(status) if matches!(status.as_u16(), 401 | 403) => {
+                self.missing(format!("the Hub answered {status}"))
             }
-            Failure::Refused(status) => {
+            HubFailure::Refused(status) => {
                 let action = format!("fetch {name} of '{}'", self.name);
-                Error::io(action, format_args!("the Hub answered {status}")).with_help(help)
+                Error::io(action, format!("the Hub answered {status}")).with_help(help)
             }
-            Failure::Unreachable(cause) => {
+            HubFailure::Unreachable(cause) => {
                 let error = self.missing(format_args!("the Hub cannot be reached: {cause}"));
                 error.with_kind(ErrorKind::Io).with_help(help)
             }
-            Failure::Other(error) => error,
+            HubFailure::Other(error) => error,
         }
     }
 
@@ -249,8 +253,8 @@ impl Model {
 }
 
 /// The last response, and the commit that the Hub named before it passed the request on.
-async fn follow(first: &Url) -> Result<(Option<String>, Response), Failure> {
-    let unreachable = |cause| Failure::Unreachable(reason(cause));
+async fn follow(first: &Url) -> Result<(Option<String>, Response), HubFailure> {
+    let unreachable = |cause| HubFailure::Unreachable(reason(cause));
     let client = Client::builder().redirect(redirect::Policy::none());
     let client = client.connect_timeout(CONNECT_TIME).read_timeout(READ_TIME);
     let client = client.user_agent(concat!("sql-loader/", env!("CARGO_PKG_VERSION")));
@@ -268,7 +272,7 @@ async fn follow(first: &Url) -> Result<(Option<String>, Response), Failure> {
             None => return Ok((commit, response)),
         }
     }
-    Err(Failure::Unreachable("it redirects without end".into()))
+    Err(HubFailure::Unreachable("it redirects without end".into()))
 }
 
 /// Without the URL, which may be signed.

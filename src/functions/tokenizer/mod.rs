@@ -9,26 +9,26 @@ mod vocab;
 mod words;
 
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use tokenizers::PostProcessorWrapper;
 
-use super::call::{Loadable, not_ready};
-use super::site::File;
-use super::{Room, Site};
+use super::loadable::{Loadable, not_ready};
+use super::site::{CallSite, LoadedFile};
+use super::store::MemoryBudget;
 use crate::error::{Error, Result};
-use crate::memory::{KIB, Kind, MIB, Reservation, system};
+use crate::memory::{KIB, Kind, MIB, system};
 use crate::query::Relation;
-use crate::work::{Work, thread};
-pub(super) use encoder::{Detail, Encoder, Options, Tokens};
-pub(super) use folder::Folder;
+use crate::task::{Driver, Threads, thread};
+use encoder::LoadedTokenizer;
+pub(super) use encoder::{Detail, EncodeOptions, TextEncoder, Tokens};
+pub(super) use folder::{CONFIG, Folder};
 use frame::Frame;
-use vocab::Recipe;
-use words::{ByWord, WordCache};
-
-pub(super) const CONFIG: &str = "tokenizer_config.json";
+use vocab::BertOptions;
+use words::ByWord;
 
 /// What the crate holds, as a multiple of its file without the spacing: while parsing, and after.
 const PARSING_FACTOR: usize = 32;
@@ -45,22 +45,10 @@ pub(super) struct Tokenizer {
     path: PathBuf,
     digest: String,
     /// With one, the file is a `vocab.txt`.
-    recipe: Option<Recipe>,
-    /// The loader's own, which outlasts that of the epoch that loads it.
-    work: Work,
-    loaded: OnceLock<Loaded>,
-}
-
-struct Loaded {
-    tokenizer: tokenizers::Tokenizer,
-    by_word: Option<ByWord>,
-    /// For one text and for a pair, without special tokens and with them.
-    frames: [[Frame; 2]; 2],
-    idle_caches: Mutex<Vec<WordCache>>,
-    /// The threads that are tokenizing.
-    busy: AtomicUsize,
-    work: Work,
-    _memory: Reservation,
+    bert: Option<BertOptions>,
+    /// The loader's own, whose token outlasts that of the epoch that loads it.
+    threads: Threads,
+    loaded: OnceLock<LoadedTokenizer>,
 }
 
 pub(super) struct Vocabulary<'a> {
@@ -80,27 +68,38 @@ impl Vocabulary<'_> {
     }
 }
 
-type EncodeRow<'a> = &'a (dyn Fn(&mut Encoder, usize, &mut Tokens) -> Result<()> + Sync);
+type EncodeRow<'a> = &'a (dyn Fn(&mut TextEncoder, usize, &mut Tokens) -> Result<()> + Sync);
 
 impl Tokenizer {
     /// The one that the argument `tokenizer` names. It is parsed only if it has to run.
-    pub fn of(site: &mut Site) -> Result<Arc<Self>> {
+    pub fn of(site: &mut CallSite) -> Result<Arc<Self>> {
         let (folder, spelled, path) = Folder::locate(&site.text("tokenizer")?, site)?;
-        let known = site.shared.tokenizers.get(&path).filter(|known| known.recipe.is_none());
-        if let Some(known) = known.cloned() {
+        let known = site.shared.find(|known: &Self| known.path == path);
+        if let Some(known) = known.clone().filter(|known| known.bert.is_none()) {
             site.note(&spelled, known.digest.clone());
             return Ok(known);
         }
-        let work = site.shared.work.clone();
-        let file = File::read(&path, &work)?;
+        let threads = site.shared.threads.clone();
+        let file = LoadedFile::read(&path, &threads.pool)?;
         let digest = file.digest();
         site.note(&spelled, digest.clone());
         let is_vocabulary =
             path.extension().is_some_and(|it| it == "txt") && !file.bytes.starts_with(b"{");
-        let recipe = is_vocabulary.then(|| Recipe::read(site, &folder, &file.bytes)).transpose()?;
-        let (key, loaded) = (path.clone(), OnceLock::new());
-        let tokenizer = Self { spelled, folder, path, digest, recipe, work, loaded };
-        Ok(Arc::clone(site.shared.tokenizers.entry(key).or_insert(Arc::new(tokenizer))))
+        let bert =
+            is_vocabulary.then(|| BertOptions::read(site, &folder, &file.bytes)).transpose()?;
+        Ok(known.unwrap_or_else(|| {
+            let tokenizer = Arc::new(Self {
+                spelled,
+                folder,
+                path,
+                digest,
+                bert,
+                threads,
+                loaded: OnceLock::new(),
+            });
+            site.shared.resources.push(Arc::clone(&tokenizer) as _);
+            tokenizer
+        }))
     }
 
     /// Whether it starts a text with a special token, and whether it ends one so. It need not be loaded.
@@ -109,10 +108,12 @@ impl Tokenizer {
         struct Head {
             post_processor: Option<PostProcessorWrapper>,
         }
-        if self.recipe.is_some() {
+        if self.bert.is_some() {
             return Ok([true; 2]);
         }
-        let head = serde_json::from_slice::<Head>(&File::read(&self.path, &self.work)?.bytes);
+        let head = serde_json::from_slice::<Head>(
+            &LoadedFile::read(&self.path, &self.threads.pool)?.bytes,
+        );
         let frame =
             head.map_err(Into::into).and_then(|it| Frame::of(it.post_processor.as_ref(), 1, true));
         Ok(frame.map_err(|cause| self.unreadable(cause))?.ends())
@@ -133,14 +134,14 @@ impl Tokenizer {
 
     /// Has `encode` append each of `rows` rows, which have about `bytes` of text together.
     ///
-    /// A file of some tens of MiB is one piece, which would keep one thread busy for long. So as
+    /// A file of some tens of MiB is one partition, which would keep one thread busy for long. So as
     /// many threads help as the loader has that are not tokenizing already.
     pub fn encode_rows(&self, rows: usize, bytes: usize, encode: EncodeRow) -> Result<Tokens> {
         let loaded = self.loaded.get().ok_or_else(not_ready)?;
         let count = (bytes / SLICE_BYTES).clamp(1, rows.max(1));
         let append = |slice: usize, tokens: &mut Tokens| {
-            loaded.work.check()?;
-            let mut encoder = Encoder::new(loaded);
+            loaded.threads.cancel.check()?;
+            let mut encoder = TextEncoder::new(loaded);
             (rows * slice / count..rows * (slice + 1) / count).try_for_each(|row| {
                 let before = tokens.ids.len();
                 encode(&mut encoder, row, tokens)?;
@@ -150,7 +151,7 @@ impl Tokenizer {
         };
         let (done, next) =
             (Vec::from_iter((0..count).map(|_| OnceLock::new())), AtomicUsize::new(0));
-        let most = loaded.work.affordable_threads();
+        let most = loaded.threads.affordable();
         // A slice that fails is left for the last loop, which meets errors alone and in order.
         let take_slices = |is_helper: bool| {
             while !(is_helper && loaded.busy.load(Relaxed) > most) {
@@ -196,17 +197,17 @@ impl Loadable for Tokenizer {
         format!("the tokenizer '{}'", self.spelled.display())
     }
 
-    fn load(&self, _: Option<Relation>, _: &Room, work: &Work) -> Result<()> {
-        let (file, label) = (File::read(&self.path, work)?, self.label());
+    fn load(&self, _: Option<Relation>, _: &MemoryBudget, driver: &Driver) -> Result<()> {
+        let (file, label) = (LoadedFile::read(&self.path, &self.threads.pool)?, self.label());
         if file.digest() != self.digest {
             return Err(Error::data(format!("{label} was changed after the spec was planned"))
                 .with_help("run again once nothing is writing to it"));
         }
-        let built = self.recipe.as_ref().map(|recipe| recipe.build(&file.bytes)).transpose()?;
+        let built = self.bert.as_ref().map(|bert| bert.build(&file.bytes)).transpose()?;
         let json = built.as_ref().unwrap_or(&file.bytes);
         let bytes = json.iter().filter(|byte| !byte.is_ascii_whitespace()).count();
         let mut memory =
-            work.pool.reserve(Kind::Query, FIXED_BYTES + bytes * PARSING_FACTOR, &label)?;
+            self.threads.pool.reserve(Kind::Query, FIXED_BYTES + bytes * PARSING_FACTOR, &label)?;
         let wrong = |cause| self.unreadable(cause);
         let mut tokenizer = tokenizers::Tokenizer::from_bytes(json).map_err(wrong)?;
         // Cutting and padding are the loader's, which counts them.
@@ -218,13 +219,14 @@ impl Loadable for Tokenizer {
         drop((file, built));
         system::trim_heap();
         memory.resize(FIXED_BYTES + bytes * LOADED_FACTOR, &label)?;
-        let _ = self.loaded.set(Loaded {
+        let _ = self.loaded.set(LoadedTokenizer {
             by_word: ByWord::of(&tokenizer),
             frames,
             tokenizer,
             idle_caches: Mutex::default(),
             busy: AtomicUsize::new(0),
-            work: self.work.clone(),
+            threads: self.threads.clone(),
+            cache_bytes: driver.tuning().part_bytes,
             _memory: memory,
         });
         Ok(())

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value as Json, json};
 
-use super::{CONFIG, Folder};
+use super::folder::{CONFIG, Folder};
 use crate::error::{Error, Result};
-use crate::functions::Site;
+use crate::functions::site::CallSite;
 use crate::warning::Warning;
 
 /// The classes of transformers that are BERT's under another name. Others read the file otherwise.
@@ -24,7 +24,7 @@ const CLASSES: [&str; 10] = [
 ];
 
 /// What goes with the vocabulary.
-pub(super) struct Recipe {
+pub(super) struct BertOptions {
     config: Json,
     lowercase: bool,
 }
@@ -34,8 +34,8 @@ fn tokens(vocabulary: &[u8]) -> Result<impl Iterator<Item = &str>> {
     Ok(text.trim_start_matches('\u{feff}').lines())
 }
 
-impl Recipe {
-    pub fn read(site: &mut Site, folder: &Folder, vocabulary: &[u8]) -> Result<Self> {
+impl BertOptions {
+    pub fn read(site: &mut CallSite, folder: &Folder, vocabulary: &[u8]) -> Result<Self> {
         let mut config = folder.json(site, CONFIG)?;
         if let Some(class) = config["tokenizer_class"].as_str()
             && !CLASSES.contains(&class.trim_end_matches("Fast").trim_end_matches("Tokenizer"))
@@ -57,7 +57,7 @@ impl Recipe {
         let has_capitals = tokens(vocabulary)?.any(|token| token == "A");
         let told = config["do_lower_case"].as_bool();
         if told.is_none() && has_capitals {
-            site.shared.work.monitor.warn(Warning::VocabCase, format_args!(
+            site.shared.monitor.warn(Warning::VocabCase, format_args!(
                 "{} has capitals, so text keeps its case, where transformers would lower it; set do_lower_case in {CONFIG}",
                 folder.spelled("vocab.txt").display()
             ));

@@ -11,10 +11,10 @@ use tokenizers::{
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::ascii::{Ascii, Rule};
+use super::ascii::{Ascii, AsciiRule};
 use crate::error::Result;
 use crate::memory::{Kind, MIB, Reservation};
-use crate::work::Work;
+use crate::task::Threads;
 
 /// The patterns of Llama 3 and of Qwen. Like GPT-2's, no match runs into the start of a word.
 const PATTERNS: [&str; 2] = [
@@ -46,7 +46,7 @@ impl ByWord {
 }
 
 /// Something if `tokenizer` keeps words apart: how it splits a word, if that is known too.
-fn word_rule(tokenizer: &Tokenizer) -> Option<Option<Rule>> {
+fn word_rule(tokenizer: &Tokenizer) -> Option<Option<AsciiRule>> {
     use NormalizerWrapper as N;
     use PreTokenizerWrapper as P;
     let normalizers = match tokenizer.get_normalizer() {
@@ -62,12 +62,12 @@ fn word_rule(tokenizer: &Tokenizer) -> Option<Option<Rule>> {
         matches!(step, N::Lowercase(_)) || matches!(step, N::BertNormalizer(bert) if bert.lowercase)
     });
     let rule = match splitters {
-        [P::BertPreTokenizer(_)] => Some(Rule::Bert { lowercase }),
+        [P::BertPreTokenizer(_)] => Some(AsciiRule::Bert { lowercase }),
         [.., P::ByteLevel(bytes)] if bytes.add_prefix_space => None,
-        [P::ByteLevel(_)] => Some(Rule::Gpt2),
-        [P::Digits(digits), _] if digits.individual_digits => Some(Rule::Gpt2SingleDigits),
+        [P::ByteLevel(_)] => Some(AsciiRule::Gpt2),
+        [P::Digits(digits), _] if digits.individual_digits => Some(AsciiRule::Gpt2SingleDigits),
         [P::Split(split), P::ByteLevel(bytes)] if !bytes.use_regex => {
-            most_digits(&split.pattern).map(|most_digits| Rule::Llama { most_digits })
+            most_digits(&split.pattern).map(|most_digits| AsciiRule::Llama { most_digits })
         }
         _ => None,
     };
@@ -122,12 +122,12 @@ pub(super) struct WordCache {
 
 impl WordCache {
     /// `None` if there is no room, which only costs time.
-    pub fn new(work: &Work) -> Option<Self> {
-        let share = work.pool.budget().pool_bytes / 16 / work.affordable_threads();
-        let bytes = share.min(16 * MIB).min(work.tuning.part_bytes).max(4096);
+    pub fn new(threads: &Threads, most_bytes: usize) -> Option<Self> {
+        let share = threads.pool.budget().pool_bytes / 16 / threads.affordable();
+        let bytes = share.min(16 * MIB).min(most_bytes).max(4096);
         // A record is at least three numbers, so a third of the slots stay empty.
         let slots = bytes / size_of::<u32>() / 3;
-        let _memory = work.pool.reserve(Kind::Query, bytes, "a tokenizer's known words").ok()?;
+        let _memory = threads.pool.reserve(Kind::Query, bytes, "a tokenizer's known words").ok()?;
         let mut records = Vec::with_capacity(2 * slots);
         records.push(0);
         Some(Self { slots: vec![0; slots], records, _memory })

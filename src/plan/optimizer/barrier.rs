@@ -13,7 +13,7 @@ use datafusion::logical_expr::{
 };
 use datafusion::optimizer::OptimizerConfig;
 
-use super::Rewritten;
+use super::rule::Rewritten;
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct Barrier {

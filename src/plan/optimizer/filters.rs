@@ -10,7 +10,8 @@ use datafusion::logical_expr::{Expr, Filter, LogicalPlan, Projection};
 use datafusion::optimizer::push_down_filter::PushDownFilter;
 use datafusion::optimizer::{OptimizerConfig, OptimizerRule};
 
-use super::{Rewritten, barrier, size};
+use super::barrier;
+use super::rule::{Rewritten, size};
 
 /// How much a filter may grow as it takes in the expressions that it reads. Views that each read a
 /// column of the last twice would double it at each.

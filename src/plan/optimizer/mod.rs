@@ -13,14 +13,13 @@
 mod barrier;
 mod correlated;
 mod filters;
+mod rule;
 mod set_operations;
 mod simplify;
 mod subqueries;
 
-use std::sync::Arc;
-
 use datafusion::common::NullEquality;
-use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::tree_node::Transformed;
 use datafusion::error::Result;
 use datafusion::logical_expr::{Aggregate, Distinct, Expr, LogicalPlan};
 use datafusion::optimizer::common_subexpr_eliminate::CommonSubexprEliminate;
@@ -38,98 +37,20 @@ use datafusion::optimizer::propagate_empty_relation::PropagateEmptyRelation;
 use datafusion::optimizer::push_down_limit::PushDownLimit;
 use datafusion::optimizer::replace_distinct_aggregate::ReplaceDistinctWithAggregate;
 use datafusion::optimizer::single_distinct_to_groupby::SingleDistinctToGroupBy;
-use datafusion::optimizer::{ApplyOrder, Optimizer, OptimizerConfig, OptimizerRule};
+use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
-use crate::work::Work;
-
-type Rewritten = Result<Transformed<LogicalPlan>>;
-type Rewrite = dyn Fn(LogicalPlan, &dyn OptimizerConfig) -> Rewritten + Send + Sync;
-
-struct Rule {
-    name: String,
-    order: Option<ApplyOrder>,
-    rewrite: Box<Rewrite>,
-    /// Whether the plan can run without it.
-    is_optional: bool,
-    work: Option<Work>,
-}
-
-impl Rule {
-    fn ours(
-        name: &str,
-        order: ApplyOrder,
-        rewrite: fn(LogicalPlan, &dyn OptimizerConfig) -> Rewritten,
-    ) -> Self {
-        Self {
-            name: name.into(),
-            order: Some(order),
-            rewrite: Box::new(rewrite),
-            is_optional: true,
-            work: None,
-        }
-    }
-
-    fn theirs(rule: impl OptimizerRule + Send + Sync + 'static) -> Self {
-        let (name, order) = (rule.name().into(), rule.apply_order());
-        let rewrite =
-            Box::new(move |plan, config: &dyn OptimizerConfig| rule.rewrite(plan, config));
-        Self { name, order, rewrite, is_optional: true, work: None }
-    }
-
-    fn only_if(self, is_sound: fn(&LogicalPlan) -> bool) -> Self {
-        let rewrite = self.rewrite;
-        let guarded = move |plan, config: &dyn OptimizerConfig| match is_sound(&plan) {
-            true => rewrite(plan, config),
-            false => Ok(Transformed::no(plan)),
-        };
-        Self { rewrite: Box::new(guarded), ..self }
-    }
-
-    fn needed(self) -> Self {
-        Self { is_optional: false, ..self }
-    }
-}
-
-impl OptimizerRule for Rule {
-    fn name(&self) -> &str {
-        &self.name
-    }
-
-    fn apply_order(&self) -> Option<ApplyOrder> {
-        self.order
-    }
-
-    fn rewrite(&self, plan: LogicalPlan, config: &dyn OptimizerConfig) -> Rewritten {
-        self.work.as_ref().map_or(Ok(()), Work::check)?;
-        (self.rewrite)(plan, config)
-    }
-}
-
-impl std::fmt::Debug for Rule {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.name)
-    }
-}
-
-fn apply(
-    rules: Vec<Rule>,
-    plan: LogicalPlan,
-    config: &dyn OptimizerConfig,
-    work: &Work,
-) -> Result<LogicalPlan> {
-    let rules = rules.into_iter().filter(|rule| !rule.is_optional || work.tuning.optimizes);
-    let rules = rules.map(|rule| Arc::new(Rule { work: Some(work.clone()), ..rule }) as _);
-    Optimizer::with_rules(rules.collect()).optimize(plan, config, |_, _| {})
-}
+use crate::task::CancelToken;
+use rule::{Rewritten, Rule, apply};
 
 pub(super) fn optimize(
     plan: LogicalPlan,
     config: &dyn OptimizerConfig,
-    work: &Work,
+    has_optional_rules: bool,
+    cancel: &CancelToken,
 ) -> Result<LogicalPlan> {
     use ApplyOrder::{BottomUp, TopDown};
     let barriers = || Rule { order: None, ..Rule::ours("barriers", BottomUp, barrier::place) };
-    let rules = vec![
+    let mut rules = vec![
         Rule::theirs(OptimizeUnions::new()),
         simplifier(),
         Rule::ours("distinct", BottomUp, distinct_as_aggregate).needed(),
@@ -154,18 +75,20 @@ pub(super) fn optimize(
         barriers(),
         Rule::theirs(OptimizeProjections::new()),
     ];
+    rules.retain(|rule| has_optional_rules || !rule.is_optional);
     let plan = plan.transform_up_with_subqueries(set_operations::count_repeats)?.data;
-    let plan = apply(rules, plan, config, work)?;
-    apply(vec![Rule::theirs(ExtractEquijoinPredicate::new())], plan, config, work)
+    let plan = apply(rules, plan, config, cancel)?;
+    let last = has_optional_rules.then(|| Rule::theirs(ExtractEquijoinPredicate::new()));
+    apply(last.into_iter().collect(), plan, config, cancel)
 }
 
 /// Only folds constants, and expands the functions that cannot run as they are.
 pub(super) fn simplify(
     plan: LogicalPlan,
     config: &dyn OptimizerConfig,
-    work: &Work,
+    cancel: &CancelToken,
 ) -> Result<LogicalPlan> {
-    apply(vec![simplifier()], plan, config, work)
+    apply(vec![simplifier()], plan, config, cancel)
 }
 
 fn simplifier() -> Rule {
@@ -212,14 +135,4 @@ fn has_one_distinct_argument(plan: &LogicalPlan) -> bool {
         _ => None,
     });
     arguments.next().is_some_and(|first| arguments.all(|other| other == first))
-}
-
-/// How many nodes `expr` has.
-fn size(expr: &Expr) -> usize {
-    let mut nodes = 0;
-    let _ = expr.exists(|_| {
-        nodes += 1;
-        Ok(false)
-    });
-    nodes
 }

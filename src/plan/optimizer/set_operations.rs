@@ -8,7 +8,7 @@ use datafusion::error::Result;
 use datafusion::functions_window::expr_fn::row_number;
 use datafusion::logical_expr::{Expr, ExprFunctionExt, LogicalPlan, LogicalPlanBuilder};
 
-use super::Rewritten;
+use super::rule::Rewritten;
 
 /// Numbers the repeats of each row on both sides, and matches the nth with the nth. Before the
 /// optimizer has run, no other join lets nulls match.

@@ -20,8 +20,9 @@ use datafusion::logical_expr::{
 use datafusion::optimizer::OptimizerConfig;
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 
-use super::{Rewritten, size};
-use crate::query::{Exprs, batch_of, is_builtin};
+use super::rule::{Rewritten, size};
+use crate::query::{Exprs, builtin_name, is_builtin};
+use crate::rows::batch_of;
 
 /// An expression of up to so many nodes may be evaluated twice.
 const CHEAP_NODES: usize = 8;
@@ -197,7 +198,7 @@ fn comparison(left: Expr, op: Operator, right: Expr, context: &SimplifyContext) 
         return Ok(binary_expr(inner.clone(), op, lit(narrow)));
     }
     let is_year = matches!(&expr, Expr::ScalarFunction(call)
-        if call.name() == "date_part" && is_builtin(&*call.func) && matches!(call.args[..], [_, Expr::Column(_)]));
+        if builtin_name(&*call.func) == "date_part" && matches!(call.args[..], [_, Expr::Column(_)]));
     let compared = binary_expr(expr, op, lit(value));
     // DataFusion turns a year into a range of times, by which files are skipped.
     if is_year { ExprSimplifier::new(context.clone()).simplify(compared) } else { Ok(compared) }
@@ -236,8 +237,8 @@ fn exactly(value: &ScalarValue, to: &DataType) -> Option<ScalarValue> {
 fn function(call: ScalarFunction, context: &SimplifyContext) -> Result<Expr> {
     let ScalarFunction { func, mut args } = call;
     let has_no_null = |list: &Expr| matches!(list, Expr::Literal(ScalarValue::List(list), _) if list.values().logical_null_count() == 0);
-    match Some(func.name()).filter(|_| is_builtin(&*func)) {
-        Some("coalesce" | "nvl") => {
+    match builtin_name(&*func) {
+        "coalesce" | "nvl" => {
             let is_plain = |it: &Expr| {
                 size(it) <= 2
                     && !it.exists(|it| Ok(matches!(it, Expr::ScalarFunction(_)))).unwrap_or(true)
@@ -257,12 +258,12 @@ fn function(call: ScalarFunction, context: &SimplifyContext) -> Result<Expr> {
             });
         }
         // Their rewrites lose nulls, as in `power(x, 0)`.
-        Some("power" | "log") => return Ok(func.call(args)),
+        "power" | "log" => return Ok(func.call(args)),
         // With nothing but nulls and empty texts, it would be left with no argument.
-        Some("concat") if args.iter().all(|it| it.as_literal().is_some()) => {
+        "concat" if args.iter().all(|it| it.as_literal().is_some()) => {
             return Ok(func.call(args));
         }
-        Some("array_has") if !has_no_null(&args[0]) => return Ok(func.call(args)),
+        "array_has" if !has_no_null(&args[0]) => return Ok(func.call(args)),
         _ => {}
     }
     Ok(match func.simplify(args, context)? {

@@ -15,8 +15,8 @@ use datafusion::logical_expr::{
 };
 use datafusion::optimizer::OptimizerConfig;
 
-use super::Rewritten;
 use super::correlated::{Uncorrelated, grouped, is_correlated, pull_up, unsupported};
+use super::rule::Rewritten;
 use crate::plan::cut::substitute;
 
 pub(super) fn join(plan: LogicalPlan, config: &dyn OptimizerConfig) -> Rewritten {

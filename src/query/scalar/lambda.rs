@@ -8,14 +8,14 @@ use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::physical_expr::expressions::{Column, LambdaExpr, LambdaVariable};
 
 use super::size::lengths;
-use super::{Node, Step};
+use super::step::{ExprNode, ExprStep};
 use crate::error::Result;
 use crate::query::allowance::charge;
 use crate::random::Rng;
 use crate::rows::row_bytes;
 
 /// For a call of a list and a lambda: charges the repeated values, and draws for each item.
-pub(super) fn corrected(call: &Node, schema: &Schema, draws: &[usize]) -> Result<Node> {
+pub(super) fn corrected(call: &ExprNode, schema: &Schema, draws: &[usize]) -> Result<ExprNode> {
     let [list, lambda] = call.children()[..] else { return Ok(Arc::clone(call)) };
     let Some(function) = lambda.downcast_ref::<LambdaExpr>() else { return Ok(Arc::clone(call)) };
     let (mut drawn, mut large) = (vec![Arc::clone(function.body())], vec![Arc::clone(list)]);
@@ -26,9 +26,12 @@ pub(super) fn corrected(call: &Node, schema: &Schema, draws: &[usize]) -> Result
             large.push(value);
         }
     }
-    let step = |name, mut nodes: Vec<Node>, run: fn(&[Node], &RecordBatch) -> _| -> Result<Node> {
+    let step = |name,
+                mut nodes: Vec<ExprNode>,
+                run: fn(&[ExprNode], &RecordBatch) -> _|
+     -> Result<ExprNode> {
         let field = nodes[0].return_field(schema)?;
-        Ok(if nodes.len() == 1 { nodes.remove(0) } else { Step::new(name, nodes, field, run) })
+        Ok(if nodes.len() == 1 { nodes.remove(0) } else { ExprStep::new(name, nodes, field, run) })
     };
     let body = step("draws", drawn, with_draws_for_each_item)?;
     let children =
@@ -37,7 +40,7 @@ pub(super) fn corrected(call: &Node, schema: &Schema, draws: &[usize]) -> Result
 }
 
 /// The columns, and the parameters of outer lambdas, that `lambda` reads.
-fn captured(lambda: &Node) -> Result<Vec<Node>> {
+fn captured(lambda: &ExprNode) -> Result<Vec<ExprNode>> {
     let (mut declared, mut found) = (Vec::new(), Vec::new());
     lambda.apply(|node| {
         declared.extend(node.downcast_ref::<LambdaExpr>().into_iter().flat_map(|it| it.params()));
@@ -52,7 +55,7 @@ fn captured(lambda: &Node) -> Result<Vec<Node>> {
 }
 
 fn charged_list(
-    nodes: &[Node],
+    nodes: &[ExprNode],
     batch: &RecordBatch,
 ) -> Result<datafusion::logical_expr::ColumnarValue> {
     let rows = batch.num_rows();
@@ -66,7 +69,7 @@ fn charged_list(
 
 /// A row's items lie together, each with the row's draw. That and an item's place give its own.
 fn with_draws_for_each_item(
-    nodes: &[Node],
+    nodes: &[ExprNode],
     batch: &RecordBatch,
 ) -> Result<datafusion::logical_expr::ColumnarValue> {
     let mut columns = batch.columns().to_vec();

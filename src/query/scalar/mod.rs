@@ -9,7 +9,8 @@ mod text_list;
 use std::sync::Arc;
 
 use arrow::array::{Array, BooleanArray};
-use arrow::compute::kernels::{numeric, zip::zip};
+use arrow::compute::kernels::numeric;
+use arrow::compute::kernels::zip::zip;
 use arrow::compute::take;
 use arrow::datatypes::{DataType, Schema};
 use datafusion::common::ScalarValue;
@@ -19,14 +20,12 @@ use datafusion::logical_expr::{ColumnarValue, Operator};
 use datafusion::physical_expr::expressions::{
     BinaryExpr, CaseExpr, CastExpr, Column, InListExpr, Literal, NegativeExpr, TryCastExpr, in_list,
 };
-use datafusion::physical_expr::{HigherOrderFunctionExpr, PhysicalExpr, ScalarFunctionExpr};
+use datafusion::physical_expr::{HigherOrderFunctionExpr, ScalarFunctionExpr};
 
 use super::builtin::is_builtin;
 use super::order::{canonical, has_floats};
 use crate::error::Result;
-use step::Step;
-
-type Node = Arc<dyn PhysicalExpr>;
+use step::{ExprNode, ExprStep};
 
 /// The functions that compare their arguments, or the items of them.
 const COMPARING: &[&str] = &[
@@ -54,7 +53,7 @@ const COMPARING: &[&str] = &[
 ];
 
 /// `draws` are the columns of `schema` that hold a random draw for each row.
-pub(super) fn corrected(expr: Node, schema: &Schema, draws: &[usize]) -> Result<Node> {
+pub(super) fn corrected(expr: ExprNode, schema: &Schema, draws: &[usize]) -> Result<ExprNode> {
     let expr = expr.transform_up(|node| {
         Ok(match correction(&node, schema, draws)? {
             Some(other) => Transformed::yes(other),
@@ -64,9 +63,9 @@ pub(super) fn corrected(expr: Node, schema: &Schema, draws: &[usize]) -> Result<
     Ok(expr.data()?)
 }
 
-fn correction(node: &Node, schema: &Schema, draws: &[usize]) -> Result<Option<Node>> {
-    let comparable = |node: &Node| comparable(node, schema);
-    let with_comparable_children = |node: &Node| -> Result<Node> {
+fn correction(node: &ExprNode, schema: &Schema, draws: &[usize]) -> Result<Option<ExprNode>> {
+    let comparable = |node: &ExprNode| comparable(node, schema);
+    let with_comparable_children = |node: &ExprNode| -> Result<ExprNode> {
         let children = node.children().into_iter().map(comparable).collect::<Result<_>>()?;
         Ok(Arc::clone(node).with_new_children(children)?)
     };
@@ -97,7 +96,7 @@ fn correction(node: &Node, schema: &Schema, draws: &[usize]) -> Result<Option<No
         return Ok(Some(Arc::new(case)));
     }
     if node.is::<NegativeExpr>() && node.data_type(schema)?.is_signed_integer() {
-        return Step::unary("-", node, schema, |values| Ok(numeric::neg(values)?)).map(Some);
+        return ExprStep::unary("-", node, schema, |values| Ok(numeric::neg(values)?)).map(Some);
     }
     if node.is::<CastExpr>() || node.is::<TryCastExpr>() {
         let (from, to) = (node.children()[0].data_type(schema)?, node.data_type(schema)?);
@@ -106,7 +105,7 @@ fn correction(node: &Node, schema: &Schema, draws: &[usize]) -> Result<Option<No
         }
         let lenient = node.is::<TryCastExpr>();
         let parse = move |texts: &_| text_list::cast_text(texts, &to, lenient);
-        return Step::unary("CAST", node, schema, parse).map(Some);
+        return ExprStep::unary("CAST", node, schema, parse).map(Some);
     }
     if let Some(call) = node.downcast_ref::<ScalarFunctionExpr>().filter(|it| is_builtin(it.fun()))
     {
@@ -127,7 +126,7 @@ fn correction(node: &Node, schema: &Schema, draws: &[usize]) -> Result<Option<No
     size::charged_constant(node, schema)
 }
 
-fn comparable(node: &Node, schema: &Schema) -> Result<Node> {
+fn comparable(node: &ExprNode, schema: &Schema) -> Result<ExprNode> {
     if !has_floats(&node.data_type(schema)?) {
         return Ok(Arc::clone(node));
     }
@@ -135,24 +134,24 @@ fn comparable(node: &Node, schema: &Schema) -> Result<Node> {
         let value = ScalarValue::try_from_array(&canonical(&constant.value().to_array()?)?, 0)?;
         return Ok(Arc::new(Literal::new(value)));
     }
-    Step::around("canonical", node, schema, canonical)
+    ExprStep::around("canonical", node, schema, canonical)
 }
 
 /// `IN` takes an item for a constant if it gives a scalar for no rows, as a `CASE` or an `OR` does.
-fn for_each_row(item: Node, schema: &Schema) -> Result<Node> {
+fn for_each_row(item: ExprNode, schema: &Schema) -> Result<ExprNode> {
     if item.is::<Literal>() || size::large_constant(&item).is_some() {
         return Ok(item);
     }
     let field = item.return_field(schema)?;
-    Ok(Step::new("each", vec![item], field, |only, batch| {
+    Ok(ExprStep::new("each", vec![item], field, |only, batch| {
         Ok(ColumnarValue::Array(only[0].evaluate(batch)?.into_array(batch.num_rows())?))
     }))
 }
 
 /// `coalesce`, with each argument evaluated once, and only for the rows that need it.
-fn first_valid(call: &Node, schema: &Schema) -> Result<Node> {
+fn first_valid(call: &ExprNode, schema: &Schema) -> Result<ExprNode> {
     let data_type = call.data_type(schema)?;
-    Step::instead("coalesce", call, schema, move |arguments, batch| {
+    ExprStep::instead("coalesce", call, schema, move |arguments, batch| {
         let rows = batch.num_rows();
         let typed = |value: ColumnarValue| value.cast_to(&data_type, None);
         let mut found = typed(arguments[0].evaluate(batch)?)?.into_array(rows)?;
@@ -173,7 +172,7 @@ fn first_valid(call: &Node, schema: &Schema) -> Result<Node> {
 }
 
 /// `list[index]` for a large constant list, which DataFusion would copy for each row.
-fn item_of_constant(call: &Node, schema: &Schema) -> Result<Option<Node>> {
+fn item_of_constant(call: &ExprNode, schema: &Schema) -> Result<Option<ExprNode>> {
     use arrow::array::{AsArray, UInt32Array};
     let [list, index] = call.children()[..] else { return Ok(None) };
     let Some(ScalarValue::List(list)) = size::large_constant(list) else { return Ok(None) };
@@ -185,7 +184,7 @@ fn item_of_constant(call: &Node, schema: &Schema) -> Result<Option<Node>> {
         return Ok(None);
     }
     let sizes = crate::rows::row_bytes(std::slice::from_ref(&items), items.len());
-    let step = Step::new("item", vec![Arc::clone(index)], call.return_field(schema)?, {
+    let step = ExprStep::new("item", vec![Arc::clone(index)], call.return_field(schema)?, {
         move |index, batch| {
             let (count, index) =
                 (items.len() as i64, index[0].evaluate(batch)?.into_array(batch.num_rows())?);

@@ -10,9 +10,10 @@ use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs};
 use datafusion::physical_expr::ScalarFunctionExpr;
 use datafusion::physical_expr::expressions::Literal;
 
-use super::{Node, Step};
+use super::step::{ExprNode, ExprStep};
 use crate::error::{Error, Result};
 use crate::query::allowance::charge;
+use crate::query::builtin::builtin_name;
 use crate::query::order::ordinals;
 use crate::rows::{array_bytes, row_bytes};
 
@@ -21,40 +22,41 @@ const SMALL_CONSTANT_BYTES: usize = 128;
 const CONSTANT: &str = "constant";
 
 /// DataFusion copies a constant for each row, wherever a function wants arrays.
-pub(super) fn charged_constant(node: &Node, schema: &Schema) -> Result<Option<Node>> {
+pub(super) fn charged_constant(node: &ExprNode, schema: &Schema) -> Result<Option<ExprNode>> {
     let Some(constant) = node.downcast_ref::<Literal>() else { return Ok(None) };
     let bytes = array_bytes(&constant.value().to_array()?);
     if bytes <= SMALL_CONSTANT_BYTES {
         return Ok(None);
     }
     let field = node.return_field(schema)?;
-    Ok(Some(Step::new(CONSTANT, vec![Arc::clone(node)], field, move |only, batch| {
+    Ok(Some(ExprStep::new(CONSTANT, vec![Arc::clone(node)], field, move |only, batch| {
         charge(bytes.saturating_mul(batch.num_rows()), "a constant")?;
         Ok(only[0].evaluate(batch)?)
     })))
 }
 
 /// The value of what [`charged_constant`] gave.
-pub(super) fn large_constant(node: &Node) -> Option<&ScalarValue> {
-    node.downcast_ref::<Step>().filter(|step| step.is_named(CONSTANT))?;
+pub(super) fn large_constant(node: &ExprNode) -> Option<&ScalarValue> {
+    node.downcast_ref::<ExprStep>().filter(|step| step.is_named(CONSTANT))?;
     Some(node.children()[0].downcast_ref::<Literal>()?.value())
 }
 
-pub(super) fn charged_call(node: &Node, schema: &Schema) -> Result<Node> {
+pub(super) fn charged_call(node: &ExprNode, schema: &Schema) -> Result<ExprNode> {
     let (Some(call), return_field) =
         (node.downcast_ref::<ScalarFunctionExpr>(), node.return_field(schema)?)
     else {
         return Ok(Arc::clone(node));
     };
     let gives = return_field.data_type();
-    let takes_a_part = matches!(call.name(), "get_field" | "array_element" | "array_slice");
+    let takes_a_part =
+        matches!(builtin_name(call.fun()), "get_field" | "array_element" | "array_slice");
     if gives.is_primitive() || *gives == DataType::Boolean || takes_a_part {
         return Ok(Arc::clone(node));
     }
     let (function, config_options) = (call.fun().clone(), Arc::new(call.config_options().clone()));
     let arg_fields =
         call.args().iter().map(|each| each.return_field(schema)).collect::<Result<Vec<_>, _>>()?;
-    Step::instead("call", node, schema, move |arguments, batch| {
+    ExprStep::instead("call", node, schema, move |arguments, batch| {
         let (name, rows) = (function.name(), batch.num_rows());
         let (mut args, mut held) = (Vec::new(), 0);
         for argument in arguments {

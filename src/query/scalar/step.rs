@@ -10,43 +10,45 @@ use datafusion::common::ScalarValue;
 use datafusion::logical_expr::ColumnarValue;
 use datafusion::physical_expr::PhysicalExpr;
 
-use super::Node;
 use crate::error::Result;
 
 /// Takes the children as they are now: DataFusion renumbers their columns in a lambda or a `CASE`.
-pub(super) trait Run:
-    Fn(&[Node], &RecordBatch) -> Result<ColumnarValue> + Send + Sync + 'static
+pub(super) trait StepFn:
+    Fn(&[ExprNode], &RecordBatch) -> Result<ColumnarValue> + Send + Sync + 'static
 {
 }
 
-impl<F: Fn(&[Node], &RecordBatch) -> Result<ColumnarValue> + Send + Sync + 'static> Run for F {}
-
-#[derive(Clone)]
-pub(super) struct Step {
-    name: &'static str,
-    children: Vec<Node>,
-    field: FieldRef,
-    run: Arc<dyn Run>,
+impl<F: Fn(&[ExprNode], &RecordBatch) -> Result<ColumnarValue> + Send + Sync + 'static> StepFn
+    for F
+{
 }
 
-impl Step {
+#[derive(Clone)]
+pub(super) struct ExprStep {
+    name: &'static str,
+    children: Vec<ExprNode>,
+    field: FieldRef,
+    run: Arc<dyn StepFn>,
+}
+
+impl ExprStep {
     #[expect(clippy::new_ret_no_self)]
     pub fn new(
         name: &'static str,
-        children: Vec<Node>,
+        children: Vec<ExprNode>,
         field: FieldRef,
-        run: impl Fn(&[Node], &RecordBatch) -> Result<ColumnarValue> + Send + Sync + 'static,
-    ) -> Node {
+        run: impl Fn(&[ExprNode], &RecordBatch) -> Result<ColumnarValue> + Send + Sync + 'static,
+    ) -> ExprNode {
         Arc::new(Self { name, children, field, run: Arc::new(run) })
     }
 
     /// Takes the place of `node`, and its children.
     pub fn instead(
         name: &'static str,
-        node: &Node,
+        node: &ExprNode,
         schema: &Schema,
-        run: impl Fn(&[Node], &RecordBatch) -> Result<ColumnarValue> + Send + Sync + 'static,
-    ) -> Result<Node> {
+        run: impl Fn(&[ExprNode], &RecordBatch) -> Result<ColumnarValue> + Send + Sync + 'static,
+    ) -> Result<ExprNode> {
         let children = node.children().into_iter().cloned().collect();
         Ok(Self::new(name, children, node.return_field(schema)?, run))
     }
@@ -54,21 +56,21 @@ impl Step {
     /// Takes the place of `node`, which has one child.
     pub fn unary(
         name: &'static str,
-        node: &Node,
+        node: &ExprNode,
         schema: &Schema,
         change: impl Fn(&ArrayRef) -> Result<ArrayRef> + Send + Sync + 'static,
-    ) -> Result<Node> {
+    ) -> Result<ExprNode> {
         Self::instead(name, node, schema, move |only, batch| changed(&only[0], batch, &change))
     }
 
     /// Changes the values of `node`, and not their type.
     pub fn around(
         name: &'static str,
-        node: &Node,
+        node: &ExprNode,
         schema: &Schema,
         change: impl Fn(&ArrayRef) -> Result<ArrayRef> + Send + Sync + 'static,
-    ) -> Result<Node> {
-        let run = move |only: &[Node], batch: &RecordBatch| changed(&only[0], batch, &change);
+    ) -> Result<ExprNode> {
+        let run = move |only: &[ExprNode], batch: &RecordBatch| changed(&only[0], batch, &change);
         Ok(Self::new(name, vec![Arc::clone(node)], node.return_field(schema)?, run))
     }
 
@@ -78,7 +80,7 @@ impl Step {
 }
 
 fn changed(
-    node: &Node,
+    node: &ExprNode,
     batch: &RecordBatch,
     change: impl Fn(&ArrayRef) -> Result<ArrayRef>,
 ) -> Result<ColumnarValue> {
@@ -90,7 +92,7 @@ fn changed(
     })
 }
 
-impl PhysicalExpr for Step {
+impl PhysicalExpr for ExprStep {
     fn evaluate(&self, batch: &RecordBatch) -> datafusion::error::Result<ColumnarValue> {
         Ok((self.run)(&self.children, batch)?)
     }
@@ -99,11 +101,14 @@ impl PhysicalExpr for Step {
         Ok(Arc::clone(&self.field))
     }
 
-    fn children(&self) -> Vec<&Node> {
+    fn children(&self) -> Vec<&ExprNode> {
         self.children.iter().collect()
     }
 
-    fn with_new_children(self: Arc<Self>, children: Vec<Node>) -> datafusion::error::Result<Node> {
+    fn with_new_children(
+        self: Arc<Self>,
+        children: Vec<ExprNode>,
+    ) -> datafusion::error::Result<ExprNode> {
         Ok(Arc::new(Self { children, ..Self::clone(&self) }))
     }
 
@@ -112,28 +117,30 @@ impl PhysicalExpr for Step {
     }
 }
 
-impl fmt::Display for Step {
+impl fmt::Display for ExprStep {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.fmt_sql(f)
     }
 }
 
-impl fmt::Debug for Step {
+impl fmt::Debug for ExprStep {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.fmt_sql(f)
     }
 }
 
-impl PartialEq for Step {
+impl PartialEq for ExprStep {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.run, &other.run) && self.children == other.children
     }
 }
 
-impl Eq for Step {}
+impl Eq for ExprStep {}
 
-impl Hash for Step {
+impl Hash for ExprStep {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.name.hash(state);
     }
 }
+
+pub(super) type ExprNode = Arc<dyn PhysicalExpr>;

@@ -11,8 +11,8 @@ use arrow::row::{RowConverter, SortField};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::Accumulator;
 
-use super::pages::Pages;
-use super::{Evaluator, Sorted};
+use super::evaluator::{Evaluator, Sorted};
+use super::pages::RowPages;
 use crate::error::{Error, Result};
 use crate::memory::{Kind, Reservation};
 use crate::query::measure::Measure;
@@ -25,9 +25,9 @@ const ENTRY_BYTES: usize = 80;
 
 struct Accumulated {
     measure: Measure,
-    pages: Rc<Pages>,
+    pages: Rc<RowPages>,
     /// `None` until the first frame.
-    state: Option<State>,
+    state: Option<AccumulatorState>,
     converter: Option<RowConverter>,
     memory: Reservation,
     /// Rows that were taken in, and how many there were when the state was last measured.
@@ -35,7 +35,7 @@ struct Accumulated {
     measured_at: usize,
 }
 
-struct State {
+struct AccumulatorState {
     accumulator: Box<dyn Accumulator>,
     frame: Range<usize>,
     result: Option<ScalarValue>,
@@ -46,7 +46,7 @@ struct State {
 
 pub(super) fn evaluator(measure: Measure, sorted: &Sorted) -> Evaluator {
     let (pages, most_bytes) = (Rc::clone(&sorted.pages), sorted.result_bytes);
-    let memory = pages.work.pool.nothing(Kind::Query);
+    let memory = pages.context.pool.nothing(Kind::Query);
     let mut own = Accumulated {
         measure,
         pages,
@@ -75,7 +75,7 @@ impl Accumulated {
         // Only counts and whole sums are exact when rows are taken out. A caller's function says so itself.
         let is_exact = matches!(self.measure.name(), "" | "count")
             || self.measure.name() == "sum" && !self.measure.data_type().is_floating();
-        let can_follow = |state: &State| {
+        let can_follow = |state: &AccumulatorState| {
             let retracts = is_exact && state.accumulator.supports_retract_batch();
             let Range { start, end } = state.frame;
             end <= frame.end
@@ -92,11 +92,11 @@ impl Accumulated {
             state.result = None;
         }
         let result = state.result.take().map_or_else(|| state.accumulator.evaluate(), Ok)?;
-        self.state = Some(State { result: Some(result.clone()), ..state });
+        self.state = Some(AccumulatorState { result: Some(result.clone()), ..state });
         Ok(result)
     }
 
-    fn fresh(&self, start: usize) -> Result<State> {
+    fn fresh(&self, start: usize) -> Result<AccumulatorState> {
         if self.taken > MOST_REPEATS.saturating_mul(start + MOST_REPEATS / 10) {
             let name = self.measure.function.fun().name();
             return Err(Error::spec(format!("this {name} starts afresh for each frame, and the frames are over {MOST_REPEATS} rows long"))
@@ -105,7 +105,7 @@ impl Accumulated {
         let sliding = self.measure.function.create_sliding_accumulator().ok();
         let callers = sliding.filter(|_| self.measure.name().is_empty());
         let accumulator = callers.map_or_else(|| self.measure.accumulator(), Ok)?;
-        Ok(State {
+        Ok(AccumulatorState {
             accumulator,
             frame: start..start,
             result: None,
@@ -114,7 +114,12 @@ impl Accumulated {
         })
     }
 
-    fn feed(&mut self, state: &mut State, rows: Range<usize>, enters: bool) -> Result<()> {
+    fn feed(
+        &mut self,
+        state: &mut AccumulatorState,
+        rows: Range<usize>,
+        enters: bool,
+    ) -> Result<()> {
         Rc::clone(&self.pages).each(rows, |page| {
             self.taken += page.num_rows();
             let mut arguments = self.measure.arguments(&self.measure.filtered(page)?)?;
@@ -142,7 +147,7 @@ impl Accumulated {
     /// Tells for each row whether it is the first of its value to enter, or the last to leave.
     fn count_repeats(
         &mut self,
-        state: &mut State,
+        state: &mut AccumulatorState,
         arguments: &[ArrayRef],
         enters: bool,
     ) -> Result<BooleanArray> {

@@ -6,10 +6,9 @@ use arrow::array::{ArrayRef, AsArray, Decimal128Array, Float64Array, Int64Array}
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type};
 
-use super::counter::Counter;
-use super::function::{for_counted, inputs};
+use super::counter::RowCounter;
+use super::evaluator::{Evaluator, Sorted, for_counted, inputs};
 use super::sliding::Sliding;
-use super::{Evaluator, Sorted};
 use crate::error::Result;
 use crate::query::accumulators::overflow;
 use crate::query::measure::Measure;
@@ -33,9 +32,9 @@ pub(super) fn evaluator(measure: &Measure, sorted: &Sorted) -> Option<Evaluator>
 }
 
 /// 1 for each row that the aggregate takes.
-pub(super) fn counter(measure: &Measure, sorted: &Sorted) -> Counter {
+pub(super) fn counter(measure: &Measure, sorted: &Sorted) -> RowCounter {
     let measure = measure.clone();
-    Counter::new(sorted.pages.cursor(move |page| {
+    RowCounter::new(sorted.pages.cursor(move |page| {
         Ok(for_counted(page.num_rows(), inputs(&measure, page)?.1.as_ref(), 0, |_| 1))
     }))
 }
@@ -128,7 +127,7 @@ fn bits(measure: &Measure, sorted: &Sorted, operator: fn(i128, i128) -> i128) ->
 
 /// Of pairs, in the order of `regr_slope(y, x)`. The sums are of deviations from the means.
 #[derive(Clone, Copy, Default)]
-struct Moments {
+struct FrameMoments {
     count: f64,
     mean_y: f64,
     mean_x: f64,
@@ -137,7 +136,7 @@ struct Moments {
     xy: f64,
 }
 
-impl Moments {
+impl FrameMoments {
     fn of(y: f64, x: f64) -> Self {
         // NaN for a value that is not finite, and else 0.
         let (dy, dx) = (y * 0.0, x * 0.0);
@@ -152,14 +151,14 @@ impl Moments {
         let count = self.count + other.count;
         let (dy, dx) = (other.mean_y - self.mean_y, other.mean_x - self.mean_x);
         let share = other.count / count;
-        let weight = self.count * share;
+        let size = self.count * share;
         Self {
             count,
             mean_y: self.mean_y + dy * share,
             mean_x: self.mean_x + dx * share,
-            yy: self.yy + other.yy + dy * dy * weight,
-            xx: self.xx + other.xx + dx * dx * weight,
-            xy: self.xy + other.xy + dx * dy * weight,
+            yy: self.yy + other.yy + dy * dy * size,
+            xx: self.xx + other.xx + dx * dx * size,
+            xy: self.xy + other.xy + dx * dy * size,
         }
     }
 
@@ -177,7 +176,7 @@ impl Moments {
 }
 
 /// For at least one row.
-type Statistic = fn(&Moments) -> Option<f64>;
+type Statistic = fn(&FrameMoments) -> Option<f64>;
 
 fn statistic(name: &str) -> Option<Statistic> {
     Some(match name {
@@ -187,8 +186,8 @@ fn statistic(name: &str) -> Option<Statistic> {
         "stddev_pop" => |it| Some((it.yy / it.count).sqrt()),
         "covar_samp" => |it| it.sample(it.xy),
         "covar_pop" => |it| Some(it.xy / it.count),
-        "corr" => Moments::correlation,
-        "regr_slope" => Moments::slope,
+        "corr" => FrameMoments::correlation,
+        "regr_slope" => FrameMoments::slope,
         "regr_intercept" => |it| it.slope().map(|slope| it.mean_y - slope * it.mean_x),
         "regr_r2" => |it| it.correlation().map(|r| r * r),
         "regr_avgx" => |it| Some(it.mean_x),
@@ -203,9 +202,9 @@ fn statistic(name: &str) -> Option<Statistic> {
 fn moments(measure: &Measure, sorted: &Sorted, statistic: Statistic) -> Evaluator {
     let read = |arguments: &[ArrayRef]| {
         let (y, x) = (floats(&arguments[0])?, floats(&arguments[arguments.len() - 1])?);
-        Ok(move |row| Moments::of(y.value(row), x.value(row)))
+        Ok(move |row| FrameMoments::of(y.value(row), x.value(row)))
     };
-    folded(measure, sorted, read, (Moments::default(), Moments::with), move |all| {
+    folded(measure, sorted, read, (FrameMoments::default(), FrameMoments::with), move |all| {
         let results = all.iter().map(|it| statistic(it).filter(|_| it.count > 0.0));
         Ok(Arc::new(Float64Array::from_iter(results)))
     })

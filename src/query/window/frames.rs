@@ -12,8 +12,8 @@ use arrow::temporal_conversions::NANOSECONDS_IN_DAY;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{WindowFrame, WindowFrameBound, WindowFrameUnits};
 
-use super::Sorted;
-use super::pages::Cursor;
+use super::evaluator::Sorted;
+use super::pages::PageCursor;
 use crate::error::{Error, Result};
 use crate::query::order::{float_of, float_ordinal, has_ordinals, ordinals};
 
@@ -33,8 +33,8 @@ enum Bound {
 
 /// Follows the first row whose key is not before the current row's, moved by `shift`.
 struct Search {
-    own: Cursor<i128>,
-    keys: Cursor<i128>,
+    own: PageCursor<i128>,
+    keys: PageCursor<i128>,
     shift: Shift,
     /// Whether a key that equals the target is passed too.
     is_end: bool,
@@ -69,7 +69,7 @@ pub(super) fn needs_peers(frame: &WindowFrame) -> bool {
 }
 
 /// The number of each row's group of peers.
-pub(super) fn peer_numbers(sorted: &Sorted) -> Cursor<i128> {
+pub(super) fn peer_numbers(sorted: &Sorted) -> PageCursor<i128> {
     let column = sorted.peers;
     sorted.pages.cursor(move |page| {
         Ok(page
@@ -159,7 +159,7 @@ fn negative_offset() -> Error {
 
 /// Times count in nanoseconds, so that an offset is never rounded to their unit. A null lies beyond
 /// every other key, and no offset moves it.
-fn order_keys(key_type: &DataType, sign: i128, sorted: &Sorted) -> Cursor<i128> {
+fn order_keys(key_type: &DataType, sign: i128, sorted: &Sorted) -> PageCursor<i128> {
     let (expr, options) = (Arc::clone(&sorted.order[0].expr), sorted.order[0].options);
     let null = if options.nulls_first { i128::MIN } else { i128::MAX };
     let unit = match key_type {

@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
-use arrow::buffer::NullBuffer;
+use arrow::array::ArrayRef;
 use arrow::compute::concat_batches;
 use arrow::datatypes::DataType;
 use datafusion::common::{DFSchema, ScalarValue};
@@ -15,35 +14,33 @@ use datafusion::logical_expr::{
     AggregateUDF, Expr, ExprSchemable, WindowFrame, WindowFrameBound, WindowFrameUnits,
     WindowFunctionDefinition,
 };
+use datafusion::physical_expr::create_physical_exprs;
 use datafusion::physical_expr::window::WindowExpr;
-use datafusion::physical_expr::{PhysicalExpr, create_physical_exprs};
 use datafusion::physical_planner::create_window_expr_with_name;
 
+use super::evaluator::{CallSignature, Evaluator, FramedRow, Sorted};
 use super::frames::{self, Frames};
 use super::picks::{self, Pick};
 use super::ranking::Ranking;
-use super::{Evaluator, Row, Sorted, accumulated, aggregates, lists, quantiles};
+use super::{accumulated, aggregates, lists, quantiles};
 use crate::error::{Error, Result};
 use crate::memory::Kind;
 use crate::query::builtin::is_builtin;
+use crate::query::compiled::Compiled;
 use crate::query::measure::Measure;
 use crate::rows::batch_bytes;
 
-#[derive(Clone)]
-pub(in crate::query) struct Function {
-    pub data_type: DataType,
-    pub(super) method: Method,
-    pub(super) arguments: Vec<Arc<dyn PhysicalExpr>>,
-    pub(super) ignores_nulls: bool,
+pub(in crate::query) struct WindowCall {
+    pub(super) method: WindowMethod,
+    signature: CallSignature,
     /// The aggregate that gives the result for all rows, if each frame is its whole partition.
-    pub(super) of_partition: Option<Measure>,
+    pub(super) of_partition: Option<Compiled<Measure>>,
     frame: WindowFrame,
     /// Of the first key of the order.
     key_type: Option<DataType>,
 }
 
-#[derive(Clone)]
-pub(super) enum Method {
+pub(super) enum WindowMethod {
     Ranking(Ranking),
     Pick(Pick),
     Aggregate(Measure),
@@ -51,9 +48,14 @@ pub(super) enum Method {
     Callers(Arc<dyn WindowExpr>),
 }
 
-impl Function {
+impl WindowCall {
     /// `call`'s operands are columns of `input`, or constants.
-    pub fn new(mut call: WindowFunction, input: &DFSchema, props: &ExecutionProps) -> Result<Self> {
+    pub fn new(
+        mut call: WindowFunction,
+        input: &DFSchema,
+        props: &ExecutionProps,
+        keep: impl FnOnce(Measure) -> Compiled<Measure>,
+    ) -> Result<Self> {
         call.params.partition_by.clear();
         let (context, params) = (PhysicalPlanningContext::default(), &call.params);
         let (name, whole) = (call.fun.name(), Expr::from(call.clone()));
@@ -72,7 +74,7 @@ impl Function {
         };
         let method = match &call.fun {
             WindowFunctionDefinition::AggregateUDF(function) => {
-                Method::Aggregate(measure(function)?)
+                WindowMethod::Aggregate(measure(function)?)
             }
             _ if params.filter.is_some() || params.distinct => {
                 return Err(Error::spec(format!(
@@ -82,22 +84,22 @@ impl Function {
             }
             WindowFunctionDefinition::WindowUDF(function) if is_builtin(&**function) => {
                 match Ranking::new(name, &params.args)? {
-                    Some(ranking) => Method::Ranking(ranking),
-                    None => Method::Pick(Pick::new(name, &params.args)?),
+                    Some(ranking) => WindowMethod::Ranking(ranking),
+                    None => WindowMethod::Pick(Pick::new(name, &params.args)?),
                 }
             }
-            _ => Method::Callers(create_window_expr_with_name(
+            _ => WindowMethod::Callers(create_window_expr_with_name(
                 &whole, "window", input, props, &context,
             )?),
         };
         let frame = match &method {
-            Method::Ranking(ranking) if ranking.needs_peers() => {
+            WindowMethod::Ranking(ranking) if ranking.needs_peers() => {
                 let peers = WindowFrameBound::CurrentRow;
                 WindowFrame::new_bounds(WindowFrameUnits::Range, peers.clone(), peers)
             }
-            Method::Ranking(_) | Method::Pick(Pick::Shifted(_)) | Method::Callers(_) => {
-                WindowFrame::new(None)
-            }
+            WindowMethod::Ranking(_)
+            | WindowMethod::Pick(Pick::Shifted(_))
+            | WindowMethod::Callers(_) => WindowFrame::new(None),
             _ => params.window_frame.clone(),
         };
         let are_peers = params.order_by.iter().all(|key| matches!(key.expr, Expr::Literal(..)));
@@ -109,20 +111,26 @@ impl Function {
         });
         let of_partition = match (&method, name) {
             _ if !is_whole => None,
-            (Method::Aggregate(measure), _) => Some(measure.clone()),
-            (Method::Pick(_), "first_value") => Some(measure(&first_value_udaf())?),
-            (Method::Pick(_), "last_value") => Some(measure(&last_value_udaf())?),
+            (WindowMethod::Aggregate(measure), _) => Some(measure.clone()),
+            (WindowMethod::Pick(_), "first_value") => Some(measure(&first_value_udaf())?),
+            (WindowMethod::Pick(_), "last_value") => Some(measure(&last_value_udaf())?),
             _ => None,
         };
         Ok(Self {
-            data_type: whole.get_type(input)?,
-            arguments: create_physical_exprs(&params.args, input, props, &context)?,
-            ignores_nulls: params.null_treatment == Some(NullTreatment::IgnoreNulls),
+            signature: CallSignature {
+                data_type: whole.get_type(input)?,
+                arguments: create_physical_exprs(&params.args, input, props, &context)?,
+                ignores_nulls: params.null_treatment == Some(NullTreatment::IgnoreNulls),
+            },
             key_type: params.order_by.first().map(|key| key.expr.get_type(input)).transpose()?,
             method,
-            of_partition,
+            of_partition: of_partition.map(keep),
             frame,
         })
+    }
+
+    pub(super) fn data_type(&self) -> DataType {
+        self.signature.data_type.clone()
     }
 
     pub(super) fn needs_peers(&self) -> bool {
@@ -135,16 +143,16 @@ impl Function {
 
     pub(super) fn evaluator(&self, sorted: &Sorted) -> Result<Evaluator> {
         let measure = match &self.method {
-            Method::Ranking(ranking) => return Ok(ranking.evaluator(sorted)),
-            Method::Pick(pick) => return Ok(pick.evaluator(self, sorted)),
-            Method::Callers(expr) => return Ok(by_partition(Arc::clone(expr), sorted)),
-            Method::Aggregate(measure) => measure,
+            WindowMethod::Ranking(ranking) => return Ok(ranking.evaluator(sorted)),
+            WindowMethod::Pick(pick) => return Ok(pick.evaluator(&self.signature, sorted)),
+            WindowMethod::Callers(expr) => return Ok(by_partition(Arc::clone(expr), sorted)),
+            WindowMethod::Aggregate(measure) => measure,
         };
         let special = match (measure.name(), &measure.quantile) {
-            ("min" | "max", _) => Some(picks::extreme(self, measure, sorted)?),
+            ("min" | "max", _) => Some(picks::extreme(&self.signature, measure, sorted)?),
             _ if measure.distinct => None,
-            ("any_value", _) => Some(picks::first_valid(self, measure, sorted)),
-            ("array_agg", _) => lists::evaluator(self, measure, sorted),
+            ("any_value", _) => Some(picks::first_valid(&self.signature, measure, sorted)),
+            ("array_agg", _) => lists::evaluator(&self.signature, measure, sorted),
             (_, Some(quantile)) => Some(quantiles::evaluator(quantile.clone(), measure, sorted)),
             _ => aggregates::evaluator(measure, sorted),
         };
@@ -152,49 +160,12 @@ impl Function {
     }
 }
 
-/// An aggregate's arguments for a page, and the rows that pass `FILTER` and have no null among them.
-pub(super) fn inputs(
-    measure: &Measure,
-    page: &RecordBatch,
-) -> Result<(Vec<ArrayRef>, Option<NullBuffer>)> {
-    let arguments = measure.arguments(page)?;
-    let passing =
-        measure.passing(page)?.map(|passes: BooleanArray| NullBuffer::new(passes.values().clone()));
-    let counted = (arguments.iter().map(|argument| argument.logical_nulls()))
-        .fold(passing, |all, nulls| NullBuffer::union(all.as_ref(), nulls.as_ref()));
-    Ok((arguments, counted))
-}
-
-/// A value for each of `rows`: `of_row` where `counted` allows, and else `otherwise`.
-pub(super) fn for_counted<T: Clone>(
-    rows: usize,
-    counted: Option<&NullBuffer>,
-    otherwise: T,
-    of_row: impl Fn(usize) -> T,
-) -> Vec<T> {
-    let counts = |row| counted.is_none_or(|counted| counted.is_valid(row));
-    (0..rows).map(|row| if counts(row) { of_row(row) } else { otherwise.clone() }).collect()
-}
-
-/// A constant argument that is a whole number, or null.
-pub(super) fn whole_constant(name: &str, argument: &Expr) -> Result<Option<i64>> {
-    match argument {
-        Expr::Literal(value, _) if value.is_null() || value.data_type().is_integer() => {
-            let ScalarValue::Int64(number) = value.cast_to(&DataType::Int64)? else {
-                return Ok(None);
-            };
-            Ok(number)
-        }
-        _ => Err(Error::spec(format!("{name} takes its count as a constant whole number"))),
-    }
-}
-
 fn by_partition(expr: Arc<dyn WindowExpr>, sorted: &Sorted) -> Evaluator {
     let pages = std::rc::Rc::clone(&sorted.pages);
-    let mut memory = pages.work.pool.nothing(Kind::Query);
+    let mut memory = pages.context.pool.nothing(Kind::Query);
     let mut results: Option<(usize, ArrayRef)> = None;
-    Box::new(move |rows: &[Row]| {
-        let Row { number, partition, .. } = &rows[0];
+    Box::new(move |rows: &[FramedRow]| {
+        let FramedRow { number, partition, .. } = &rows[0];
         let own = match results.take().filter(|(start, _)| *start == partition.start) {
             Some((_, own)) => own,
             None => {

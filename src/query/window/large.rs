@@ -2,87 +2,135 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field, Schema};
-use datafusion::common::ScalarValue;
-use datafusion::physical_expr::expressions::Literal;
+use arrow::datatypes::{DataType, SchemaRef};
+use datafusion::physical_expr::PhysicalSortExpr;
 use datafusion::physical_expr::window::WindowExpr;
 use datafusion::physical_plan::InputOrderMode;
 use datafusion::physical_plan::windows::BoundedWindowAggExec;
+use serde::{Deserialize, Serialize};
 
-use super::function::{Function, Method};
-use super::pages::Pages;
-use super::{Peers, Window, with_results};
+use super::function::{WindowCall, WindowMethod};
+use super::loaded::{Peers, Window, with_results};
+use super::pages::RowPages;
 use crate::error::Result;
 use crate::memory::Kind;
-use crate::query::Relation;
-use crate::query::driven::Driven;
-use crate::query::part::Part;
-use crate::query::relation::untyped;
-use crate::rows::batch_bytes;
-use crate::work::{CHUNK_BYTES, Work};
+use crate::query::compiled::Compiled;
+use crate::query::keys::SortKey;
+use crate::query::large_group::aggregate_all;
+use crate::query::push_operator::PushOperator;
+use crate::query::relation::{Flow, Operator, Relation, Sink};
+use crate::query::stored::StoredRows;
+use crate::rows::{CHUNK_BYTES, appended, batch_bytes, with_columns};
+use crate::task::{Driver, TaskContext};
+use crate::wire::InlineValue;
 
 /// The caller's function, if DataFusion can stream it.
-fn streamed(function: &Function) -> Option<&Arc<dyn WindowExpr>> {
+fn streamed(function: &WindowCall) -> Option<&Arc<dyn WindowExpr>> {
     match &function.method {
-        Method::Callers(expr) if expr.uses_bounded_memory() => Some(expr),
+        WindowMethod::Callers(expr) if expr.uses_bounded_memory() => Some(expr),
         _ => None,
     }
 }
 
 impl Window {
-    pub(super) fn large_partition(&self, part: Part, work: &Work) -> Result<Relation> {
-        let mut order = self.order.clone();
-        order.retain(|key| !key.expr.is::<Literal>());
-        let sorted = part.into_relation(work.tuning.piece_bytes).sorted(&order, work)?;
-        let is_paged = |it: &Function| it.of_partition.is_none() && streamed(it).is_none();
+    pub(super) fn large_partition(&self, part: StoredRows, driver: &Driver) -> Result<Relation> {
+        const STREAMED_ROWS: usize = 256;
+        let order = SortKey::of_operands(&self.order)?;
+        let sorted = part.into_relation(driver.tuning().partition_bytes).sorted(&order, driver)?;
+        let is_paged = |it: &WindowCall| it.of_partition.is_none() && streamed(it).is_none();
         let mut rows = sorted.clone();
         for functions in self.functions.chunk_by(|a, b| is_paged(a) && is_paged(b)) {
-            let schema = with_results(&rows.schema, functions);
-            rows = match (&functions[0].of_partition, streamed(&functions[0])) {
-                (Some(measure), _) => {
-                    append_constant(rows, &schema, measure.of_all(&sorted, work)?)
-                }
-                (_, Some(expr)) => append_streamed(rows, &schema, Arc::clone(expr)),
-                _ => Self { functions: functions.into(), ..self.clone() }
-                    .paged(rows, &schema, work)?,
+            let (schema, function) = (with_results(&rows.schema, functions), functions[0].clone());
+            rows = if let Some(measure) = &function.of_partition {
+                let value = InlineValue(aggregate_all(measure, &sorted, driver)?);
+                rows.in_chunks_of(CHUNK_BYTES / value.0.size())
+                    .then(&schema, |input| AppendConstant { input, value })
+            } else if streamed(&function).is_some() {
+                let rows = rows.in_chunks_of(STREAMED_ROWS).into_one_partition();
+                rows.then(&schema, |input| WindowStreamed { input, function })
+            } else {
+                Self { functions: functions.into(), ..self.clone() }.paged(rows, &schema, driver)?
             };
         }
         Ok(rows)
     }
 
-    fn paged(self, mut rows: Relation, schema: &Schema, work: &Work) -> Result<Relation> {
-        let mut fields = rows.schema.fields().to_vec();
-        let width = fields.len();
+    fn paged(self, mut rows: Relation, schema: &SchemaRef, driver: &Driver) -> Result<Relation> {
+        let width = rows.schema.fields().len();
         if self.needs_peers() {
-            fields.push(Arc::new(Field::new("", DataType::UInt64, true)));
-            let order = self.order.clone();
-            rows = rows.into_one_piece().wrap(&Schema::new(fields), move |rows, _, work, sink| {
-                let mut peers = Peers::default();
-                rows.run(0, work, &mut |batch| sink(peers.numbered(&batch, &order)?))
-            });
+            let numbered = with_columns(&rows.schema, [DataType::UInt64]);
+            rows = rows
+                .into_one_partition()
+                .then(&numbered, |input| NumberPeers { input, order: self.order.clone() });
         }
-        let stored = Part::store(&rows, work)?;
-        Ok(Relation::new(schema, 1, stored.weight() as u64, move |_, work, sink| {
-            let pages = Pages::stored(&stored, self.page_rows(), work);
-            let partition = 0..pages.rows();
-            self.evaluate(pages, width, std::iter::once(partition), work, sink)
-        }))
+        let rows = rows.store(driver)?;
+        Ok(Relation::new(
+            schema,
+            1,
+            rows.footprint() as u64,
+            WindowPaged { window: self, rows, width },
+        ))
     }
 }
 
-fn append_constant(rows: Relation, schema: &Schema, value: ScalarValue) -> Relation {
-    rows.in_chunks_of(CHUNK_BYTES / value.size()).map(schema, move |batch, _| {
-        let values = value.to_array_of_size(batch.num_rows())?;
-        untyped([batch.columns(), &[values]].concat(), batch.num_rows())
-    })
+#[derive(Deserialize, Serialize)]
+struct NumberPeers {
+    input: Relation,
+    order: Compiled<Vec<PhysicalSortExpr>>,
+}
+
+#[typetag::serde]
+impl Operator for NumberPeers {
+    fn run(&self, partition: usize, context: &TaskContext, sink: Sink) -> Flow {
+        let mut peers = Peers::default();
+        self.input.run(partition, context, &mut |batch| sink(peers.numbered(&batch, &self.order)?))
+    }
+}
+
+#[derive(Deserialize, Serialize)]
+struct WindowPaged {
+    window: Window,
+    rows: StoredRows,
+    /// Of the input, without the peers' numbers.
+    width: usize,
+}
+
+#[typetag::serde]
+impl Operator for WindowPaged {
+    fn run(&self, _: usize, context: &TaskContext, sink: Sink) -> Flow {
+        let pages = RowPages::stored(&self.rows, self.window.page_rows(), context);
+        let all = 0..pages.rows();
+        self.window.evaluate(pages, self.width, std::iter::once(all), context, sink)
+    }
+}
+
+#[derive(Deserialize, Serialize)]
+struct AppendConstant {
+    input: Relation,
+    value: InlineValue,
+}
+
+#[typetag::serde]
+impl Operator for AppendConstant {
+    fn run(&self, partition: usize, context: &TaskContext, sink: Sink) -> Flow {
+        self.input.run(partition, context, &mut |batch| {
+            sink(appended(&batch, self.value.0.to_array_of_size(batch.num_rows())?)?)
+        })
+    }
 }
 
 /// Runs DataFusion's streaming window operator over sorted rows, counting the rows that it holds.
-fn append_streamed(rows: Relation, schema: &Schema, expr: Arc<dyn WindowExpr>) -> Relation {
-    const CHUNK_ROWS: usize = 256;
-    rows.in_chunks_of(CHUNK_ROWS).into_one_piece().wrap(schema, move |rows, _, work, sink| {
-        let mut operator = Driven::new(&rows.schema, work, |input| {
-            let exprs = vec![Arc::clone(&expr)];
+#[derive(Deserialize, Serialize)]
+struct WindowStreamed {
+    input: Relation,
+    function: Compiled<WindowCall>,
+}
+
+#[typetag::serde]
+impl Operator for WindowStreamed {
+    fn run(&self, partition: usize, context: &TaskContext, sink: Sink) -> Flow {
+        let exprs = streamed(&self.function).into_iter().cloned().collect();
+        let mut operator = PushOperator::new(&self.input.schema, &context.pool, |input| {
             Ok(Arc::new(BoundedWindowAggExec::try_new(
                 exprs,
                 input,
@@ -90,13 +138,13 @@ fn append_streamed(rows: Relation, schema: &Schema, expr: Arc<dyn WindowExpr>) -
                 false,
             )?))
         })?;
-        let mut memory = work.pool.nothing(Kind::Query);
-        rows.run(0, work, &mut |batch| {
+        let mut memory = context.pool.nothing(Kind::Query);
+        self.input.run(partition, context, &mut |batch| {
             let bytes = batch_bytes(&batch);
             operator.push(batch, sink)?;
             // It copies what it holds each time that it takes more.
-            memory.cover(2 * operator.held_bytes() + bytes, "the frame of a window function")
+            Ok(memory.cover(2 * operator.held_bytes() + bytes, "the frame of a window function")?)
         })?;
         operator.finish(sink)
-    })
+    }
 }

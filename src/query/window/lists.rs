@@ -12,10 +12,9 @@ use arrow::buffer::{NullBuffer, OffsetBuffer};
 use arrow::compute::{cast, concat, filter};
 use arrow::datatypes::{DataType, FieldRef};
 
-use super::counter::Counter;
-use super::function::{Function, for_counted, inputs};
-use super::pages::Pages;
-use super::{Evaluator, Row, Sorted};
+use super::counter::RowCounter;
+use super::evaluator::{CallSignature, Evaluator, FramedRow, Sorted, for_counted, inputs};
+use super::pages::RowPages;
 use crate::error::Result;
 use crate::memory::{Kind, Reservation};
 use crate::query::measure::Measure;
@@ -25,12 +24,12 @@ use crate::rows::row_bytes;
 type Read = Rc<dyn Fn(&RecordBatch) -> Result<(ArrayRef, Option<NullBuffer>)>>;
 
 struct Lists {
-    pages: Rc<Pages>,
+    pages: Rc<RowPages>,
     read: Read,
     item: FieldRef,
     /// Of the items and their bytes.
-    start: Counter,
-    end: Counter,
+    start: RowCounter,
+    end: RowCounter,
     most_bytes: usize,
     /// The items of `held_rows`. So many other items come before them.
     held: ArrayRef,
@@ -40,7 +39,7 @@ struct Lists {
 }
 
 pub(super) fn evaluator(
-    function: &Function,
+    function: &CallSignature,
     measure: &Measure,
     sorted: &Sorted,
 ) -> Option<Evaluator> {
@@ -51,9 +50,9 @@ pub(super) fn evaluator(
         let passing = measure.passing(page)?.map(|passes| NullBuffer::new(passes.values().clone()));
         Ok((arguments.swap_remove(0), if ignores_nulls { valid } else { passing }))
     });
-    let weigh = Rc::clone(&read);
-    let start = Counter::new(sorted.pages.cursor(move |page| {
-        let (values, taken) = weigh(page)?;
+    let measured = Rc::clone(&read);
+    let start = RowCounter::new(sorted.pages.cursor(move |page| {
+        let (values, taken) = measured(page)?;
         let sizes = row_bytes(&[values], page.num_rows());
         Ok(for_counted(sizes.len(), taken.as_ref(), 0, |row| sizes[row].max(1)))
     }));
@@ -67,17 +66,17 @@ pub(super) fn evaluator(
         item,
         held_rows: 0..0,
         held_from: 0,
-        memory: sorted.pages.work.pool.nothing(Kind::Query),
+        memory: sorted.pages.context.pool.nothing(Kind::Query),
     };
     Some(Box::new(move |rows| lists.evaluate(rows)))
 }
 
 impl Lists {
-    fn evaluate(&mut self, rows: &[Row]) -> Result<ArrayRef> {
+    fn evaluate(&mut self, rows: &[FramedRow]) -> Result<ArrayRef> {
         let (first, (first_item, first_byte)) =
             (rows[0].frame.start, self.start.before(rows[0].frame.start)?);
         let (mut lists, mut bytes, mut end) = (Vec::new(), 0, first);
-        for Row { frame, .. } in rows.iter().take_while(|row| row.frame.start >= first) {
+        for FramedRow { frame, .. } in rows.iter().take_while(|row| row.frame.start >= first) {
             let (from, to) = (self.start.before(frame.start)?, self.end.before(frame.end)?);
             let more = bytes + to.1 - from.1;
             if !lists.is_empty() && more.max(to.1 - first_byte) > self.most_bytes {

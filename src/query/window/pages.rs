@@ -9,22 +9,23 @@ use arrow::array::RecordBatch;
 
 use crate::error::Result;
 use crate::memory::Reservation;
-use crate::query::part::Part;
-use crate::work::{CHUNK_BYTES, Work};
+use crate::query::stored::StoredRows;
+use crate::rows::CHUNK_BYTES;
+use crate::task::TaskContext;
 
 /// Enough for the current row and both ends of a frame to share what is decoded.
 const CACHED_PAGES: usize = 6;
 
-pub(super) struct Pages {
+pub(super) struct RowPages {
     /// The first row of each page, and then the number of rows.
     starts: Vec<usize>,
-    source: Source,
-    pub work: Work,
+    source: PageSource,
+    pub context: TaskContext,
 }
 
-enum Source {
+enum PageSource {
     Loaded(RecordBatch),
-    Stored { pages: Vec<Part>, cache: RefCell<VecDeque<Cached>> },
+    Stored { pages: Vec<StoredRows>, cache: RefCell<VecDeque<Cached>> },
 }
 
 struct Cached {
@@ -33,20 +34,20 @@ struct Cached {
     _memory: Reservation,
 }
 
-impl Pages {
-    pub fn loaded(rows: RecordBatch, page_rows: usize, work: &Work) -> Rc<Self> {
+impl RowPages {
+    pub fn loaded(rows: RecordBatch, page_rows: usize, context: &TaskContext) -> Rc<Self> {
         let starts = (0..rows.num_rows()).step_by(page_rows).chain([rows.num_rows()]).collect();
-        Rc::new(Self { starts, source: Source::Loaded(rows), work: work.clone() })
+        Rc::new(Self { starts, source: PageSource::Loaded(rows), context: context.clone() })
     }
 
-    pub fn stored(whole: &Part, page_rows: usize, work: &Work) -> Rc<Self> {
-        let row_weight = whole.weight() / whole.rows().max(1);
-        let most = (CHUNK_BYTES / 4).min(work.tuning.part_bytes / 8);
-        let pages = whole.split((page_rows * row_weight).min(most));
+    pub fn stored(whole: &StoredRows, page_rows: usize, context: &TaskContext) -> Rc<Self> {
+        let row_footprint = whole.footprint() / whole.rows().max(1);
+        let most = (CHUNK_BYTES / 4).min(context.tuning.part_bytes / 8);
+        let pages = whole.split((page_rows * row_footprint).min(most));
         let mut starts = vec![0];
         pages.iter().for_each(|page| starts.push(starts[starts.len() - 1] + page.rows()));
-        let source = Source::Stored { pages, cache: RefCell::default() };
-        Rc::new(Self { starts, source, work: work.clone() })
+        let source = PageSource::Stored { pages, cache: RefCell::default() };
+        Rc::new(Self { starts, source, context: context.clone() })
     }
 
     pub fn rows(&self) -> usize {
@@ -59,26 +60,26 @@ impl Pages {
     }
 
     pub fn is_stored(&self) -> bool {
-        matches!(self.source, Source::Stored { .. })
+        matches!(self.source, PageSource::Stored { .. })
     }
 
     /// The page that holds `row`, and the numbers of its rows.
     pub fn around(&self, row: usize) -> Result<(Range<usize>, RecordBatch)> {
-        self.work.check()?;
+        self.context.cancel.check()?;
         let page = self.starts.partition_point(|&start| start <= row) - 1;
         let numbers = self.starts[page]..self.starts[page + 1];
         let (pages, mut cache) = match &self.source {
-            Source::Loaded(all) => {
+            PageSource::Loaded(all) => {
                 return Ok((numbers.clone(), all.slice(numbers.start, numbers.len())));
             }
-            Source::Stored { pages, cache, .. } => (pages, cache.borrow_mut()),
+            PageSource::Stored { pages, cache, .. } => (pages, cache.borrow_mut()),
         };
         let found = cache.iter().position(|it| it.page == page).and_then(|at| cache.remove(at));
         cache.truncate(CACHED_PAGES - 1);
         let cached = match found {
             Some(cached) => cached,
             None => {
-                let (rows, _memory) = pages[page].load_all("a page of a window", &self.work)?;
+                let (rows, _memory) = pages[page].load("a page of a window", &self.context)?;
                 Cached { page, rows, _memory }
             }
         };
@@ -105,7 +106,7 @@ impl Pages {
     pub fn cursor<T>(
         self: &Rc<Self>,
         derive: impl Fn(&RecordBatch) -> Result<Vec<T>> + 'static,
-    ) -> Cursor<T> {
+    ) -> PageCursor<T> {
         self.numbered_cursor(move |page, _| derive(page))
     }
 
@@ -113,9 +114,9 @@ impl Pages {
     pub fn numbered_cursor<T>(
         self: &Rc<Self>,
         derive: impl Fn(&RecordBatch, usize) -> Result<Vec<T>> + 'static,
-    ) -> Cursor<T> {
+    ) -> PageCursor<T> {
         let none = || (0, Vec::new());
-        Cursor {
+        PageCursor {
             pages: Rc::clone(self),
             derive: Rc::new(derive),
             current: none(),
@@ -127,15 +128,15 @@ impl Pages {
 type Derive<T> = dyn Fn(&RecordBatch, usize) -> Result<Vec<T>>;
 
 /// Fast while the rows that it is asked for lie near each other.
-pub(super) struct Cursor<T> {
-    pages: Rc<Pages>,
+pub(super) struct PageCursor<T> {
+    pages: Rc<RowPages>,
     derive: Rc<Derive<T>>,
     /// A page's first row and values. Two are kept, for going to and fro over the edge of one.
     current: (usize, Vec<T>),
     previous: (usize, Vec<T>),
 }
 
-impl<T> Cursor<T> {
+impl<T> PageCursor<T> {
     #[inline(always)]
     pub fn get(&mut self, row: usize) -> Result<&T> {
         if row.wrapping_sub(self.current.0) >= self.current.1.len() {
@@ -161,7 +162,7 @@ impl<T> Cursor<T> {
 }
 
 /// The same values, with a place of its own.
-impl<T> Clone for Cursor<T> {
+impl<T> Clone for PageCursor<T> {
     fn clone(&self) -> Self {
         let (pages, derive) = (Rc::clone(&self.pages), Rc::clone(&self.derive));
         Self { pages, derive, current: (0, Vec::new()), previous: (0, Vec::new()) }

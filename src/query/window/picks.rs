@@ -10,11 +10,13 @@ use arrow::row::{RowConverter, SortField};
 use datafusion::logical_expr::Expr;
 use datafusion::physical_expr::PhysicalExpr;
 
-use super::counter::Counter;
-use super::function::{Function, for_counted, inputs, whole_constant};
-use super::pages::Cursor;
+use super::aggregates;
+use super::counter::RowCounter;
+use super::evaluator::{
+    CallSignature, Evaluator, FramedRow, Sorted, for_counted, inputs, whole_constant,
+};
+use super::pages::PageCursor;
 use super::sliding::Sliding;
-use super::{Evaluator, Row, Sorted, aggregates};
 use crate::error::{Error, Result};
 use crate::query::measure::Measure;
 use crate::query::order::{has_ordinals, ordinals};
@@ -44,12 +46,12 @@ impl Pick {
         })
     }
 
-    pub fn evaluator(self, function: &Function, sorted: &Sorted) -> Evaluator {
+    pub fn evaluator(self, function: &CallSignature, sorted: &Sorted) -> Evaluator {
         let value = Arc::clone(&function.arguments[0]);
         let is_null = matches!(self, Self::Shifted(None));
         let counter =
             (function.ignores_nulls && !matches!(self, Self::Shifted(Some(0)))).then(|| {
-                Counter::new(sorted.pages.cursor(move |page| {
+                RowCounter::new(sorted.pages.cursor(move |page| {
                     let nulls = value.evaluate(page)?.into_array(page.num_rows())?.logical_nulls();
                     Ok(for_counted(page.num_rows(), nulls.as_ref(), 0, |_| 1))
                 }))
@@ -59,7 +61,10 @@ impl Pick {
     }
 
     /// With a counter, only the rows that it counts are seen.
-    fn finder(self, counter: Option<Counter>) -> impl FnMut(&Row) -> Result<Option<usize>> {
+    fn finder(
+        self,
+        counter: Option<RowCounter>,
+    ) -> impl FnMut(&FramedRow) -> Result<Option<usize>> {
         let mut counters = counter.map(|counter| (counter.clone(), counter));
         move |row| {
             // The place to count from, and how many rows lie between it and the one wanted.
@@ -84,7 +89,11 @@ impl Pick {
     }
 }
 
-pub(super) fn first_valid(function: &Function, measure: &Measure, sorted: &Sorted) -> Evaluator {
+pub(super) fn first_valid(
+    function: &CallSignature,
+    measure: &Measure,
+    sorted: &Sorted,
+) -> Evaluator {
     gathered(
         function,
         None,
@@ -95,7 +104,7 @@ pub(super) fn first_valid(function: &Function, measure: &Measure, sorted: &Sorte
 
 /// `min` or `max`.
 pub(super) fn extreme(
-    function: &Function,
+    function: &CallSignature,
     measure: &Measure,
     sorted: &Sorted,
 ) -> Result<Evaluator> {
@@ -124,9 +133,9 @@ pub(super) fn extreme(
 
 /// Finds the row with the least or greatest key.
 fn best<K: Clone + Ord>(
-    keys: Cursor<Option<(K, usize)>>,
+    keys: PageCursor<Option<(K, usize)>>,
     is_max: bool,
-) -> impl FnMut(&Row) -> Result<Option<usize>> {
+) -> impl FnMut(&FramedRow) -> Result<Option<usize>> {
     let mut sliding = Sliding::new(keys, None, move |a, b| match (a, b) {
         (Some((earlier, _)), Some((later, _))) if (later > earlier) != is_max => a.clone(),
         _ => b.as_ref().or(a.as_ref()).cloned(),
@@ -136,10 +145,10 @@ fn best<K: Clone + Ord>(
 
 /// Takes the first argument's value at the row that `find` gives, and else `default`'s, or null.
 fn gathered(
-    function: &Function,
+    function: &CallSignature,
     default: Option<Arc<dyn PhysicalExpr>>,
     sorted: &Sorted,
-    mut find: impl FnMut(&Row) -> Result<Option<usize>> + 'static,
+    mut find: impl FnMut(&FramedRow) -> Result<Option<usize>> + 'static,
 ) -> Evaluator {
     let (pages, most_bytes) = (Rc::clone(&sorted.pages), sorted.result_bytes);
     let (value, data_type) = (Arc::clone(&function.arguments[0]), function.data_type.clone());

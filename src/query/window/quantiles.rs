@@ -7,10 +7,9 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::function::inputs;
-use super::pages::Pages;
+use super::evaluator::{Evaluator, FramedRow, Sorted, inputs};
+use super::pages::RowPages;
 use super::ranks::{NO_RANK, Paged, RANKING_BYTES, Ranks};
-use super::{Evaluator, Row, Sorted};
 use crate::error::Result;
 use crate::memory::{Kind, Reservation};
 use crate::query::measure::Measure;
@@ -22,13 +21,13 @@ const LEAST_STRETCH: usize = 2048;
 struct Quantiles {
     quantile: Quantile,
     measure: Measure,
-    pages: Rc<Pages>,
-    stretch: Option<Stretch>,
+    pages: Rc<RowPages>,
+    stretch: Option<RankedRows>,
     /// Of a whole stored partition, once they are needed.
     stored: Option<Ranks>,
 }
 
-struct Stretch {
+struct RankedRows {
     rows: Range<usize>,
     is_stored: bool,
     ranks: Ranks,
@@ -51,13 +50,13 @@ pub(super) fn evaluator(quantile: Quantile, measure: &Measure, sorted: &Sorted) 
 }
 
 impl Quantiles {
-    fn of(&mut self, Row { frame, .. }: &Row) -> Result<Option<i128>> {
+    fn of(&mut self, FramedRow { frame, .. }: &FramedRow) -> Result<Option<i128>> {
         if frame.is_empty() {
             return Ok(None);
         }
-        let long = self.pages.work.tuning.part_bytes / (2 * RANKING_BYTES);
+        let long = self.pages.context.tuning.part_bytes / (2 * RANKING_BYTES);
         // The stored values of a short frame lie far apart.
-        let serves = |it: &Stretch| {
+        let serves = |it: &RankedRows| {
             it.rows.start <= frame.start
                 && frame.end <= it.rows.end
                 && (!it.is_stored || frame.len() > long / 2)
@@ -72,7 +71,7 @@ impl Quantiles {
             }
         };
         stretch.move_to(frame)?;
-        let Stretch { ranks, higher, in_frame, .. } = stretch;
+        let RankedRows { ranks, higher, in_frame, .. } = stretch;
         let (mut values, mut turn) = ([&mut ranks.values_by_rank, higher], 0);
         self.quantile.of(in_frame.len, |place| {
             turn += 1;
@@ -80,8 +79,8 @@ impl Quantiles {
         })
     }
 
-    fn stretch_for(&mut self, frame: &Range<usize>, is_stored: bool) -> Result<Stretch> {
-        let (pages, work) = (&self.pages, &self.pages.work);
+    fn stretch_for(&mut self, frame: &Range<usize>, is_stored: bool) -> Result<RankedRows> {
+        let (pages, context) = (&self.pages, &self.pages.context);
         let end = frame.start + (2 * frame.len()).max(LEAST_STRETCH);
         let rows = if is_stored { 0..pages.rows() } else { frame.start..end.min(pages.rows()) };
         let each_value = |take: &mut dyn FnMut(Option<i128>) -> Result<()>| {
@@ -94,12 +93,12 @@ impl Quantiles {
             })
         };
         let ranks = match (&self.stored, is_stored) {
-            (_, false) => Ranks::in_memory(rows.len(), &each_value, work)?,
+            (_, false) => Ranks::in_memory(rows.len(), &each_value, context)?,
             (Some(stored), _) => stored.clone(),
-            _ => self.stored.insert(Ranks::on_disk(rows.len(), &each_value, work)?).clone(),
+            _ => self.stored.insert(Ranks::on_disk(rows.len(), &each_value, context)?).clone(),
         };
-        Ok(Stretch {
-            _memory: work.pool.reserve(
+        Ok(RankedRows {
+            _memory: context.pool.reserve(
                 Kind::Query,
                 rows.len() / 4,
                 "the ranks in a window's frame",
@@ -115,7 +114,7 @@ impl Quantiles {
     }
 }
 
-impl Stretch {
+impl RankedRows {
     fn move_to(&mut self, frame: &Range<usize>) -> Result<()> {
         let old = std::mem::replace(&mut self.frame, frame.clone());
         // A row that the frame jumps over is toggled by both ends.

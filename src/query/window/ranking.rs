@@ -5,9 +5,8 @@ use std::sync::Arc;
 use arrow::array::{Float64Array, UInt64Array};
 use datafusion::logical_expr::Expr;
 
+use super::evaluator::{Evaluator, FramedRow, Sorted, whole_constant};
 use super::frames::peer_numbers;
-use super::function::whole_constant;
-use super::{Evaluator, Row, Sorted};
 use crate::error::{Error, Result};
 
 #[derive(Clone, Copy)]
@@ -42,7 +41,7 @@ impl Ranking {
     }
 
     pub fn evaluator(self, sorted: &Sorted) -> Evaluator {
-        let before = |place: usize, row: &Row| place - row.partition.start;
+        let before = |place: usize, row: &FramedRow| place - row.partition.start;
         match self {
             Self::RowNumber => whole(move |row| Ok(before(row.number, row) + 1)),
             Self::Ntile(tiles) => {
@@ -65,14 +64,14 @@ impl Ranking {
     }
 }
 
-fn whole(mut of_row: impl FnMut(&Row) -> Result<usize> + 'static) -> Evaluator {
+fn whole(mut of_row: impl FnMut(&FramedRow) -> Result<usize> + 'static) -> Evaluator {
     Box::new(move |rows| {
         let numbers = rows.iter().map(|row| Ok(of_row(row)? as u64));
         Ok(Arc::new(UInt64Array::from(numbers.collect::<Result<Vec<_>>>()?)))
     })
 }
 
-fn share(of_row: impl Fn(&Row) -> (usize, usize) + 'static) -> Evaluator {
+fn share(of_row: impl Fn(&FramedRow) -> (usize, usize) + 'static) -> Evaluator {
     Box::new(move |rows| {
         let shares = rows.iter().map(&of_row).map(|(part, all)| part as f64 / all as f64);
         Ok(Arc::new(Float64Array::from_iter_values(shares)))

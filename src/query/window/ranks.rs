@@ -10,7 +10,7 @@ use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 
 use crate::error::Result;
 use crate::memory::{Extent, Kind, Reservation};
-use crate::work::Work;
+use crate::task::TaskContext;
 
 const WHAT: &str = "the ranks of a window's values";
 /// The rank of a row that has no value.
@@ -34,8 +34,8 @@ pub(super) struct Ranks {
 }
 
 impl Ranks {
-    pub fn in_memory(rows: usize, each_value: EachValue, work: &Work) -> Result<Self> {
-        let mut memory = work.pool.reserve(Kind::Query, rows * RANKING_BYTES, WHAT)?;
+    pub fn in_memory(rows: usize, each_value: EachValue, context: &TaskContext) -> Result<Self> {
+        let mut memory = context.pool.reserve(Kind::Query, rows * RANKING_BYTES, WHAT)?;
         let (mut sorted, mut numbers) = (Vec::with_capacity(rows), 0usize..);
         each_value(&mut |value| {
             sorted.extend(value.zip(numbers.next()));
@@ -51,15 +51,16 @@ impl Ranks {
 
     /// One merge sort gives the values by rank. Each rank is then sent to the block of rows that it
     /// belongs to, which is put in order in memory, so that no second sort is needed.
-    pub fn on_disk(rows: usize, each_value: EachValue, work: &Work) -> Result<Self> {
-        let buffer_bytes = work.tuning.part_bytes.max(4 * size_of::<Numbered>());
-        let mut memory = work.pool.reserve(Kind::Query, buffer_bytes, WHAT)?;
+    pub fn on_disk(rows: usize, each_value: EachValue, context: &TaskContext) -> Result<Self> {
+        let buffer_bytes = context.tuning.part_bytes.max(4 * size_of::<Numbered>());
+        let mut memory = context.pool.reserve(Kind::Query, buffer_bytes, WHAT)?;
         let (sorted, runs) =
-            sorted_runs(rows, each_value, buffer_bytes / size_of::<Numbered>(), work)?;
+            sorted_runs(rows, each_value, buffer_bytes / size_of::<Numbered>(), context)?;
         let count = runs.last().map_or(0, |last| last.end);
 
         let block_rows = buffer_bytes / 2 / size_of::<u64>();
-        let (values, pairs) = (allocate::<i128>(count, work)?, allocate::<[u64; 2]>(rows, work)?);
+        let (values, pairs) =
+            (allocate::<i128>(count, context)?, allocate::<[u64; 2]>(rows, context)?);
         let firsts = (0..rows).step_by(block_rows);
         let pending_pairs = (buffer_bytes / 4 / size_of::<[u64; 2]>() / firsts.len()).max(1);
         let mut blocks: Vec<_> =
@@ -67,7 +68,7 @@ impl Ranks {
         let (mut by_rank, mut rank) = (Appender::new(&values, 0, PAGE_ITEMS), 0);
         merge(&sorted, runs, buffer_bytes / 2, |[value, row]| {
             if rank % PAGE_ITEMS as u64 == 0 {
-                work.check()?;
+                context.cancel.check()?;
             }
             blocks[row as usize / block_rows].push([row as u64, rank])?;
             rank += 1;
@@ -77,9 +78,9 @@ impl Ranks {
         let ends = blocks.into_iter().map(Appender::finish).collect::<Result<Vec<_>>>()?;
         drop(sorted);
 
-        let by_row = allocate::<u64>(rows, work)?;
+        let by_row = allocate::<u64>(rows, context)?;
         for (first, end) in firsts.zip(ends) {
-            work.check()?;
+            context.cancel.check()?;
             let mut ranks = vec![NO_RANK; block_rows.min(rows - first)];
             let mut own = Paged::<[u64; 2]>::spilled(&pairs, end, PAGE_ITEMS);
             for at in first..end {
@@ -97,8 +98,8 @@ impl Ranks {
     }
 }
 
-fn allocate<T>(items: usize, work: &Work) -> Result<Rc<Extent>> {
-    Ok(work.spill.allocate((items * size_of::<T>()) as u64)?.into())
+fn allocate<T>(items: usize, context: &TaskContext) -> Result<Rc<Extent>> {
+    Ok(context.pool.spill.allocate((items * size_of::<T>()) as u64)?.into())
 }
 
 /// The values that are not null, and the ranges of them that are each in order.
@@ -106,9 +107,9 @@ fn sorted_runs(
     rows: usize,
     each_value: EachValue,
     run_rows: usize,
-    work: &Work,
+    context: &TaskContext,
 ) -> Result<(Rc<Extent>, Vec<Range<usize>>)> {
-    let (extent, mut runs) = (allocate::<Numbered>(rows, work)?, Vec::<Range<usize>>::new());
+    let (extent, mut runs) = (allocate::<Numbered>(rows, context)?, Vec::<Range<usize>>::new());
     let mut write = |run: &mut Vec<Numbered>| {
         run.sort_unstable_by_key(|&[value, _]| value);
         let start = runs.last().map_or(0, |last| last.end);

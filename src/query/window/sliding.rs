@@ -7,14 +7,14 @@
 
 use std::ops::Range;
 
-use super::pages::Cursor;
+use super::pages::PageCursor;
 use crate::error::Result;
 
 const BLOCK_ROWS: usize = 1024;
 
 pub(super) struct Sliding<S, F> {
-    leaving: Cursor<S>,
-    entering: Cursor<S>,
+    leaving: PageCursor<S>,
+    entering: PageCursor<S>,
     /// The state of no rows.
     nothing: S,
     combine: F,
@@ -31,7 +31,7 @@ pub(super) struct Sliding<S, F> {
 
 impl<S: Clone, F: Fn(&S, &S) -> S> Sliding<S, F> {
     /// `states` has the state of each row alone.
-    pub fn new(states: Cursor<S>, nothing: S, combine: F) -> Self {
+    pub fn new(states: PageCursor<S>, nothing: S, combine: F) -> Self {
         Self {
             leaving: states.clone(),
             entering: states,

@@ -2,8 +2,8 @@
 
 use arrow::datatypes::{DataType, TimeUnit};
 
-use super::moment::{Moment, time_of_day};
-use super::number::{Mark, Number, digits, take};
+use super::datetime::{DateTime, time_of_day};
+use super::number::{DecimalMark, Number, digits, take};
 use super::{Style, boolean, is_missing};
 use crate::source::schema::UTC;
 
@@ -65,7 +65,7 @@ pub(in crate::source) enum Doubt {
 #[derive(Clone, Copy, Default)]
 pub(in crate::source) struct Context {
     /// The decimal mark that the user gave.
-    pub mark: Option<Mark>,
+    pub mark: Option<DecimalMark>,
     /// Some column can only have a decimal point, or only a decimal comma.
     pub has_points: bool,
     pub has_commas: bool,
@@ -120,10 +120,10 @@ impl Evidence {
             let shown = VALUE | if truth { TRUE } else { FALSE };
             return Self { possible: BOOLEAN, shown: shown | flag(value.len() > 1, SPELLED_OUT) };
         }
-        let by_format = date_format.and_then(|format| Moment::parse_as(value, format));
+        let by_format = date_format.and_then(|format| DateTime::parse_as(value, format));
         (by_format.map(Self::of_moment))
             .or_else(|| Self::of_number(value))
-            .or_else(|| Moment::parse(value).map(Self::of_moment))
+            .or_else(|| DateTime::parse(value).map(Self::of_moment))
             .or_else(|| {
                 // 3:45 is as likely a score or a length.
                 let time = time_of_day(value).filter(|_| value.len() >= "1:00 AM".len())?;
@@ -137,9 +137,10 @@ impl Evidence {
             return None;
         }
         let mut possible = FITS_ALL;
-        for (mark, reading, whole) in
-            [(Mark::Point, POINT, WHOLE_BY_POINT), (Mark::Comma, COMMA, WHOLE_BY_COMMA)]
-        {
+        for (mark, reading, whole) in [
+            (DecimalMark::Point, POINT, WHOLE_BY_POINT),
+            (DecimalMark::Comma, COMMA, WHOLE_BY_COMMA),
+        ] {
             let Some(number) = Number::parse(value, mark).filter(|it| !it.has_leading_zero) else {
                 continue;
             };
@@ -158,8 +159,8 @@ impl Evidence {
         (possible & (POINT | COMMA) != 0).then_some(Self { possible, shown })
     }
 
-    fn of_moment(moment: Moment) -> Self {
-        let Moment { day_first, month_first, nanoseconds, has_zone, has_short_year } = moment;
+    fn of_moment(datetime: DateTime) -> Self {
+        let DateTime { day_first, month_first, nanoseconds, has_zone, has_short_year } = datetime;
         Self {
             possible: flag(day_first.is_some(), DAY_FIRST)
                 | flag(month_first.is_some(), MONTH_FIRST),
@@ -217,7 +218,7 @@ impl Evidence {
         match self.resolve(Context::default()) {
             (data_type, style, None)
                 if !data_type.is_null()
-                    && style.mark != Mark::Comma
+                    && style.mark != DecimalMark::Comma
                     && !self.shows(HAS_COMMA)
                     && !self.shows(ORDER_MATTERS)
                     && !self.allows(BOOLEAN) =>
@@ -232,8 +233,9 @@ impl Evidence {
     pub fn resolve(self, context: Context) -> (DataType, Style, Option<Doubt>) {
         let unit =
             if self.shows(NANOSECONDS) { TimeUnit::Nanosecond } else { TimeUnit::Microsecond };
-        let mark =
-            context.mark.or((context.has_commas && !context.has_points).then_some(Mark::Comma));
+        let mark = context
+            .mark
+            .or((context.has_commas && !context.has_points).then_some(DecimalMark::Comma));
         let mut style = Style {
             mark: mark.unwrap_or_default(),
             day_first: context.day_first,
@@ -268,27 +270,32 @@ impl Evidence {
     }
 
     /// `usual` is the mark for a column that shows none.
-    fn mark(self, context: Context, usual: Mark) -> (Mark, Option<Doubt>) {
+    fn mark(self, context: Context, usual: DecimalMark) -> (DecimalMark, Option<Doubt>) {
         let Context { has_points, has_commas, has_semicolons, .. } = context;
         match (context.mark, self.allows(POINT), self.allows(COMMA)) {
             (Some(mark), ..) => (mark, None),
-            (_, true, false) => (Mark::Point, None),
-            (_, false, _) => (Mark::Comma, None),
+            (_, true, false) => (DecimalMark::Point, None),
+            (_, false, _) => (DecimalMark::Comma, None),
             _ if self.shown & (HAS_POINT | HAS_COMMA) == 0 => (usual, None),
-            _ if has_points && !has_commas => (Mark::Point, None),
-            _ if has_commas && !has_points && has_semicolons => (Mark::Comma, None),
-            _ if self.shows(HAS_COMMA) && has_commas && !has_points => (Mark::Comma, None),
-            _ if self.shows(HAS_COMMA) => (Mark::Comma, Some(Doubt::Comma)),
-            _ if has_semicolons || (has_commas && !has_points) => (Mark::Point, Some(Doubt::Point)),
-            _ => (Mark::Point, None),
+            _ if has_points && !has_commas => (DecimalMark::Point, None),
+            _ if has_commas && !has_points && has_semicolons => (DecimalMark::Comma, None),
+            _ if self.shows(HAS_COMMA) && has_commas && !has_points => (DecimalMark::Comma, None),
+            _ if self.shows(HAS_COMMA) => (DecimalMark::Comma, Some(Doubt::Comma)),
+            _ if has_semicolons || (has_commas && !has_points) => {
+                (DecimalMark::Point, Some(Doubt::Point))
+            }
+            _ => (DecimalMark::Point, None),
         }
     }
 
-    fn number_type(self, mark: Mark, context: Context) -> DataType {
-        let (reading, whole) =
-            if mark == Mark::Comma { (COMMA, WHOLE_BY_COMMA) } else { (POINT, WHOLE_BY_POINT) };
+    fn number_type(self, mark: DecimalMark, context: Context) -> DataType {
+        let (reading, whole) = if mark == DecimalMark::Comma {
+            (COMMA, WHOLE_BY_COMMA)
+        } else {
+            (POINT, WHOLE_BY_POINT)
+        };
         // Beside decimal points, "1,2" is a pair of numbers.
-        let is_pairs = mark == Mark::Comma
+        let is_pairs = mark == DecimalMark::Comma
             && context.mark.is_none()
             && context.has_points
             && !context.has_semicolons;
@@ -310,7 +317,7 @@ impl Evidence {
     }
 
     pub fn json_number_type(self) -> DataType {
-        self.number_type(Mark::Point, Context::default())
+        self.number_type(DecimalMark::Point, Context::default())
     }
 }
 

@@ -1,7 +1,7 @@
 //! Values written as text: what type they show, and the arrays that they fill.
 
+mod datetime;
 mod evidence;
-mod moment;
 mod number;
 
 use std::sync::Arc;
@@ -14,16 +14,17 @@ use arrow::buffer::OffsetBuffer;
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, TimeUnit};
 
-pub(super) use self::evidence::{Context, Doubt, Evidence};
-use self::moment::{DAY_NANOSECONDS, Moment, time_of_day};
-pub(super) use self::number::Mark;
-use self::number::{Number, small_int};
 use crate::error::{Error, Result};
+use crate::rows::CHUNK_BYTES;
+use datetime::{DAY_NANOSECONDS, DateTime, time_of_day};
+pub(super) use evidence::{Context, Doubt, Evidence};
+pub(super) use number::DecimalMark;
+use number::{Number, small_int};
 
 /// How a column spells its numbers and dates.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Style {
-    pub mark: Mark,
+    pub mark: DecimalMark,
     /// `None` takes only dates that leave no doubt.
     pub day_first: Option<bool>,
     pub date_format: Option<Arc<str>>,
@@ -93,7 +94,7 @@ enum Values {
     Float64(Vec<f64>),
     Decimal(Vec<i128>, u8, i8),
     /// With the nanoseconds in a unit.
-    Moment(Vec<i64>, i128),
+    DateTime(Vec<i64>, i128),
     Text(Vec<i32>, Vec<u8>),
 }
 
@@ -115,9 +116,9 @@ impl Cells {
             DataType::Decimal128(precision, scale) => {
                 Values::Decimal(Vec::new(), *precision, *scale)
             }
-            DataType::Date32 => Values::Moment(Vec::new(), DAY_NANOSECONDS),
+            DataType::Date32 => Values::DateTime(Vec::new(), DAY_NANOSECONDS),
             DataType::Timestamp(unit, _) | DataType::Time64(unit) => {
-                Values::Moment(Vec::new(), if *unit == TimeUnit::Nanosecond { 1 } else { 1000 })
+                Values::DateTime(Vec::new(), if *unit == TimeUnit::Nanosecond { 1 } else { 1000 })
             }
             DataType::Utf8 => Values::Text(vec![0], Vec::new()),
             other => {
@@ -140,7 +141,7 @@ impl Cells {
         self.nulls.append_null();
         match &mut self.values {
             Values::Boolean(values) => values.append(false),
-            Values::Int(values, ..) | Values::Moment(values, _) => values.push(0),
+            Values::Int(values, ..) | Values::DateTime(values, _) => values.push(0),
             Values::UInt64(values) => values.push(0),
             Values::Float32(values) => values.push(0.0),
             Values::Float64(values) => values.push(0.0),
@@ -217,7 +218,7 @@ impl Cells {
                 let value = number()?.to_scaled(*scale)?;
                 values.push((value.abs() < 10i128.pow((*precision).into())).then_some(value)?);
             }
-            Values::Moment(values, unit) => {
+            Values::DateTime(values, unit) => {
                 let nanoseconds = match self.data_type {
                     DataType::Time64(_) => time_of_day(value)?.into(),
                     _ => self.style.since_1970(value)?,
@@ -236,7 +237,7 @@ impl Cells {
         let nulls = self.nulls.finish();
         let array: ArrayRef = match &mut self.values {
             Values::Boolean(values) => Arc::new(BooleanArray::new(values.finish(), nulls)),
-            Values::Int(values, ..) | Values::Moment(values, _) => {
+            Values::Int(values, ..) | Values::DateTime(values, _) => {
                 Arc::new(Int64Array::new(take_fitted(values).into(), nulls))
             }
             Values::UInt64(values) => Arc::new(UInt64Array::new(take_fitted(values).into(), nulls)),
@@ -266,27 +267,30 @@ impl Cells {
 
 impl Style {
     fn since_1970(&self, value: &[u8]) -> Option<i128> {
-        let by_format = self.date_format.as_ref().and_then(|it| Moment::parse_as(value, it));
-        let moment = by_format.or_else(|| Moment::parse(value))?;
+        let by_format = self.date_format.as_ref().and_then(|it| DateTime::parse_as(value, it));
+        let datetime = by_format.or_else(|| DateTime::parse(value))?;
         let days = match self.day_first {
-            Some(true) => moment.day_first,
-            Some(false) => moment.month_first,
-            None => moment
+            Some(true) => datetime.day_first,
+            Some(false) => datetime.month_first,
+            None => datetime
                 .day_first
-                .filter(|_| moment.day_first == moment.month_first && !moment.has_short_year),
+                .filter(|_| datetime.day_first == datetime.month_first && !datetime.has_short_year),
         };
-        Some(i128::from(days?) * DAY_NANOSECONDS + i128::from(moment.nanoseconds.unwrap_or(0)))
+        Some(i128::from(days?) * DAY_NANOSECONDS + i128::from(datetime.nanoseconds.unwrap_or(0)))
     }
 }
 
 #[inline]
-fn plain_float<F: std::str::FromStr + Into<f64> + Copy>(value: &[u8], mark: Mark) -> Option<F> {
-    let text = str::from_utf8(value).ok().filter(|_| mark != Mark::Comma)?;
+fn plain_float<F: std::str::FromStr + Into<f64> + Copy>(
+    value: &[u8],
+    mark: DecimalMark,
+) -> Option<F> {
+    let text = str::from_utf8(value).ok().filter(|_| mark != DecimalMark::Comma)?;
     text.parse().ok().filter(|value: &F| (*value).into().is_finite())
 }
 
 pub(super) fn take_fitted<T>(values: &mut Vec<T>) -> Vec<T> {
-    let room = (values.len() + values.len() / 8).min(crate::work::CHUNK_BYTES / size_of::<T>());
+    let room = (values.len() + values.len() / 8).min(CHUNK_BYTES / size_of::<T>());
     let mut taken = std::mem::replace(values, Vec::with_capacity(room));
     taken.shrink_to_fit();
     taken

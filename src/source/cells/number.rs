@@ -19,7 +19,7 @@ pub(super) fn small_int(text: &[u8]) -> Option<i64> {
 
 /// How a column writes the decimal mark.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(in crate::source) enum Mark {
+pub(in crate::source) enum DecimalMark {
     /// A point. Nothing is known of commas, so none is taken.
     #[default]
     Plain,
@@ -43,11 +43,11 @@ impl Number {
     /// Any double fits, written out in full.
     const MAX_BYTES: usize = 400;
 
-    pub fn parse(text: &[u8], mark: Mark) -> Option<Self> {
+    pub fn parse(text: &[u8], mark: DecimalMark) -> Option<Self> {
         let (point, separator): (u8, &[u8]) = match mark {
-            Mark::Plain => (b'.', b" "),
-            Mark::Point => (b'.', b","),
-            Mark::Comma => (b',', b"."),
+            DecimalMark::Plain => (b'.', b" "),
+            DecimalMark::Point => (b'.', b","),
+            DecimalMark::Comma => (b',', b"."),
         };
         if text.len() > Self::MAX_BYTES {
             return None;

@@ -5,8 +5,8 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use super::finder::{Finder, ListEntry};
 use super::pattern::{self, Pattern};
-use super::{Entry, Finder};
 use crate::error::{Error, Result};
 use crate::source::file::{Root, local_version};
 
@@ -21,7 +21,7 @@ pub(super) fn find(path: &str, base: &Path, finder: &mut Finder) -> Result<Root>
         Ok(metadata) if metadata.is_file() => {
             let (folder, name) = path.split_at(path.rfind('/').map_or(0, |slash| slash + 1));
             finder.add(entry(name, &metadata, true))?;
-            return root(folder, base);
+            return root(folder, base, finder);
         }
         Ok(_) => {
             return Err(Error::spec(format!("'{path}' is neither a file nor a folder"))
@@ -36,7 +36,7 @@ pub(super) fn find(path: &str, base: &Path, finder: &mut Finder) -> Result<Root>
             None => return Err(missing(path, base)),
         },
     };
-    let root = root(&folder, base)?;
+    let root = root(&folder, base, finder)?;
     let pattern = Pattern::new(glob, finder.loose_files)?;
     walk(&root, "", &pattern, &mut Vec::new(), finder)?;
     notice_log(Path::new(&root.location), finder);
@@ -55,7 +55,7 @@ fn resolve(path: &str, base: &Path) -> PathBuf {
     }
 }
 
-fn root(folder: &str, base: &Path) -> Result<Root> {
+fn root(folder: &str, base: &Path, finder: &Finder) -> Result<Root> {
     let absolute = fs::canonicalize(resolve(folder, base))
         .map_err(|cause| Error::io(format_args!("open the folder '{folder}'"), cause))?;
     let location = absolute.to_str().ok_or_else(|| not_unicode(&absolute))?.trim_end_matches('/');
@@ -65,11 +65,12 @@ fn root(folder: &str, base: &Path) -> Result<Root> {
         branch: String::new(),
         store: None,
         key: String::new(),
+        context: finder.context.clone(),
     })
 }
 
-fn entry(name: &str, metadata: &Metadata, named: bool) -> Entry {
-    Entry { name: name.into(), bytes: metadata.len(), version: local_version(metadata), named }
+fn entry(name: &str, metadata: &Metadata, named: bool) -> ListEntry {
+    ListEntry { name: name.into(), bytes: metadata.len(), version: local_version(metadata), named }
 }
 
 /// `above` holds the folders that lead here, so that a link to one of them is not followed.
@@ -90,7 +91,7 @@ fn walk(
     // Subfolders wait until this one is closed, so that depth costs no descriptors.
     let mut subfolders = Vec::new();
     for item in fs::read_dir(&here).map_err(|cause| failed(folder, cause))? {
-        finder.work.check()?;
+        finder.cancel.check()?;
         let item = item.map_err(|cause| failed(folder, cause))?;
         let name = format!("{folder}{}", item.file_name().to_string_lossy());
         finder.notice(&name);

@@ -1,22 +1,22 @@
 //! From the paths of a spec to the files that they name.
 
+mod finder;
 mod local;
 mod pattern;
 mod remote;
 
 use std::sync::Arc;
 
-use super::file::{Root, SourceFile};
+use super::file::{Root, SourceContext, SourceFile};
 use super::options::Options;
-use super::{Request, is_url};
+use super::request::Request;
 use crate::error::{Error, Result};
 use crate::memory::{Kind, Reservation};
 use crate::secrets::hide_secrets;
+use crate::store::is_url;
+use crate::task::CancelToken;
 use crate::warning::Warning;
-use crate::work::Work;
-
-/// What a listed file takes beside its name, here and in the parts of a scan.
-const FILE_BYTES: usize = 256;
+use finder::{Finder, ListEntry};
 
 pub(super) struct Listed {
     pub file: Arc<SourceFile>,
@@ -24,58 +24,22 @@ pub(super) struct Listed {
     pub named: bool,
 }
 
-struct Entry {
-    name: Box<str>,
-    bytes: u64,
-    version: Box<str>,
-    named: bool,
-}
-
-/// Collects the files of one path.
-struct Finder<'a> {
-    work: &'a Work,
-    loose_files: bool,
-    reservation: &'a mut Reservation,
-    entries: Vec<Entry>,
-    /// The kind of table whose log lies among the files.
-    log: Option<&'static str>,
-}
-
-impl Finder<'_> {
-    fn add(&mut self, entry: Entry) -> Result<()> {
-        self.work.monitor.add_rows(1);
-        self.reservation.grow(FILE_BYTES + entry.name.len(), "the list of files")?;
-        self.entries.push(entry);
-        Ok(())
-    }
-
-    /// Looks for the signs of a table format in a path, taken or not.
-    fn notice(&mut self, name: &str) {
-        let has = |folder: &str| name.split('/').any(|level| level == folder);
-        if has("_delta_log") {
-            self.log = Some("Delta");
-        } else if has(".hoodie") {
-            self.log = Some("Hudi");
-        } else if has("metadata") && name.ends_with(".metadata.json") {
-            self.log = Some("Iceberg");
-        }
-    }
-}
-
 /// The files of each path in turn, sorted by name within it, and the memory that they take.
-pub(super) fn list(
+pub(super) fn list_files(
     request: &Request,
     loose_files: bool,
-    work: &Work,
+    context: &SourceContext,
+    cancel: &CancelToken,
 ) -> Result<(Vec<Listed>, Reservation)> {
     if request.paths.is_empty() || request.paths.iter().any(String::is_empty) {
         return Err(Error::spec("a table needs a path, and this one is empty"));
     }
-    let mut reservation = work.pool.nothing(Kind::Readers);
+    let mut reservation = context.pool.nothing(Kind::Readers);
     let (mut found, mut stores) = (Vec::new(), Vec::new());
     for path in &request.paths {
         let reservation = &mut reservation;
-        let mut finder = Finder { work, loose_files, reservation, entries: Vec::new(), log: None };
+        let mut finder =
+            Finder { context, cancel, loose_files, reservation, entries: Vec::new(), log: None };
         let root = match is_url(path) {
             true => remote::find(path, Options(&request.options), &mut stores, &mut finder)?,
             false => local::find(path, &request.base, &mut finder)?,
@@ -84,7 +48,7 @@ pub(super) fn list(
         let Finder { mut entries, log, .. } = finder;
         if let Some(log) = log.filter(|_| !loose_files) {
             entries.retain(|entry| log != "Iceberg" || !entry.name.starts_with("metadata/"));
-            work.monitor.warn(Warning::TableLog, format_args!(
+            context.monitor.warn(Warning::TableLog, format_args!(
                 "'{path}' belongs to a table in {log} format, whose log is not read: its files are \
                  taken as they lie, so rows that were deleted or rewritten may come back or come twice"
             ));
@@ -102,9 +66,11 @@ pub(super) fn list(
     for (mut root, entries) in found {
         root.branch = root.location[shared..].to_owned();
         let root: Arc<Root> = Arc::new(root);
-        listed.extend(entries.into_iter().map(|Entry { name, bytes, version, named }| Listed {
-            file: Arc::new(SourceFile { root: Arc::clone(&root), name, bytes, version }),
-            named,
+        listed.extend(entries.into_iter().map(|ListEntry { name, bytes, version, named }| {
+            Listed {
+                file: Arc::new(SourceFile { root: Arc::clone(&root), name, bytes, version }),
+                named,
+            }
         }));
     }
     Ok((listed, reservation))

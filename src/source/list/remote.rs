@@ -3,12 +3,12 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use super::finder::{Finder, ListEntry};
 use super::pattern::{self, Pattern};
-use super::{Entry, Finder};
 use crate::error::{Error, Result};
 use crate::source::file::Root;
 use crate::source::options::Options;
-use crate::source::store::{Object, Store};
+use crate::store::{Object, ObjectReader, Store};
 
 /// `stores` holds those that earlier paths of the table opened, so that a bucket has one client.
 pub(super) fn find(
@@ -17,16 +17,17 @@ pub(super) fn find(
     stores: &mut Vec<Arc<Store>>,
     finder: &mut Finder,
 ) -> Result<Root> {
-    let (store, key) = Store::open(url, options, stores)?;
-    let work = finder.work;
+    let (store, key) = Store::open(url, &options.of_store()?, stores)?;
+    let (context, cancel) = (finder.context, finder.cancel);
     let root = |location: String, folder: &str| Root {
         spelled: location.clone(),
         location,
         branch: String::new(),
-        store: Some(Arc::clone(&store)),
+        store: Some(ObjectReader::new(&store, &context.pool)),
+        context: context.clone(),
         key: folder.into(),
     };
-    let entry = |object: &Object, name: &str, named| Entry {
+    let entry = |object: &Object, name: &str, named| ListEntry {
         name: name.into(),
         bytes: object.bytes,
         version: object.version.as_str().into(),
@@ -34,7 +35,7 @@ pub(super) fn find(
     };
     let split = |key: &str| key.rfind('/').map_or(0, |slash| slash + 1);
     if store.is_web() {
-        let object = store.find_on_web(work)?;
+        let object = store.find_on_web(&context.pool.spill, cancel)?;
         let (folder, name) = object.key.split_at(split(&object.key));
         finder.add(entry(&object, name, true))?;
         return Ok(root(folder.into(), folder));
@@ -42,7 +43,8 @@ pub(super) fn find(
 
     // A key that exists is taken as it stands. An empty object may only mark a folder.
     let may_be_file = !key.is_empty() && !key.ends_with('/') && !key.contains('*');
-    if may_be_file && let Some(object) = store.find(key, work)?.filter(|object| object.bytes > 0) {
+    if may_be_file && let Some(object) = store.find(key, cancel)?.filter(|object| object.bytes > 0)
+    {
         let (folder, name) = key.split_at(split(key));
         finder.add(entry(&object, name, true))?;
         return Ok(root(store.url(folder), folder));
@@ -55,7 +57,7 @@ pub(super) fn find(
     let pattern = Pattern::new(glob, finder.loose_files)?;
     let fixed = pattern::fixed_start(glob);
     let mut folders = HashSet::new();
-    store.list(&format!("{folder}{fixed}"), None, work, |object| {
+    store.list(&format!("{folder}{fixed}"), None, cancel, |object| {
         let Some(name) = object.key.strip_prefix(&folder).filter(|name| !name.is_empty()) else {
             return Ok(());
         };
@@ -71,7 +73,7 @@ pub(super) fn find(
         // Only a hint is lost if this listing is not allowed.
         let above = &key[..split(folder.trim_end_matches('/').get(..key.len()).unwrap_or(&folder))];
         let mut near = Vec::new();
-        let _ = store.list(above, Some(1000), work, |object| {
+        let _ = store.list(above, Some(1000), cancel, |object| {
             near.push(store.url(&object.key));
             Ok(())
         });
@@ -91,7 +93,7 @@ fn notice_log(store: &Store, folder: &str, is_folder_listed: bool, finder: &mut 
     for depth in levels.len()..depth + usize::from(!is_folder_listed) {
         let table: String = folder.split_inclusive('/').take(depth).collect();
         for log in ["_delta_log/", ".hoodie/", "metadata/"] {
-            let _ = store.list(&format!("{table}{log}"), Some(100), finder.work, |object| {
+            let _ = store.list(&format!("{table}{log}"), Some(100), finder.cancel, |object| {
                 finder.notice(object.key.strip_prefix(&table).unwrap_or(""));
                 Ok(())
             });

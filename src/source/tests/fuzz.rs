@@ -6,11 +6,11 @@ use arrow::ipc::CompressionType;
 use arrow::ipc::writer::{FileWriter, IpcWriteOptions, StreamWriter};
 
 use super::samples::{parquet_bytes, properties, random_table};
-use super::{request, visit, work};
+use super::{context, request, visit};
 use crate::error::ErrorKind;
 use crate::fuzz::{self, mutate};
 use crate::memory::MIB;
-use crate::source::Cut;
+use crate::source::partitioning::Partitioning;
 use crate::value::Value;
 
 const TEXTS: &[(&str, &str)] = &[
@@ -128,12 +128,15 @@ fn fuzz_files() {
         let options: Vec<_> = (0..dice.below(3)).map(|_| dice.pick(&options).clone()).collect();
         let (request, mut outcomes) = (request(&path, &options), Vec::new());
         for size in [32 * MIB, 16 + dice.below(300)] {
-            let (mut work, mut rows) = (work(128 * MIB, size), 0);
-            work.threads = 1;
-            let outcome = visit(&request, Cut::Slices { decoded_bytes: size }, &work, |batch| {
-                batch.columns().iter().for_each(|column| column.to_data().validate_full().unwrap());
-                rows += batch.num_rows();
-            });
+            let (context, mut rows) = (context(128 * MIB, size), 0);
+            let outcome =
+                visit(&request, Partitioning::Slices { decoded_bytes: size }, &context, |batch| {
+                    batch
+                        .columns()
+                        .iter()
+                        .for_each(|column| column.to_data().validate_full().unwrap());
+                    rows += batch.num_rows();
+                });
             if let Err(error) = &outcome {
                 assert!(
                     matches!(error.kind(), ErrorKind::Data | ErrorKind::Spec | ErrorKind::Memory),

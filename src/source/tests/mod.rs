@@ -1,4 +1,4 @@
-//! Promises of the readers that a query cannot see: the sizes of batches, and pieces that add up.
+//! Promises of the readers that a query cannot see: the sizes of batches, and partitions that add up.
 
 mod fuzz;
 mod samples;
@@ -9,31 +9,42 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, BinaryArray, Int64Array, ListArray, RecordBatch};
 use arrow::compute::concat_batches;
 use arrow::datatypes::Int64Type;
+use datafusion::logical_expr::execution_props::ExecutionProps;
 use parquet::basic::Encoding;
 use parquet::file::properties::WriterProperties;
 use proptest::prelude::*;
 
-use self::samples::{parquet_bytes, properties, random_table};
-use super::{Cut, Request, chunk, open};
+use super::{FileTable, Partitioning, Request, RowFilter, Scan, SourceContext, Table};
 use crate::error::Result;
 use crate::memory::{Fault, MIB, Pool, Spill};
 use crate::monitor::Monitor;
-use crate::tuning::Tuning;
+use crate::rows::{CHUNK_BYTES, CHUNK_ROWS, decoded_batch_bytes};
+use crate::task::{CancelToken, Threads};
 use crate::value::Value;
-use crate::work::{CHUNK_BYTES, CHUNK_ROWS, Work};
+use samples::{parquet_bytes, properties, random_table};
 
-const WHOLE: Cut = Cut::Whole { stored_bytes: 32 * MIB };
+const WHOLE: Partitioning = Partitioning::Whole { stored_bytes: 32 * MIB };
 
-fn work(limit_bytes: usize, piece_bytes: usize) -> Work {
-    Work {
-        pool: Pool::new(limit_bytes, None, Fault::on_call(0, &Monitor::default())),
-        spill: Spill::new(Some(std::env::temp_dir()), None, Fault::on_call(0, &Monitor::default())),
-        monitor: Default::default(),
-        threads: 2,
-        tuning: Tuning { piece_bytes, ..Tuning::default() },
-        stops: Vec::new(),
-        role: None,
+fn context(limit_bytes: usize, partition_bytes: usize) -> SourceContext {
+    let never = || Fault::on_call(0, &Monitor::default());
+    let spill = Spill::new(Some(std::env::temp_dir()), None, never());
+    SourceContext {
+        pool: Pool::new(limit_bytes, None, never(), spill),
+        monitor: Monitor::default(),
+        partition_bytes,
     }
+}
+
+fn scan_all(
+    request: &Request,
+    partitioning: Partitioning,
+    context: &SourceContext,
+) -> Result<Box<dyn Scan>> {
+    let threads =
+        Threads { count: 2, pool: Arc::clone(&context.pool), cancel: CancelToken::default() };
+    let table = FileTable::open(request, context, &threads)?;
+    let no_filter = RowFilter { conditions: &[], props: &ExecutionProps::new() };
+    table.scan(&Vec::from_iter(0..table.schema().fields().len()), no_filter, partitioning)
 }
 
 fn request(path: &Path, options: &[(&str, Value)]) -> Request {
@@ -45,45 +56,46 @@ fn request(path: &Path, options: &[(&str, Value)]) -> Request {
     }
 }
 
-/// Gives each batch of the table to `each`, and says how many pieces there were.
+/// Gives each batch of the table to `each`, and says how many partitions there were.
 fn visit(
     request: &Request,
-    cut: Cut,
-    work: &Work,
+    partitioning: Partitioning,
+    context: &SourceContext,
     mut each: impl FnMut(RecordBatch),
 ) -> Result<usize> {
-    let table = open(request, work)?;
-    let scan = table.scan(&(0..table.schema().fields().len()).collect::<Vec<_>>(), None, cut)?;
-    for piece in 0..scan.pieces() {
-        for batch in scan.open(piece, work)? {
+    let scan = scan_all(request, partitioning, context)?;
+    for partition in 0..scan.partitions() {
+        for batch in scan.open(partition, &CancelToken::default())? {
             each(batch?);
         }
     }
-    Ok(scan.pieces())
+    Ok(scan.partitions())
 }
 
-/// The table of a file with these contents, and its number of pieces.
+/// The table of a file with these contents, and its number of partitions.
 fn read(
     name: &str,
     contents: &[u8],
     options: &[(&str, Value)],
-    cut: Cut,
-    work: &Work,
+    partitioning: Partitioning,
+    context: &SourceContext,
 ) -> (RecordBatch, usize) {
     let dir = tempfile::tempdir().unwrap();
     std::fs::write(dir.path().join(name), contents).unwrap();
     let mut batches = Vec::new();
-    let pieces =
-        visit(&request(&dir.path().join(name), options), cut, work, |batch| batches.push(batch))
-            .unwrap();
-    assert_eq!(work.pool.free_bytes(), work.pool.budget().pool_bytes);
+    let partitions =
+        visit(&request(&dir.path().join(name), options), partitioning, context, |batch| {
+            batches.push(batch)
+        })
+        .unwrap();
+    assert_eq!(context.pool.free_bytes(), context.pool.budget().pool_bytes);
     for batch in &batches {
-        let bytes = chunk::batch_bytes(batch, 0..batch.num_rows());
+        let bytes = decoded_batch_bytes(batch, 0..batch.num_rows());
         assert!(
             batch.num_rows() <= CHUNK_ROWS && (bytes <= 2 * CHUNK_BYTES || batch.num_rows() == 1)
         );
     }
-    (concat_batches(batches[0].schema_ref(), &batches).unwrap(), pieces)
+    (concat_batches(batches[0].schema_ref(), &batches).unwrap(), partitions)
 }
 
 fn seeded(cases: u32) -> ProptestConfig {
@@ -98,8 +110,8 @@ proptest! {
     fn parquet_gives_what_was_written_however_it_is_cut(seed: u64, rows in 1..3000usize, slice in 2000..60_000usize) {
         let table = random_table(seed, rows);
         let file = parquet_bytes(&table, properties(seed));
-        for cut in [WHOLE, Cut::Slices { decoded_bytes: slice }] {
-            let (read, _) = read("t.parquet", &file, &[], cut, &work(256 * MIB, MIB));
+        for partitioning in [WHOLE, Partitioning::Slices { decoded_bytes: slice }] {
+            let (read, _) = read("t.parquet", &file, &[], partitioning, &context(256 * MIB, MIB));
             prop_assert_eq!(read.columns(), table.columns());
         }
     }
@@ -109,30 +121,30 @@ proptest! {
     fn csv_is_cut_only_between_rows(
         values in prop::collection::vec("[a,\"\n\r ;é]{0,12}(\n7,x\n)?", 40..200),
         line_end in prop::sample::select(vec!["\n", "\r\n", "\r"]),
-        piece_bytes in 40..400usize,
+        partition_bytes in 40..400usize,
         is_declared: bool,
     ) {
         let rows = values.iter().enumerate().map(|(id, value)| format!("{id},\"w{}\"{line_end}", value.replace('"', "\"\"")));
         let file = format!("id,text{line_end}{}", rows.collect::<String>());
         let types = [("types", vec!["BIGINT", "TEXT"].into())];
-        let cut = Cut::Whole { stored_bytes: piece_bytes };
-        let (read, pieces) = read("t.csv", file.as_bytes(), &types[..usize::from(is_declared)], cut, &work(256 * MIB, piece_bytes));
+        let partitioning = Partitioning::Whole { stored_bytes: partition_bytes };
+        let (read, partitions) = read("t.csv", file.as_bytes(), &types[..usize::from(is_declared)], partitioning, &context(256 * MIB, partition_bytes));
         let expected: [ArrayRef; 2] = [
             Arc::new(Int64Array::from_iter_values(0..values.len() as i64)),
             Arc::new(arrow::array::StringArray::from_iter_values(values.iter().map(|value| format!("w{value}")))),
         ];
         prop_assert_eq!(read.columns(), expected);
-        prop_assert!(pieces > 1 || file.len() < 3 * piece_bytes);
+        prop_assert!(partitions > 1 || file.len() < 3 * partition_bytes);
     }
 
     #[test]
-    fn json_gives_what_was_written_however_it_is_cut(seed: u64, rows in 200..400usize, piece_bytes in 100..5000usize) {
+    fn json_gives_what_was_written_however_it_is_cut(seed: u64, rows in 200..400usize, partition_bytes in 100..5000usize) {
         let table = random_table(seed, rows);
         let mut writer = arrow::json::WriterBuilder::new().with_explicit_nulls(true).build::<_, arrow::json::writer::LineDelimited>(Vec::new());
         writer.write(&table).unwrap();
-        let (read, pieces) = read("t.jsonl", &writer.into_inner(), &[], Cut::Whole { stored_bytes: piece_bytes }, &work(256 * MIB, piece_bytes));
+        let (read, partitions) = read("t.jsonl", &writer.into_inner(), &[], Partitioning::Whole { stored_bytes: partition_bytes }, &context(256 * MIB, partition_bytes));
         prop_assert_eq!(read.columns(), table.columns());
-        prop_assert!(pieces > 1);
+        prop_assert!(partitions > 1);
     }
 }
 
@@ -157,12 +169,12 @@ fn rows_are_measured_before_they_are_decoded() {
         .set_column_encoding("blob".into(), Encoding::DELTA_BYTE_ARRAY)
         .set_data_page_size_limit(8 * MIB);
     for properties in [WriterProperties::builder(), by_prefix] {
-        let work = work(256 * MIB, MIB);
+        let context = context(256 * MIB, MIB);
         let (read, _) =
-            read("t.parquet", &parquet_bytes(&table, properties.build()), &[], WHOLE, &work);
+            read("t.parquet", &parquet_bytes(&table, properties.build()), &[], WHOLE, &context);
         assert!(read.columns() == table.columns());
         // One burst alone decodes to over 13 MiB, and twice that is reserved to decode it.
-        let peak = work.pool.report(Default::default(), 0).readers.peak_bytes;
+        let peak = context.pool.report().readers.peak_bytes;
         assert!(peak < 20 * MIB, "{peak}");
     }
 }
@@ -181,9 +193,9 @@ fn a_wide_row_group_gives_the_same_batches_from_disk_and_from_memory() {
     let path = dir.path().join("t.parquet");
     std::fs::write(&path, parquet_bytes(&table, WriterProperties::default())).unwrap();
     let [(small, spilled), (large, unspilled)] = [128 * MIB, 4096 * MIB].map(|limit| {
-        let (work, mut batches) = (work(limit, MIB), Vec::new());
-        visit(&request(&path, &[]), WHOLE, &work, |batch| batches.push(batch)).unwrap();
-        (batches, work.spill.usage().1)
+        let (context, mut batches) = (context(limit, MIB), Vec::new());
+        visit(&request(&path, &[]), WHOLE, &context, |batch| batches.push(batch)).unwrap();
+        (batches, context.pool.spill.usage().1)
     });
     assert!(spilled > 0 && unspilled == 0);
     assert!(small == large);
@@ -193,17 +205,17 @@ fn a_wide_row_group_gives_the_same_batches_from_disk_and_from_memory() {
 #[test]
 fn a_file_that_changes_after_listing_is_an_error() {
     let dir = tempfile::tempdir().unwrap();
-    let (path, work) = (dir.path().join("t.csv"), work(256 * MIB, 32 * MIB));
+    let (path, context) = (dir.path().join("t.csv"), context(256 * MIB, 32 * MIB));
     std::fs::write(&path, format!("id\n{}", "1234567\n".repeat(200_000))).unwrap();
-    let scan = open(&request(&path, &[]), &work).unwrap().scan(&[0], None, WHOLE).unwrap();
-    let mut batches = scan.open(0, &work).unwrap();
+    let scan = scan_all(&request(&path, &[]), WHOLE, &context).unwrap();
+    let mut batches = scan.open(0, &CancelToken::default()).unwrap();
     batches.next().unwrap().unwrap();
     // The size stays, and the time of change is set back.
     let file = std::fs::File::options().write(true).open(&path).unwrap();
     let modified = file.metadata().unwrap().modified().unwrap();
     std::os::unix::fs::FileExt::write_at(&file, b"9", 1_000_003).unwrap();
     file.set_modified(modified).unwrap();
-    for error in [batches.find_map(Result::err), scan.open(0, &work).err()] {
+    for error in [batches.find_map(Result::err), scan.open(0, &CancelToken::default()).err()] {
         assert!(error.unwrap().message().contains("t.csv was changed"));
     }
 }

@@ -7,13 +7,13 @@ use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE};
 
 use crate::error::{Error, Result};
 use crate::memory::{KIB, Reservation};
-use crate::source::file::{Handle, Stretch};
+use crate::source::file::{Handle, RangeReader};
 use crate::source::options::Options;
 
 const BUFFER_BYTES: usize = 64 * KIB;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(in crate::source) enum Packing {
+pub(in crate::source) enum Compression {
     None,
     Gzip,
     /// With the logarithm of its window.
@@ -24,7 +24,7 @@ pub(in crate::source) enum Packing {
 #[derive(Clone, Copy, Default)]
 pub(in crate::source) struct Overrides {
     pub encoding: Option<&'static Encoding>,
-    packing: Option<Packing>,
+    packing: Option<Compression>,
 }
 
 impl Overrides {
@@ -37,8 +37,11 @@ impl Overrides {
                 )
             })
         });
-        let packings =
-            [("none", Packing::None), ("gzip", Packing::Gzip), ("zstd", Packing::Zstd(0))];
+        let packings = [
+            ("none", Compression::None),
+            ("gzip", Compression::Gzip),
+            ("zstd", Compression::Zstd(0)),
+        ];
         Ok(Self {
             encoding: encoding.transpose()?,
             packing: options.choice("compression", &packings)?,
@@ -48,7 +51,7 @@ impl Overrides {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(in crate::source) struct Coding {
-    pub packing: Packing,
+    pub packing: Compression,
     pub encoding: &'static Encoding,
 }
 
@@ -62,12 +65,12 @@ impl Coding {
         };
         let repack = "unpack it, or pack it with gzip or zstd";
         let packing = match (overrides.packing, &start[..]) {
-            (Some(Packing::Zstd(_)), _)
+            (Some(Compression::Zstd(_)), _)
             | (None, [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..]) => {
-                Packing::Zstd(window_log(&start))
+                Compression::Zstd(window_log(&start))
             }
             (Some(packing), _) => packing,
-            (None, [0x1f, 0x8b, ..]) => Packing::Gzip,
+            (None, [0x1f, 0x8b, ..]) => Compression::Gzip,
             (None, [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..]) => {
                 return unsupported("packed with bzip2", repack);
             }
@@ -84,12 +87,12 @@ impl Coding {
                 return Err(Error::data(format!("{file} is Parquet, not text"))
                     .with_help("use read_parquet"));
             }
-            _ => Packing::None,
+            _ => Compression::None,
         };
 
         let mut coding = Self { packing, encoding: UTF_8 };
         let mut start = start.to_vec();
-        if packing != Packing::None {
+        if packing != Compression::None {
             start.clear();
             let (reader, _reservation) = coding.reader(handle, 0..u64::MAX)?;
             reader
@@ -116,19 +119,23 @@ impl Coding {
 
     /// Whether a position in the text is the same position in the file.
     pub fn can_seek(self) -> bool {
-        self.packing == Packing::None && self.encoding == UTF_8
+        self.packing == Compression::None && self.encoding == UTF_8
     }
 
     /// A guess at the length of the text.
     pub fn text_bytes(self, stored_bytes: u64) -> u64 {
-        if self.packing == Packing::None { stored_bytes } else { stored_bytes.saturating_mul(4) }
+        if self.packing == Compression::None {
+            stored_bytes
+        } else {
+            stored_bytes.saturating_mul(4)
+        }
     }
 
     pub fn describe(self) -> String {
         let packing = match self.packing {
-            Packing::None => "",
-            Packing::Gzip => ", gzip",
-            Packing::Zstd(_) => ", zstd",
+            Compression::None => "",
+            Compression::Gzip => ", gzip",
+            Compression::Zstd(_) => ", zstd",
         };
         format!("{}{packing}", self.encoding.name())
     }
@@ -141,16 +148,16 @@ impl Coding {
     ) -> Result<(Box<dyn Read + Send>, Reservation)> {
         let held = match self.packing {
             _ if self.can_seek() => 0,
-            Packing::Zstd(window_log) => (1 << window_log) + 8 * BUFFER_BYTES,
+            Compression::Zstd(window_log) => (1 << window_log) + 8 * BUFFER_BYTES,
             _ => 4 * BUFFER_BYTES,
         };
         let reservation = handle.reserve(held, "the decompression")?;
-        let stored = Stretch::new(handle, range, 1);
+        let stored = RangeReader::new(handle, range, 1);
         let buffered = |stored| BufReader::with_capacity(BUFFER_BYTES, stored);
         let unpacked: Box<dyn Read + Send> = match self.packing {
-            Packing::None => Box::new(stored),
-            Packing::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(buffered(stored))),
-            Packing::Zstd(window_log) => {
+            Compression::None => Box::new(stored),
+            Compression::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(buffered(stored))),
+            Compression::Zstd(window_log) => {
                 let decoder = zstd::Decoder::with_buffer(buffered(stored))
                     .and_then(|mut decoder| decoder.window_log_max(window_log).map(|()| decoder));
                 Box::new(decoder.map_err(|cause| failure(handle, cause))?)

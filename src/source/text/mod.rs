@@ -7,13 +7,14 @@ use std::io::Read;
 use std::ops::Range;
 use std::sync::Arc;
 
-use self::coding::failure;
-pub(super) use self::coding::{Coding, Overrides};
 use super::file::{Handle, SourceFile};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{KIB, MIB, Reservation};
+use crate::rows::CHUNK_BYTES;
+use crate::task::CancelToken;
 use crate::warning::Warning;
-use crate::work::{CHUNK_BYTES, Work};
+use coding::failure;
+pub(super) use coding::{Coding, Overrides};
 
 const WINDOW_BYTES: usize = 256 * KIB;
 /// The longest line, record or JSON value.
@@ -21,7 +22,7 @@ const MAX_RECORD_BYTES: usize = 1024 * MIB;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// A window on the text. It grows until it holds a whole record.
-pub(super) struct Input {
+pub(super) struct TextInput {
     pub handle: Arc<Handle>,
     pub coding: Coding,
     /// The cure for a record that is too long, other than more memory.
@@ -36,7 +37,7 @@ pub(super) struct Input {
     _decompression: Reservation,
 }
 
-impl Input {
+impl TextInput {
     /// Starts at `range.start`. Reading may go on past `range.end`, to finish a record.
     pub fn open(handle: &Arc<Handle>, coding: Coding, range: Range<u64>) -> Result<Self> {
         let stored = if coding.can_seek() { range.clone() } else { 0..u64::MAX };
@@ -118,7 +119,7 @@ impl Input {
 
     /// Reads more, and says whether there was any.
     pub fn fill(&mut self) -> Result<bool> {
-        self.handle.work.check()?;
+        self.handle.cancel.check()?;
         if self.is_last {
             return Ok(false);
         }
@@ -179,7 +180,7 @@ pub(super) fn long_record(error: Error, advice: Option<&str>) -> Error {
     }
 }
 
-/// Lines are counted only now, by reading the file again, so that pieces need not know theirs.
+/// Lines are counted only now, by reading the file again, so that partitions need not know theirs.
 pub(super) fn error_at(
     handle: &Arc<Handle>,
     coding: Coding,
@@ -193,7 +194,7 @@ pub(super) fn error_at(
 }
 
 pub(super) fn line_at(handle: &Arc<Handle>, coding: Coding, position: u64) -> Result<u64> {
-    let mut input = Input::open(handle, coding, 0..position)?;
+    let mut input = TextInput::open(handle, coding, 0..position)?;
     let (mut line, mut follows_return) = (1, false);
     while input.position() < position && (!input.bytes().is_empty() || input.fill()?) {
         let bytes =
@@ -219,15 +220,19 @@ pub(super) fn shown(value: &[u8]) -> String {
 }
 
 /// The start of a file's text, long enough to hold a few lines.
-pub(super) struct Sample(pub Input);
+pub(super) struct Sample(pub TextInput);
 
 impl Sample {
-    pub fn take(file: &Arc<SourceFile>, overrides: Overrides, work: &Work) -> Result<Self> {
+    pub fn take(
+        file: &Arc<SourceFile>,
+        overrides: Overrides,
+        cancel: &CancelToken,
+    ) -> Result<Self> {
         const LINES: usize = 8;
         const MOST_BYTES: usize = 2 * MIB;
-        let handle = file.open(work)?;
+        let handle = file.open(cancel)?;
         let coding = Coding::detect(&handle, overrides)?;
-        let mut input = Input::open(&handle, coding, 0..WINDOW_BYTES as u64)?;
+        let mut input = TextInput::open(&handle, coding, 0..WINDOW_BYTES as u64)?;
         while memchr::memchr2_iter(b'\n', b'\r', input.bytes()).nth(LINES).is_none()
             && input.bytes().len() < MOST_BYTES
             && input.fill()?
@@ -301,7 +306,7 @@ impl Charset {
                 "mend the line, or name the file's encoding, as in encoding => 'windows-1252'",
             ));
         }
-        handle.work.monitor.warn(
+        handle.file.monitor().warn(
             Warning::Encoding,
             format_args!(
                 "{} is not UTF-8, and is read as Windows-1252; the option encoding names another",

@@ -18,7 +18,7 @@ from .tables import random_tables, write
 
 QUERIES_PER_DATASET = 25
 # A few rows fill a part, so each operator partitions, spills and merges.
-SPILLING = "run_bytes=1024,block_bytes=128,part_bytes=512,piece_bytes=512,resident_bytes=0"
+SPILLING = "run_bytes=1024,block_bytes=128,part_bytes=512,partition_bytes=512,resident_bytes=0"
 
 
 @dataclass

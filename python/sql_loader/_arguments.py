@@ -1,0 +1,66 @@
+"""A loader's arguments, in a form that pickles and can be opened again in another process."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from . import _native
+from ._errors import DataError, SettingError
+from ._progress import Progress
+
+_STARTS_AS_SQL = re.compile(r"\s*(--|/\*|\(|(select|with|set|create|from|values)[\s(*'])", re.I)
+
+
+class Arguments:
+    def __init__(
+        self,
+        spec: str | os.PathLike[str],
+        params: Mapping[str, Any],
+        tables: Mapping[str, Any],
+        settings: Mapping[str, Any],
+    ) -> None:
+        if not isinstance(spec, str | os.PathLike):
+            raise SettingError(f"a spec is a path or SQL text, not {type(spec).__name__}")
+        self.spec = spec if isinstance(spec, str) and not _is_path(spec) else Path(spec)
+        self.folder = Path.cwd()
+        self.params = _named("params", params)
+        self.tables = [(name, _table(name, table)) for name, table in _named("tables", tables)]
+        self.settings = {name: value for name, value in settings.items() if value is not None}
+
+    def open(self, defaults: Mapping[str, int], progress: Progress) -> _native.Loader:
+        spec = self.spec
+        if isinstance(spec, Path) and Path.cwd() != self.folder:
+            spec = self.folder / spec
+        settings = list(self.settings.items())
+        try:
+            return _native.Loader(
+                spec, self.params, settings, list(defaults.items()), self.tables, progress
+            )
+        finally:
+            progress.clear()
+
+
+def _is_path(spec: str) -> bool:
+    if os.path.isfile(spec):
+        return True
+    return not _STARTS_AS_SQL.match(spec) and re.fullmatch(r"\S+|.*\.sql", spec, re.I) is not None
+
+
+def _named(argument: str, items: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    if not isinstance(items, Mapping) or not all(isinstance(name, str) for name in items):
+        raise SettingError(f"{argument} must be a dict whose keys are names")
+    return list(items.items())
+
+
+def _table(name: str, table: Any) -> _native.Table:
+    if not hasattr(type(table), "__arrow_c_stream__"):
+        raise SettingError(
+            f"the table {name!r} is a {type(table).__name__}, which has no __arrow_c_stream__\n"
+            "help: pass a pandas or Polars DataFrame, or a pyarrow Table"
+        )
+    try:
+        return _native.Table(table.__arrow_c_stream__())
+    except (DataError, TypeError, ValueError, NotImplementedError) as cause:
+        raise DataError(f"cannot read the table {name!r}: {cause}") from cause

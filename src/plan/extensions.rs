@@ -1,0 +1,49 @@
+//! The caller's own tables and functions.
+
+use std::sync::Arc;
+
+use datafusion::logical_expr::{AggregateUDF, ScalarUDF, WindowUDF};
+
+use crate::error::Result;
+use crate::source::{MemoryTable, ProviderTable, Table};
+use crate::task::Threads;
+
+/// Tables and functions of the caller's own.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Extensions {
+    pub tables: Vec<(String, CallersTable)>,
+    pub scalars: Vec<Arc<ScalarUDF>>,
+    pub aggregates: Vec<Arc<AggregateUDF>>,
+    pub windows: Vec<Arc<WindowUDF>>,
+    pub counts_lengths: bool,
+    /// What `now()` gives, if it is settled.
+    pub started: Option<chrono::DateTime<chrono::Utc>>,
+}
+
+#[cfg(feature = "cluster")]
+impl Extensions {
+    pub fn has_callers_own(&self) -> bool {
+        self.tables.len() + self.scalars.len() + self.aggregates.len() + self.windows.len() > 0
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum CallersTable {
+    Memory(Arc<MemoryTable>),
+    Provider { provider: Arc<dyn datafusion::catalog::TableProvider>, version: String },
+}
+
+impl CallersTable {
+    pub(super) fn open(&self, name: &str, threads: &Threads) -> Result<Arc<dyn Table>> {
+        Ok(match self {
+            Self::Memory(table) => Arc::clone(table) as _,
+            Self::Provider { provider, version } => Arc::new(ProviderTable::new(
+                name,
+                provider,
+                version,
+                &threads.pool,
+                &threads.cancel,
+            )?),
+        })
+    }
+}

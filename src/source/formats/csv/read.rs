@@ -1,0 +1,107 @@
+//! Turning rows into batches.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{DataType, SchemaRef};
+use encoding_rs::WINDOWS_1252;
+
+use super::records::{CsvRecords, NextRecord};
+use super::settings::CsvOptions;
+use super::split::Dialect;
+use crate::error::{Error, Result};
+use crate::memory::Reservation;
+use crate::rows::{CHUNK_BYTES, least_row_bytes, most_chunk_rows};
+use crate::source::cells::Cells;
+use crate::source::chunk;
+use crate::source::text::shown;
+
+pub(super) struct TargetColumn {
+    /// The field that it is filled from.
+    pub place: usize,
+    pub cells: Cells,
+    pub trims: bool,
+}
+
+pub(super) struct CsvReader {
+    pub records: CsvRecords,
+    pub end: u64,
+    pub dialect: Dialect,
+    pub is_legacy: bool,
+    pub settings: Arc<CsvOptions>,
+    pub schema: SchemaRef,
+    pub targets: Vec<TargetColumn>,
+    pub _reservation: Reservation,
+}
+
+impl CsvReader {
+    pub fn next_batch(&mut self) -> Result<Option<RecordBatch>> {
+        let most_rows = most_chunk_rows(least_row_bytes(self.schema.fields()));
+        let (mut rows, mut text_bytes, mut scratch) = (0, 0, Vec::new());
+        let has_null_values = self.settings.null_values.is_some();
+        while rows < most_rows && text_bytes < CHUNK_BYTES / 4 * 3 {
+            match self.records.next(self.end)? {
+                NextRecord::Row => rows += 1,
+                NextRecord::End => break,
+                NextRecord::Fault(fault) => return Err(fault.report(&self.records.input)),
+            }
+            let (row, fields) = (self.records.row(), &self.records.fields);
+            let is_legacy = self.is_legacy && !row.is_ascii();
+            for (index, TargetColumn { place, cells, trims }) in self.targets.iter_mut().enumerate()
+            {
+                let Some(&field) = fields.get(*place) else {
+                    cells.push_null();
+                    continue;
+                };
+                let mut value = self.dialect.text(field, row, &mut scratch);
+                if cells.is_text() {
+                    value = if *trims && !field.is_quoted { value.trim_ascii() } else { value };
+                    text_bytes += value.len();
+                }
+                let is_null = match has_null_values {
+                    true => !(field.is_quoted && value.is_empty()) && self.settings.is_null(value),
+                    false => value.is_empty() && !field.is_quoted,
+                };
+                let is_pushed = if is_null {
+                    cells.push_null();
+                    true
+                } else if is_legacy {
+                    cells.push(WINDOWS_1252.decode_without_bom_handling(value).0.as_bytes())
+                } else {
+                    cells.push(value)
+                };
+                if !is_pushed {
+                    let value = shown(value);
+                    return Err(self.misfit(index, &value));
+                }
+            }
+        }
+        if rows == 0 {
+            return Ok(None);
+        }
+        let columns = self.targets.iter_mut().map(|target| target.cells.finish());
+        Ok(Some(chunk::with_rows(Arc::clone(&self.schema), columns.collect::<Result<_>>()?, rows)?))
+    }
+
+    #[cold]
+    fn misfit(&self, index: usize, value: &str) -> Error {
+        let (input, field) = (&self.records.input, self.schema.field(index));
+        let (name, data_type) = (field.name(), field.data_type());
+        let (problem, help) = match data_type {
+            DataType::Utf8 => {
+                ("is not UTF-8".into(), "mend the line, or give read_csv the encoding")
+            }
+            _ if data_type.is_temporal() => (
+                format!("is not a plain {data_type}"),
+                "give read_csv the date_order or date_format, or other types",
+            ),
+            _ => (
+                format!("does not fit {data_type}"),
+                "give read_csv other types, the decimal mark, or null_values",
+            ),
+        };
+        input
+            .error(input.position(), format_args!("{value} in column \"{name}\" {problem}"))
+            .with_help(help)
+    }
+}

@@ -1,0 +1,316 @@
+//! JSON Lines, arrays of records, and documents.
+
+mod build;
+mod frame;
+mod parse;
+mod shape;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use arrow::array::{AsArray, BinaryBuilder};
+use arrow::datatypes::{DataType, Field, Fields, Schema};
+use parking_lot::Mutex;
+
+use crate::error::{Error, Result};
+use crate::memory::{KIB, Kind};
+use crate::monitor::Monitor;
+use crate::rows::{CHUNK_BYTES, CHUNK_ROWS};
+use crate::source::chunk::{self, Batches, until_error};
+use crate::source::file::{Files, ReadAhead, SourceFile, each_file};
+use crate::source::format::{self, Contents, FileSplit, Format, FormatDefinition, ScanRequest};
+use crate::source::options::{Declared, Options};
+use crate::source::partitioning::Partitioning;
+use crate::source::text::{self, Charset, Coding, Overrides, Sample, shown};
+use crate::source::trace::RECORD;
+use crate::task::{CancelToken, Threads};
+use crate::warning::Warning;
+use build::{JsonColumn, Meter};
+use frame::{Form, JsonRecords};
+pub(crate) use parse::{JsonResult, Parser, Token, read_whole};
+use shape::JsonShape;
+
+pub(super) const FORMAT: FormatDefinition = FormatDefinition {
+    function: "read_json",
+    options: &["format", "records", "types", "encoding", "compression"],
+    extensions: &["json", "jsonl", "ndjson", "jsonlines"],
+    shared_extensions: &[],
+    contents: Contents::Text(|sample, _| looks_like(sample)),
+    open: |files, options, threads| Ok(Arc::new(Json::open(files, options, threads)?)),
+};
+
+/// The column that holds records which are not objects.
+const VALUE: &str = "value";
+/// If `types` covers the keys in this much of the first file, nothing more is surveyed.
+const START_BYTES: u64 = 256 * KIB as u64;
+
+fn looks_like(sample: &Sample) -> bool {
+    let text = sample.bytes().trim_ascii_start();
+    let line = text.split(|&byte| byte == b'\n').next().unwrap_or(text).trim_ascii();
+    match text.split_first() {
+        Some((b'{', rest)) => matches!(rest.trim_ascii_start(), [b'"' | b'}', ..]),
+        Some((b'[', rest)) => {
+            matches!(rest.trim_ascii_start(), [b'{' | b'[' | b'"', ..])
+                || line == b"["
+                || Parser::whole(line, |parser| parser.skip().map(drop)).is_ok()
+        }
+        _ => false,
+    }
+}
+
+struct Json {
+    files: Vec<(Coding, Form)>,
+    path: Vec<String>,
+    fields: Fields,
+    are_objects: bool,
+    /// The declared keys, when no survey has shown that there are no others.
+    only_keys: Option<Arc<HashSet<Vec<u8>>>>,
+    /// The places whose values are of several kinds, and so are text.
+    mixed: Vec<String>,
+    /// The columns that `types` leaves to the survey.
+    inferred: HashSet<String>,
+    notes: Vec<String>,
+    monitor: Monitor,
+}
+
+impl Json {
+    pub fn open(files: &Files, options: Options, threads: &Threads) -> Result<Self> {
+        let overrides = Overrides::new(options)?;
+        let forms = [("lines", Form::Lines), ("values", Form::Values), ("array", Form::Array)];
+        let (form, records) = (options.choice("format", &forms)?, options.texts("records")?);
+        if records.is_some() && form.is_some_and(|form| form != Form::Array) {
+            return Err(Error::spec(
+                "records picks an array from one document, so it goes with no other format",
+            ));
+        }
+        let form = form.or(records.as_ref().map(|_| Form::Array));
+        let path = match records.as_deref().unwrap_or(&[]) {
+            [dotted] => dotted.split('.').filter(|key| !key.is_empty()).map(Into::into).collect(),
+            keys => keys.to_vec(),
+        };
+        let found = each_file(files, threads, |file, cancel| {
+            let sample = Sample::take(file, overrides, cancel)?;
+            let (mut coding, mut charset) = (sample.0.coding, Charset::default());
+            charset.see(sample.lines(), sample.0.position());
+            if overrides.encoding.is_none() && charset.is_legacy(&sample.0.handle, coding)? {
+                coding.encoding = encoding_rs::WINDOWS_1252;
+            }
+            let is_named_lines =
+                matches!(&*format::extension(&file.name), "jsonl" | "ndjson" | "jsonlines");
+            Ok((coding, form.unwrap_or_else(|| Form::detect(&sample, is_named_lines))))
+        })?;
+        let notes = found.iter().map(|(coding, form)| {
+            let name = forms.iter().find(|(_, own)| own == form).map_or("", |(name, _)| name);
+            format!("JSON, format '{name}', {}", coding.describe())
+        });
+        let mut json = Self {
+            notes: text::tally(notes.zip(files.iter().map(|file| &**file))),
+            files: found,
+            path,
+            fields: Fields::empty(),
+            are_objects: true,
+            only_keys: None,
+            mixed: Vec::new(),
+            inferred: HashSet::new(),
+            monitor: files[0].monitor().clone(),
+        };
+        json.find_columns(files, &options.types()?, threads)?;
+        Ok(json)
+    }
+
+    fn find_columns(
+        &mut self,
+        files: &Files,
+        declared: &Declared,
+        threads: &Threads,
+    ) -> Result<()> {
+        let Declared::ByName(types) = declared else {
+            return Err(Error::spec(
+                "read_json takes types by name, as in {id: 'BIGINT', tags: 'TEXT[]'}",
+            ));
+        };
+        if !types.is_empty() {
+            let start = Mutex::default();
+            self.survey(
+                &files[0],
+                &FileSplit::whole(0, &files[0], 0),
+                START_BYTES,
+                &start,
+                &threads.cancel,
+            )?;
+            self.adopt(&start.into_inner(), declared)?;
+            if self.fields.iter().all(|field| declared.named(field.name()).is_some()) {
+                let is_new =
+                    |name: &str| !self.fields.iter().any(|it| it.name().eq_ignore_ascii_case(name));
+                let new = types.iter().filter(|(name, _)| self.are_objects && is_new(name));
+                let new = new
+                    .map(|(name, data_type)| Arc::new(Field::new(name, data_type.clone(), true)));
+                self.fields = self.fields.iter().cloned().chain(new).collect();
+                let keys = self.fields.iter().map(|field| field.name().clone().into_bytes());
+                self.only_keys = Some(Arc::new(keys.collect()));
+                return Ok(());
+            }
+        }
+        let partitioning =
+            Partitioning::Whole { stored_bytes: files[0].root.context.partition_bytes / 4 };
+        let splits: Vec<_> = files
+            .iter()
+            .enumerate()
+            .flat_map(|(at, file)| self.splits(at, file, partitioning))
+            .collect();
+        let shape = Mutex::default();
+        let ahead = ReadAhead::default();
+        threads.map(splits.len(), |at, threads| {
+            ahead.fetch(splits[at..].iter().map(|split| &files[split.file]), &threads.cancel)?;
+            self.survey(&files[splits[at].file], &splits[at], u64::MAX, &shape, &threads.cancel)
+        })?;
+        self.adopt(&shape.into_inner(), declared)
+    }
+
+    /// Adds the records of `split` that start before `end` to `all`.
+    fn survey(
+        &self,
+        file: &Arc<SourceFile>,
+        split: &FileSplit,
+        end: u64,
+        all: &Mutex<JsonShape>,
+        cancel: &CancelToken,
+    ) -> Result<()> {
+        let mut records = self.records(split, file, cancel)?;
+        let (mut shape, mut held, mut rows) =
+            (JsonShape::default(), file.pool().nothing(Kind::Readers), 0);
+        while records.input.position() < end
+            && records.next(|it| shape.see_record(it, &mut held))?
+        {
+            rows += 1;
+            if rows == CHUNK_ROWS {
+                file.monitor().add_rows(std::mem::take(&mut rows));
+            }
+        }
+        all.lock().merge_records(shape);
+        Ok(())
+    }
+
+    fn adopt(&mut self, shape: &JsonShape, declared: &Declared) -> Result<()> {
+        self.mixed.clear();
+        let columns = shape.columns(&mut self.mixed);
+        self.are_objects = columns.is_some();
+        if !self.are_objects && shape.has_objects() {
+            self.monitor.warn(Warning::JsonKinds, "some JSON records are objects and some are not, so all are text in one column, \"value\"");
+        }
+        let value =
+            || vec![Field::new(VALUE, shape.data_type(VALUE, &mut self.mixed), true)].into();
+        let field = |field: &Arc<Field>| match declared.named(field.name()) {
+            Some(data_type) => Arc::new(Field::new(field.name(), data_type.clone(), true)),
+            None => Arc::clone(field),
+        };
+        self.fields = columns.unwrap_or_else(value).iter().map(field).collect();
+        let names = self.fields.iter().map(|field| field.name().clone());
+        self.inferred = names.filter(|name| declared.named(name).is_none()).collect();
+        self.mixed.retain(|path| declared.named(path.split('.').next().unwrap_or("")).is_none());
+        Ok(())
+    }
+
+    fn records(
+        &self,
+        split: &FileSplit,
+        file: &Arc<SourceFile>,
+        cancel: &CancelToken,
+    ) -> Result<JsonRecords> {
+        let (coding, form) = self.files[split.file];
+        JsonRecords::open(&file.open(cancel)?, coding, form, &self.path, split.range.clone())
+    }
+}
+
+impl Format for Json {
+    fn fields(&self) -> Fields {
+        self.fields.clone()
+    }
+
+    fn notes(&self) -> Vec<String> {
+        self.notes.clone()
+    }
+
+    fn check_column(&self, field: &Field) -> Result<()> {
+        let is_inside = |path: &&String| {
+            path.strip_prefix(field.name()).is_some_and(|it| it.is_empty() || it.starts_with('.'))
+        };
+        if let Some(path) = self.mixed.iter().find(is_inside) {
+            self.monitor.warn(Warning::JsonKinds, format_args!(
+                "\"{path}\" holds JSON values of several kinds, so all are read as text; read_json takes types"
+            ));
+        }
+        Ok(())
+    }
+
+    fn path_in_record(&self, column: &str) -> Option<Vec<String>> {
+        let key = self.are_objects.then(|| column.to_owned());
+        self.inferred.contains(column).then(|| key.into_iter().collect())
+    }
+
+    fn splits(
+        &self,
+        index: usize,
+        file: &SourceFile,
+        partitioning: Partitioning,
+    ) -> Vec<FileSplit> {
+        let (coding, form) = self.files[index];
+        let whole = FileSplit::whole(index, file, coding.text_bytes(file.bytes));
+        match coding.can_seek() && form == Form::Lines {
+            true => FileSplit { range: 0..file.bytes, ..whole }.divide(partitioning),
+            false => vec![whole],
+        }
+    }
+
+    fn read(
+        &self,
+        split: &FileSplit,
+        file: &Arc<SourceFile>,
+        wanted: &ScanRequest,
+        cancel: &CancelToken,
+    ) -> Result<Batches> {
+        let fields = wanted.among(&self.fields).into_iter().map(|(_, field)| field);
+        let (are_objects, fields): (_, Fields) = (self.are_objects, fields.collect());
+        let (schema, mut column) = match are_objects {
+            true => (fields.clone(), JsonColumn::new("a record", &DataType::Struct(fields))?),
+            false => (self.fields.clone(), JsonColumn::new(VALUE, self.fields[0].data_type())?),
+        };
+        let schema = Arc::new(Schema::new(schema));
+        let mut records = self.records(split, file, cancel)?;
+        let reservation = records.input.handle.reserve(3 * CHUNK_BYTES, "a batch")?;
+        let mut meter = Meter { bytes: 0, reservation, file: Arc::clone(file) };
+        let (mut only_keys, monitor, file) =
+            (self.only_keys.clone(), file.monitor().clone(), Arc::clone(file));
+        let is_traced = wanted.schema.column_with_name(RECORD).is_some();
+        let mut raw = (is_traced && self.fields.find(RECORD).is_none()).then(BinaryBuilder::new);
+        Ok(Box::new(until_error(move || {
+            let mut other = |key: &[u8]| {
+                if only_keys.take_if(|keys| !keys.contains(key)).is_some() {
+                    monitor.warn(
+                        Warning::JsonKeys,
+                        format_args!("{file} has the key {}, which types leaves out", shown(key)),
+                    );
+                }
+            };
+            meter.bytes = 0;
+            while column.len() < CHUNK_ROWS
+                && meter.bytes < CHUNK_BYTES
+                && records.next(|parser| {
+                    if let Some(raw) = &mut raw {
+                        meter.add(parser.bytes().len())?;
+                        raw.append_value(parser.bytes());
+                    }
+                    column.push_row(parser, &mut meter, &mut other)
+                })?
+            {}
+            let (rows, array) = (column.len(), column.finish()?);
+            let columns =
+                if are_objects { array.as_struct().columns().to_vec() } else { vec![array] };
+            let mut batch = chunk::with_rows(Arc::clone(&schema), columns, rows)?;
+            if let Some(raw) = &mut raw {
+                batch = chunk::with_column(&batch, RECORD, Arc::new(raw.finish()))?;
+            }
+            Ok((rows > 0).then_some(batch))
+        })))
+    }
+}

@@ -1,0 +1,200 @@
+//! Parquet's encodings of levels, dictionary indices and lengths.
+
+use std::ops::Range;
+
+use super::thrift::Thrift;
+
+/// The values of the hybrid of run lengths and bit packing.
+pub(super) struct Hybrid<'a> {
+    input: Thrift<'a>,
+    end: usize,
+    width: usize,
+    run: HybridRun<'a>,
+    left: usize,
+}
+
+enum HybridRun<'a> {
+    Repeated(u64),
+    /// The bytes, and how many values of them are read.
+    Packed(&'a [u8], usize),
+}
+
+impl<'a> Hybrid<'a> {
+    pub fn new(bytes: &'a [u8], width: usize) -> Self {
+        let run = HybridRun::Repeated(0);
+        Self { input: Thrift::new(bytes), end: bytes.len(), width: width.min(32), run, left: 0 }
+    }
+
+    fn next_run(&mut self) -> Option<()> {
+        let header = self.input.varint()?;
+        let count = u32::try_from(header >> 1).ok()? as usize;
+        (self.run, self.left) = if header & 1 == 0 {
+            (
+                HybridRun::Repeated(unpack(
+                    self.input.take(self.width.div_ceil(8))?,
+                    0,
+                    self.width,
+                )),
+                count,
+            )
+        } else {
+            // Some writers leave out the padding of the last group.
+            let len = (count * self.width).min(self.end - self.input.position);
+            (HybridRun::Packed(self.input.take(len)?, 0), count * 8)
+        };
+        Some(())
+    }
+
+    /// How many of the first `count` values are 0.
+    pub fn zeros(mut self, mut count: usize) -> Option<usize> {
+        let mut zeros = 0;
+        while count > 0 {
+            self.next_run()?;
+            let len = self.left.min(count);
+            count -= len;
+            zeros += match self.run {
+                HybridRun::Repeated(value) => len * usize::from(value == 0),
+                HybridRun::Packed(bytes, _) if self.width == 1 && len == bytes.len() * 8 => {
+                    bytes.iter().map(|byte| byte.count_zeros() as usize).sum()
+                }
+                HybridRun::Packed(bytes, _) if len * self.width > bytes.len() * 8 => return None,
+                HybridRun::Packed(bytes, _) => {
+                    (0..len).filter(|&at| unpack(bytes, at, self.width) == 0).count()
+                }
+            };
+        }
+        Some(zeros)
+    }
+
+    pub fn are_all(mut self, wanted: u64, mut count: usize) -> Option<bool> {
+        while count > 0 {
+            self.next_run()?;
+            let len = self.left.min(count);
+            count -= len;
+            let holds = match self.run {
+                HybridRun::Repeated(value) => value == wanted,
+                HybridRun::Packed(bytes, _) => {
+                    (0..len).all(|at| unpack(bytes, at, self.width) == wanted)
+                }
+            };
+            if !holds {
+                return Some(false);
+            }
+        }
+        Some(true)
+    }
+
+    /// Where the zeros are among the first `count` values, which have one bit each.
+    pub fn places_of_zeros(mut self, count: usize) -> Option<Vec<u32>> {
+        let (mut places, mut start) = (Vec::new(), 0);
+        while start < count {
+            self.next_run()?;
+            let end = count.min(start + self.left);
+            match self.run {
+                HybridRun::Repeated(0) => places.extend(start as u32..end as u32),
+                HybridRun::Repeated(_) => {}
+                HybridRun::Packed(bytes, _) => {
+                    let bytes = bytes.get(..(end - start).div_ceil(8))?;
+                    for (first, byte) in (start..).step_by(8).zip(bytes) {
+                        let mut zeros = !byte;
+                        while zeros != 0 {
+                            let place = first + zeros.trailing_zeros() as usize;
+                            places.extend((place < end).then_some(place as u32));
+                            zeros &= zeros - 1;
+                        }
+                    }
+                }
+            }
+            start = end;
+        }
+        Some(places)
+    }
+
+    /// Moves past up to `most` values of one run. Gives them by their places in it.
+    fn advance(&mut self, most: usize) -> Option<Range<usize>> {
+        while self.left == 0 {
+            self.next_run()?;
+        }
+        let len = self.left.min(most);
+        self.left -= len;
+        let HybridRun::Packed(bytes, read) = &mut self.run else { return Some(0..len) };
+        *read += len;
+        (*read * self.width <= bytes.len() * 8).then_some(*read - len..*read)
+    }
+
+    pub fn pass(&mut self, mut count: usize) -> Option<()> {
+        while count > 0 {
+            count -= self.advance(count)?.len();
+        }
+        Some(())
+    }
+
+    /// Fills `out` with what `change` makes of the next values.
+    pub fn map_into<T: Copy>(
+        mut self,
+        mut out: &mut [T],
+        change: impl Fn(u64) -> Option<T>,
+    ) -> Option<()> {
+        while !out.is_empty() {
+            let places = self.advance(out.len())?;
+            let now = out.split_off_mut(..places.len())?;
+            match self.run {
+                HybridRun::Repeated(value) => now.fill(change(value)?),
+                HybridRun::Packed(bytes, _) => {
+                    for (slot, at) in now.iter_mut().zip(places) {
+                        *slot = change(unpack(bytes, at, self.width))?;
+                    }
+                }
+            }
+        }
+        Some(())
+    }
+}
+
+impl Iterator for Hybrid<'_> {
+    type Item = u64;
+
+    fn next(&mut self) -> Option<u64> {
+        let place = self.advance(1)?.start;
+        Some(match self.run {
+            HybridRun::Repeated(value) => value,
+            HybridRun::Packed(bytes, _) => unpack(bytes, place, self.width),
+        })
+    }
+}
+
+/// The value at `index` of those packed in `width` bits each, which is at most 32.
+#[inline]
+fn unpack(bytes: &[u8], index: usize, width: usize) -> u64 {
+    let bytes = bytes.get(index * width / 8..).unwrap_or(&[]);
+    let word = match bytes.first_chunk() {
+        Some(word) => u64::from_le_bytes(*word),
+        None => bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)),
+    };
+    (word >> (index * width % 8)) & ((1 << width) - 1)
+}
+
+/// Reads at most `most` delta-packed lengths, and leaves `input` after them.
+pub(super) fn delta_lengths(input: &mut Thrift, most: usize) -> Option<Vec<u32>> {
+    let mut size = || usize::try_from(u32::try_from(input.varint()?).ok()?).ok();
+    let (block, miniblocks, count) = (size()?, size()?, size()?);
+    let per_miniblock = block.checked_div(miniblocks).filter(|&it| it > 0 && count <= most)?;
+    let mut value = input.int()? as u32;
+    let mut lengths = Vec::with_capacity(count);
+    lengths.extend((count > 0).then_some(value));
+    while lengths.len() < count {
+        let least = input.int()? as u32;
+        for &width in input.take(miniblocks)? {
+            let (width, len) = (usize::from(width), per_miniblock.min(count - lengths.len()));
+            if len > 0 {
+                let packed = input.take(per_miniblock * width / 8).filter(|_| width <= 32)?;
+                for index in 0..len {
+                    value =
+                        value.wrapping_add(least).wrapping_add(unpack(packed, index, width) as u32);
+                    lengths.push(value);
+                }
+            }
+        }
+    }
+    Some(lengths)
+}
