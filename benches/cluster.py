@@ -24,7 +24,7 @@ def main() -> None:
     cores = len(os.sched_getaffinity(0))
     print_heading(
         *("Workload", "Local", f"{cores} executors", "Ratio"),
-        *("Pieces of each", "Busy time of each", "Peak of each", "Client's peak"),
+        *("Tasks of each", "Busy time of each", "Peak of each", "Client's peak"),
     )
     for name in args.names:
         local = medians(prepare(name) for _ in range(args.repeats))

@@ -13,9 +13,10 @@ impl Batch {
     /// ```
     /// use sql_loader::candle_core::Device;
     ///
-    /// let loader = sql_loader::Loader::builder().spec("SELECT [value, 7] AS x FROM range(2)").build()?;
-    /// let batch = loader.epoch(0)?.next().expect("a batch")?.to_candle(&Device::Cpu)?;
-    /// assert_eq!(batch["x"].to_vec2::<i64>()?, [[0, 7], [1, 7]]);
+    /// let loader = sql_loader::Loader::builder().spec("SELECT [value, 7] AS x FROM
+    /// range(2)").build()?; let batch = loader.epoch(0)?.next().expect("a
+    /// batch")?.to_candle(&Device::Cpu)?; assert_eq!(batch["x"].to_vec2::<i64>()?, [[0, 7], [1,
+    /// 7]]);
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn to_candle(&self, device: &Device) -> Result<HashMap<String, candle_core::Tensor>> {

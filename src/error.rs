@@ -110,7 +110,10 @@ impl Error {
         }))
     }
 
-    constructors!(spec => Spec, setting => Setting, data => Data, memory => Memory, state => State, internal => Internal);
+    constructors!(
+        spec => Spec, setting => Setting, data => Data, memory => Memory,
+        state => State, internal => Internal
+    );
 
     /// `action` completes "cannot …", as in `read data.csv`.
     pub(crate) fn io(action: impl fmt::Display, cause: impl Into<Box<Cause>>) -> Self {

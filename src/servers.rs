@@ -64,7 +64,8 @@ impl Scheduler {
         Self { listen: address.into(), ..self }
     }
 
-    /// How long an executor may be silent before its work goes to others. Default: 30 s. At least 3 s.
+    /// How long an executor may be silent before its work goes to others. Default: 30 s. At least 3
+    /// s.
     pub fn executor_timeout(self, executor_timeout: Duration) -> Self {
         Self { executor_timeout, ..self }
     }
@@ -123,7 +124,8 @@ impl Executor {
         Self { scheduler: scheduler.into(), listen, advertise: None, settings }
     }
 
-    /// `HOST:PORT`. It takes that port and the next, or two free ones for 0. Default: `127.0.0.1:0`.
+    /// `HOST:PORT`. It takes that port and the next, or two free ones for 0. Default:
+    /// `127.0.0.1:0`.
     pub fn listen(self, address: impl Into<String>) -> Self {
         Self { listen: address.into(), ..self }
     }

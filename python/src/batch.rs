@@ -79,8 +79,9 @@ impl Layout {
                 Entry::Text { .. } => dict.set_item(name, texts.next())?,
                 Entry::Array { tensor, dtype } => {
                     let (offset, shape) = places[*tensor].clone();
-                    // SAFETY: the tensor lies at this offset in the buffer, aligned, with this shape
-                    // and dtype. `memory` keeps the buffer in place, and Rust never reads it again.
+                    // SAFETY: the tensor lies at this offset in the buffer, aligned, with this
+                    // shape and dtype. `memory` keeps the buffer in place, and Rust never reads it
+                    // again.
                     let array = unsafe {
                         view(start.add(offset), &mut axes[shape], dtype.bind(py), &memory)
                     };

@@ -25,8 +25,8 @@ fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// Arrow's decoders panic on some damaged files. That becomes an exception, so it is not printed too.
-/// The extension has its own copy of Rust's runtime, and so no other one is affected.
+/// Arrow's decoders panic on some damaged files. That becomes an exception, so it is not printed
+/// too. The extension has its own copy of Rust's runtime, and so no other one is affected.
 fn silence_panics() {
     let usual_hook = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {

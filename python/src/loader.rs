@@ -186,7 +186,8 @@ impl Epoch {
     fn next<'py>(&mut self, show: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyDict>>> {
         let py = show.py();
         let (epoch, loader) = self.running.get_mut().ok_or_else(inherited)?;
-        // The GIL is kept when a batch is ready: a busy thread would take milliseconds to return it.
+        // The GIL is kept when a batch is ready: a busy thread would take milliseconds to return
+        // it.
         let mut polled = epoch.next_within(Duration::ZERO);
         let next = loop {
             if let Poll::Ready(next) = polled {

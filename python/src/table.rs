@@ -57,8 +57,8 @@ impl Table {
             return Self::drain(py, rows.map_err(unreadable)?);
         }
         let stream = source.cast::<PyCapsule>()?.pointer_checked(Some(c"arrow_array_stream"))?;
-        // SAFETY: by Arrow's protocol, a capsule of this name holds a valid stream. `from_raw` moves
-        // it out and leaves a released one, which the capsule's destructor skips.
+        // SAFETY: by Arrow's protocol, a capsule of this name holds a valid stream. `from_raw`
+        // moves it out and leaves a released one, which the capsule's destructor skips.
         let rows = unsafe { ArrowArrayStreamReader::from_raw(stream.as_ptr().cast()) };
         Self::drain(py, rows.map_err(unreadable)?)
     }

@@ -154,7 +154,8 @@ impl Batcher {
         self.columns.iter().map(|(column, _)| column.name.as_str())
     }
 
-    /// The fixed length, if any, that `pad` gives a column's outer lists, and what it rounds them to.
+    /// The fixed length, if any, that `pad` gives a column's outer lists, and what it rounds them
+    /// to.
     pub fn outer_padding(&self, column: usize) -> (Option<usize>, usize) {
         match &self.columns[column].0.layout {
             Layout::Pad(padding) => (padding.lengths.first().copied().flatten(), padding.multiple),

@@ -3,13 +3,13 @@
 use std::fmt;
 
 /// A Rust type that a tensor can be read as. See [`Tensor::as_slice`](crate::Tensor::as_slice).
-pub trait Element: sealed::Element {
+pub trait Element: sealed::Sealed {
     /// The dtype whose elements these are.
     const DTYPE: DType;
 }
 
 mod sealed {
-    pub trait Element: bytemuck::CheckedBitPattern {}
+    pub trait Sealed: bytemuck::CheckedBitPattern {}
 }
 
 macro_rules! dtypes {
@@ -38,7 +38,7 @@ macro_rules! dtypes {
         }
 
         $(
-            impl sealed::Element for $type {}
+            impl sealed::Sealed for $type {}
             impl Element for $type {
                 const DTYPE: DType = DType::$variant;
             }

@@ -129,7 +129,8 @@ impl Batch {
 
     /// The whole buffer, for writing to tensors in place. Each starts at its [`Tensor::offset`].
     ///
-    /// Moving the batch does not move the buffer. Reading text whose offsets were changed may panic.
+    /// Moving the batch does not move the buffer. Reading text whose offsets were changed may
+    /// panic.
     pub fn as_bytes_mut(&mut self) -> &mut [u8] {
         &mut self.buffer
     }

@@ -36,8 +36,8 @@ impl Build {
             .collect())
     }
 
-    /// Makes the needs `nodes` ready wherever `driver` runs tasks. It also saves the fitted state, if
-    /// that is still to be done.
+    /// Makes the needs `nodes` ready wherever `driver` runs tasks. It also saves the fitted state,
+    /// if that is still to be done.
     pub(super) fn prepare_functions(
         &self,
         learns_all: bool,

@@ -70,7 +70,8 @@ impl Build {
         Driver::new(Arc::clone(&self.local) as _, context)
     }
 
-    /// Opens the snapshot that `request` describes, or builds it from `rows`. Says whether it built.
+    /// Opens the snapshot that `request` describes, or builds it from `rows`. Says whether it
+    /// built.
     fn open_or_build(
         &self,
         request: &SnapshotRequest,

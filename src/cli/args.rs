@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Arg, ArgAction, ArgGroup, ArgMatches, value_parser};
 use sql_loader::{Builder, Loader, Setting};
 
-use crate::output::Format;
+use crate::output::OutputFormat;
 
 pub enum Command {
     Run(Builder, RunOptions),
@@ -21,7 +21,7 @@ pub enum Command {
 
 pub struct RunOptions {
     pub out: Option<PathBuf>,
-    pub format: Format,
+    pub format: OutputFormat,
     pub steps: Option<u64>,
     pub save_state: Option<PathBuf>,
     pub resume: Option<PathBuf>,
@@ -49,7 +49,7 @@ pub fn parse() -> Command {
             let npz = matches.get_one::<String>("format").is_some_and(|format| format == "npz");
             let options = RunOptions {
                 out: path(&matches, "out"),
-                format: if npz { Format::Npz } else { Format::Safetensors },
+                format: if npz { OutputFormat::Npz } else { OutputFormat::Safetensors },
                 steps: matches.get_one("steps").copied(),
                 save_state: path(&matches, "save-state"),
                 resume: path(&matches, "resume"),

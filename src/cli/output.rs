@@ -13,7 +13,7 @@ use crate::{Failure, guard, words};
 const BUFFER_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Format {
+pub enum OutputFormat {
     Safetensors,
     Npz,
 }
@@ -21,14 +21,18 @@ pub enum Format {
 pub enum Output {
     Nowhere,
     Stream(BufWriter<guard::Interruptible>),
-    Folder { dir: PathBuf, format: Format, written: u64 },
+    Folder { dir: PathBuf, format: OutputFormat, written: u64 },
 }
 
 impl Output {
-    pub fn open(out: Option<&Path>, format: Format, loader: &Loader) -> Result<Self, Failure> {
+    pub fn open(
+        out: Option<&Path>,
+        format: OutputFormat,
+        loader: &Loader,
+    ) -> Result<Self, Failure> {
         let Some(out) = out else { return Ok(Self::Nowhere) };
         let refuse = |message: &str| Err(Failure::Usage(message.into()));
-        if format == Format::Npz
+        if format == OutputFormat::Npz
             && loader.tensors().iter().any(|tensor| tensor.dtype == DType::BF16)
         {
             return refuse("npz has no bfloat16\nhelp: use --format safetensors, or --float f16");
@@ -36,7 +40,7 @@ impl Output {
         if out != Path::new("-") {
             return Self::folder(out, format);
         }
-        if format == Format::Npz {
+        if format == OutputFormat::Npz {
             return refuse(
                 "npz files cannot follow each other in one stream\nhelp: give --out a folder, or leave out --format",
             );
@@ -46,13 +50,15 @@ impl Output {
                 "standard output is a terminal, and tensors are binary\nhelp: pipe it to a program, or read a batch with `loader show`",
             );
         }
-        // A copy of the descriptor, since the standard one looks for a newline in all that it writes.
+        // A copy of the descriptor, since the standard one looks for a newline in all that it
+        // writes.
         let stdout = io::stdout()
             .as_fd()
             .try_clone_to_owned()
             .map_err(|cause| Failure::writing("to standard output", cause))?;
         #[cfg(target_os = "linux")]
-        // SAFETY: the call takes no pointers. It asks for a larger pipe, and fails harmlessly on a file.
+        // SAFETY: the call takes no pointers. It asks for a larger pipe, and fails harmlessly on a
+        // file.
         unsafe {
             libc::fcntl(std::os::fd::AsRawFd::as_raw_fd(&stdout), libc::F_SETPIPE_SZ, 1 << 20);
         }
@@ -62,7 +68,7 @@ impl Output {
         )))
     }
 
-    fn folder(dir: &Path, format: Format) -> Result<Self, Failure> {
+    fn folder(dir: &Path, format: OutputFormat) -> Result<Self, Failure> {
         let unwritable = |cause| Failure::writing(format_args!("to {}", dir.display()), cause);
         std::fs::create_dir_all(dir).map_err(unwritable)?;
         tempfile::tempfile_in(dir).map_err(unwritable)?;
@@ -92,12 +98,12 @@ impl Output {
             Self::Folder { dir, format, written } => {
                 let number = std::mem::replace(written, *written + 1);
                 match format {
-                    Format::Safetensors => {
+                    OutputFormat::Safetensors => {
                         write_whole(&dir.join(format!("batch-{number:06}.safetensors")), |file| {
                             safetensors(batch, file)
                         })
                     }
-                    Format::Npz => {
+                    OutputFormat::Npz => {
                         write_whole(&dir.join(format!("batch-{number:06}.npz")), |file| {
                             npz(batch, file)
                         })

@@ -117,12 +117,17 @@ fn element(tensor: &Tensor, index: usize) -> String {
     macro_rules! by_dtype {
         ($($dtype:ident: $type:ty),*) => {
             match tensor.dtype() {
-                $(DType::$dtype => tensor.as_slice::<$type>().map(|values| format!("{:?}", values[index])).unwrap_or_default(),)*
+                $(DType::$dtype => (tensor.as_slice::<$type>())
+                    .map(|values| format!("{:?}", values[index]))
+                    .unwrap_or_default(),)*
                 _ => "?".into(),
             }
         };
     }
-    by_dtype!(Bool: bool, U8: u8, U16: u16, U32: u32, U64: u64, I8: i8, I16: i16, I32: i32, I64: i64, F16: f16, BF16: bf16, F32: f32, F64: f64)
+    by_dtype!(
+        Bool: bool, U8: u8, U16: u16, U32: u32, U64: u64, I8: i8, I16: i16,
+        I32: i32, I64: i64, F16: f16, BF16: bf16, F32: f32, F64: f64
+    )
 }
 
 fn text_lines(text: &Text, rows: usize) -> Vec<String> {

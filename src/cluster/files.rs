@@ -51,7 +51,8 @@ impl BuildFiles {
 
     fn read_named(&self, name: &str, cancel: &CancelToken) -> Result<Bytes> {
         self.cache.read(name, cancel)?.ok_or_else(|| {
-            Error::setting(format!("cannot see {} in the cache", self.cache.location(name))).with_help(
+            let location = self.cache.location(name);
+            Error::setting(format!("cannot see {location} in the cache")).with_help(
                 "the client and every executor must have one cache, at the same path or URL: name a shared folder or a bucket",
             )
         })

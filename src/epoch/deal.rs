@@ -9,7 +9,8 @@ const LEAST_STRETCHES: usize = 32;
 ///
 /// Each window gets the same number of a run's blocks, give or take one. The odd blocks go round
 /// the windows in an order that is drawn afresh for each round, so that over any stretch of the
-/// source the windows stay level too. Dealing at random instead triples the variance of batch means.
+/// source the windows stay level too. Dealing at random instead triples the variance of batch
+/// means.
 ///
 /// A run's rows are already in random order, so neighbouring windows can take neighbouring blocks,
 /// from a start that is drawn. A rank's share of a run is then a few long reads.

@@ -26,7 +26,8 @@ pub struct State {
     /// The revision of results that those rows have.
     #[serde(default)]
     pub(crate) revision: u32,
-    /// A hash of the fitted state that the run learned and saved, so that it can resume by loading it.
+    /// A hash of the fitted state that the run learned and saved, so that it can resume by loading
+    /// it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) saved_fitted: Option<String>,
 }
@@ -51,7 +52,8 @@ pub(crate) struct Segment {
     pub steps: u64,
 }
 
-/// The next batch of a rank: its step and, where rows are streamed, the partition and row it starts at.
+/// The next batch of a rank: its step and, where rows are streamed, the partition and row it starts
+/// at.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub(crate) struct Cursor {
     pub step: u64,
@@ -100,7 +102,7 @@ impl State {
     /// Reads what [`to_json`](Self::to_json) wrote, in this release or an earlier one.
     pub fn from_json(json: &str) -> Result<Self> {
         #[derive(Deserialize)]
-        struct Head {
+        struct VersionOnly {
             version: u32,
         }
         let wrong = |cause: &dyn std::fmt::Display| {
@@ -111,7 +113,7 @@ impl State {
             return Err(wrong(&"it is over 16 MiB"));
         }
         let json = json.trim_start_matches('\u{feff}');
-        let Head { version } = serde_json::from_str(json).map_err(|cause| wrong(&cause))?;
+        let VersionOnly { version } = serde_json::from_str(json).map_err(|cause| wrong(&cause))?;
         if version != VERSION {
             return Err(Error::state(format!(
                 "the state has version {version}, and this release reads version {VERSION}"

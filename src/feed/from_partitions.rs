@@ -1,4 +1,5 @@
-//! Batches cut straight from a relation's partitions, with no snapshot. Threads read ahead, in order.
+//! Batches cut straight from a relation's partitions, with no snapshot. Threads read ahead, in
+//! order.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -157,7 +158,10 @@ impl Feed for PartitionFeed {
             return Ok(None);
         }
         if steps.is_some() && self.cursor.partition >= lap as u64 {
-            context.monitor.warn(Warning::RepeatedRows, "steps_per_epoch is more than this rank has rows for, so some rows come twice in an epoch");
+            context.monitor.warn(
+                Warning::RepeatedRows,
+                "steps_per_epoch is more than this rank has rows for, so some rows come twice in an epoch",
+            );
         }
         let first = self.partitions.first_position + self.cursor.step * batch as u64;
         self.cursor.step += 1;

@@ -139,7 +139,8 @@ impl Queue {
                 state.first += 1;
                 state.bytes -= made.batch.bytes();
                 state.last_was_small = made.batch.bytes() <= SMALL_BATCH_BYTES;
-                // Workers are woken for several batches at a time, since waking one costs about one.
+                // Workers are woken for several batches at a time, since waking one costs about
+                // one.
                 if state.slots.len() <= 2
                     || state.bytes <= PREFETCH_BYTES / 2 && state.slots.len() <= MAX_PREFETCHED / 2
                 {

@@ -135,7 +135,8 @@ impl DecodeImage {
             .map_err(|_| damaged(&"it is not a JPEG, PNG or WebP file"))?;
         let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
         let mut limits = image::Limits::default();
-        // A PNG's colour profile is inflated as its header is read. One over the limit is passed over.
+        // A PNG's colour profile is inflated as its header is read. One over the limit is passed
+        // over.
         limits.max_alloc = limits.max_alloc.map(|most| {
             if format == ImageFormat::Png {
                 PNG_HEADER_BYTES + 2 * bytes.len() as u64

@@ -69,7 +69,8 @@ impl KeyType {
             || matches!((self, other), (Signed, Unsigned) | (Unsigned, Signed))
     }
 
-    /// Null where the value is, or where this type cannot hold an integer. For a decimal, that is an error.
+    /// Null where the value is, or where this type cannot hold an integer. For a decimal, that is
+    /// an error.
     pub fn encode(self, values: &dyn Array) -> Result<BinaryArray> {
         if self == Self::Nothing {
             return Ok(BinaryArray::new_null(values.len()));

@@ -36,10 +36,26 @@ pub(super) const DEFINITION: Definition = Definition {
             Takes::Default("true"),
             "Adds the tokenizer's own tokens, such as `[CLS]` and `[SEP]`.",
         ),
-        parameter("pair", Takes::MaybeExpression, "A second text, such as the passage for a question. Where it is null, `text` stands alone."),
-        parameter("max_length", Takes::MaybeConstant, "The most tokens, counting the special ones, which are kept. Texts lose their ends, the longer of a pair first."),
-        parameter("details", Takes::Default("false"), "Gives a struct of `ids`, `type_ids`, `word_ids` (−1 for a special token) and `offsets`: each token's first character in its text, from 0, and the one after its last."),
-        parameter("pretokenized", Takes::Default("false"), "`text` and `pair` are each a list of words, which `word_ids` then count. Offsets are within a word."),
+        parameter(
+            "pair",
+            Takes::MaybeExpression,
+            "A second text, such as the passage for a question. Where it is null, `text` stands alone.",
+        ),
+        parameter(
+            "max_length",
+            Takes::MaybeConstant,
+            "The most tokens, counting the special ones, which are kept. Texts lose their ends, the longer of a pair first.",
+        ),
+        parameter(
+            "details",
+            Takes::Default("false"),
+            "Gives a struct of `ids`, `type_ids`, `word_ids` (−1 for a special token) and `offsets`: each token's first character in its text, from 0, and the one after its last.",
+        ),
+        parameter(
+            "pretokenized",
+            Takes::Default("false"),
+            "`text` and `pair` are each a list of words, which `word_ids` then count. Offsets are within a word.",
+        ),
     ],
     about: "A list of int64 token ids, as Hugging Face's tokenizers give them.\n\nTruncation and \
             padding that the file asks for are left off: `max_length` and `pad` do them, and the summary \

@@ -27,14 +27,42 @@ pub(super) const DEFINITION: Definition = Definition {
     name: "tokenize_chat",
     timing: Timing::Once,
     parameters: &[
-        parameter("messages", Takes::Expression, "A list of structs with `role` and `content`, or its JSON as text. The template sees any other fields too. A message whose `weight` is 0 is never trained on."),
+        parameter(
+            "messages",
+            Takes::Expression,
+            "A list of structs with `role` and `content`, or its JSON as text. The template sees any other fields too. A message whose `weight` is 0 is never trained on.",
+        ),
         TOKENIZER,
-        parameter("template", Takes::MaybeConstant, "A Jinja template, the path of one or of a `tokenizer_config.json`, or `'chatml'`. Default: `chat_template.jinja` or `tokenizer_config.json` beside the tokenizer."),
-        parameter("train_on", Takes::Default("'assistant'"), "The role whose turns are trained on, `'last'` for the assistant's last turn alone, or `'all'`."),
-        parameter("tools", Takes::MaybeExpression, "The schemas of the tools that the model may call: a list of structs, or its JSON as text."),
-        parameter("arguments", Takes::MaybeExpression, "The template's own variables: a struct such as `{enable_thinking: false}`, or its JSON as text."),
-        parameter("generation_prompt", Takes::Default("false"), "Ends the text with the prompt for the assistant's next turn."),
-        parameter("now", Takes::MaybeConstant, "The time that the template's `strftime_now` writes, such as `'2025-06-30'`. Default: the local time at which the snapshot's build was planned."),
+        parameter(
+            "template",
+            Takes::MaybeConstant,
+            "A Jinja template, the path of one or of a `tokenizer_config.json`, or `'chatml'`. Default: `chat_template.jinja` or `tokenizer_config.json` beside the tokenizer.",
+        ),
+        parameter(
+            "train_on",
+            Takes::Default("'assistant'"),
+            "The role whose turns are trained on, `'last'` for the assistant's last turn alone, or `'all'`.",
+        ),
+        parameter(
+            "tools",
+            Takes::MaybeExpression,
+            "The schemas of the tools that the model may call: a list of structs, or its JSON as text.",
+        ),
+        parameter(
+            "arguments",
+            Takes::MaybeExpression,
+            "The template's own variables: a struct such as `{enable_thinking: false}`, or its JSON as text.",
+        ),
+        parameter(
+            "generation_prompt",
+            Takes::Default("false"),
+            "Ends the text with the prompt for the assistant's next turn.",
+        ),
+        parameter(
+            "now",
+            Takes::MaybeConstant,
+            "The time that the template's `strftime_now` writes, such as `'2025-06-30'`. Default: the local time at which the snapshot's build was planned.",
+        ),
     ],
     about: "A struct of two int64 lists of one length: `ids`, the tokens of the conversation as \
             transformers' `apply_chat_template` writes it, and `labels`, the same ids with −100 where \
@@ -63,7 +91,7 @@ pub(super) const DEFINITION: Definition = Definition {
             given: site.given.clone(),
             places: Arc::clone(&site.shared.places),
             monitor: site.shared.monitor.clone(),
-cancel: site.shared.threads.cancel.clone(),
+            cancel: site.shared.threads.cancel.clone(),
         }))
     },
 };

@@ -44,9 +44,13 @@ enum Spec {
 }
 
 macro_rules! setters {
-    ($(#[doc = $help:literal] $name:ident($argument:ty) $placeholder:literal $words:literal $who:ident: $type:ty = $default:expr, $parse:expr;)*) => {
+    ($(
+        $(#[doc = $help:literal])+
+        $name:ident($argument:ty) $placeholder:literal $words:literal
+        $who:ident: $type:ty = $default:expr, $parse:expr;
+    )*) => {
         impl Builder {$(
-            #[doc = $help]
+            $(#[doc = $help])+
             #[doc = concat!("\n\nDefault: ", $words, ".")]
             pub fn $name(self, $name: $argument) -> Self {
                 self.set(stringify!($name), $name)
@@ -104,8 +108,8 @@ impl Builder {
     /// Lets the spec read a DataFusion table as `name`, as a stream and inside the memory limit.
     ///
     /// A cache and a saved state know the table only by `version`, so change that whenever its rows
-    /// change. Each partition of a scan must give the same rows, in the same order, each time that it
-    /// is executed. The partitions are read side by side.
+    /// change. Each partition of a scan must give the same rows, in the same order, each time that
+    /// it is executed. The partitions are read side by side.
     pub fn table_provider(
         mut self,
         name: &str,
@@ -150,7 +154,8 @@ impl Builder {
     }
 
     /// Makes `memory` a limit on the whole process, for a program that does little but load. The
-    /// loader then also watches the resident size. `notify` is told the limit before any file is read.
+    /// loader then also watches the resident size. `notify` is told the limit before any file is
+    /// read.
     pub fn limit_whole_process(mut self, notify: fn(usize)) -> Self {
         self.on_limit = Some(notify);
         self

@@ -30,7 +30,8 @@ pub use report::{Description, Stats};
 /// A planned spec, which gives the batches of any epoch.
 ///
 /// It works on threads of its own, so it can be used inside or outside an async runtime. Clones
-/// share one loader, which closes when the last clone and the last [`Epoch`](crate::Epoch) are dropped.
+/// share one loader, which closes when the last clone and the last [`Epoch`](crate::Epoch) are
+/// dropped.
 ///
 /// ```
 /// let loader = sql_loader::Loader::builder()
@@ -67,8 +68,8 @@ impl Loader {
         self.core().set_epoch(epoch)
     }
 
-    /// Ends the threads of every running [`Epoch`](crate::Epoch), and waits for them, so that the process can
-    /// fork. Each epoch goes on where it stood when its next batch is asked for.
+    /// Ends the threads of every running [`Epoch`](crate::Epoch), and waits for them, so that the
+    /// process can fork. Each epoch goes on where it stood when its next batch is asked for.
     pub fn pause(&self) {
         self.core().end_threads();
     }
@@ -115,9 +116,9 @@ impl Loader {
 
     /// Where the run stands, after the last batch that was delivered.
     ///
-    /// With several [`Epoch`](crate::Epoch)s open, it describes the one that last started or gave a batch, and
-    /// any older one then ends with an error, since this is no checkpoint of it. An epoch that was
-    /// dropped after one batch or none, while another was open, leaves no trace.
+    /// With several [`Epoch`](crate::Epoch)s open, it describes the one that last started or gave a
+    /// batch, and any older one then ends with an error, since this is no checkpoint of it. An
+    /// epoch that was dropped after one batch or none, while another was open, leaves no trace.
     pub fn state(&self) -> State {
         let state = self.core().state();
         self.core().position.lock().turns.note_state_taken(&state.place);
@@ -132,10 +133,9 @@ impl Loader {
     /// ```
     /// use sql_loader::{Loader, State};
     ///
-    /// let open = || Loader::builder().spec("SELECT * FROM range(10) ORDER BY random()").batch(4).build();
-    /// let first = open()?;
-    /// first.epoch(0)?.next();
-    /// let saved = first.state().to_json();
+    /// let open = || Loader::builder().spec("SELECT * FROM range(10) ORDER BY
+    /// random()").batch(4).build(); let first = open()?; first.epoch(0)?.next(); let saved =
+    /// first.state().to_json();
     ///
     /// let second = open()?;
     /// second.resume(&State::from_json(&saved)?)?;
@@ -181,7 +181,8 @@ impl Loader {
     /// Stops the threads, removes the spill files, and gives memory back to the system.
     ///
     /// It is safe to call twice. Batches that the caller holds stay valid, and the report counts
-    /// them. Afterwards, whatever needs the data fails with [`ErrorKind::Closed`](crate::ErrorKind).
+    /// them. Afterwards, whatever needs the data fails with
+    /// [`ErrorKind::Closed`](crate::ErrorKind).
     pub fn close(&self) -> Closed {
         self.core().close()
     }

@@ -32,8 +32,8 @@ pub struct Stats {
     pub added_rows: u64,
     /// Rows that lost elements to `pad` or `pack`.
     pub truncated_rows: u64,
-    /// The elements that `pad` cut from the batches delivered, and those that `pack` and `max_length`
-    /// cut from all rows when the query ran.
+    /// The elements that `pad` cut from the batches delivered, and those that `pack` and
+    /// `max_length` cut from all rows when the query ran.
     pub truncated_tokens: u64,
     /// The share of the padded tensors' places that hold padding.
     pub padding_share: f64,

@@ -1,7 +1,7 @@
 //! Aligned memory from the system.
 //!
-//! Large allocations are private anonymous mappings, so freeing one returns it to the system whatever
-//! allocator the host program uses.
+//! Large allocations are private anonymous mappings, so freeing one returns it to the system
+//! whatever allocator the host program uses.
 
 use memmap2::MmapMut;
 

@@ -20,7 +20,8 @@ pub(crate) struct Buffer {
 
 impl Buffer {
     pub fn new(pool: &Arc<Pool>, kind: Kind, len: usize, what: impl fmt::Display) -> Result<Self> {
-        // Sizes come in sixteen steps to each doubling, so that nearly equal buffers can be swapped.
+        // Sizes come in sixteen steps to each doubling, so that nearly equal buffers can be
+        // swapped.
         let step = (1usize << len.max(1).ilog2().saturating_sub(4)).max(ALIGNMENT);
         let capacity = len.div_ceil(step).saturating_mul(step);
         let core = system::current_core();

@@ -195,7 +195,8 @@ impl Pool {
         }
     }
 
-    /// The budget's allowances for code and slack are estimates, so the real size has the last word.
+    /// The budget's allowances for code and slack are estimates, so the real size has the last
+    /// word.
     fn has_room_in(&self, process: &Resident, bytes: usize) -> bool {
         const MARGIN_BYTES: usize = 12 * MIB;
         self.unchecked_bytes.store(0, Ordering::Relaxed);
@@ -223,7 +224,8 @@ impl Pool {
 
     /// If `error` is the refusal of one value of `bytes`, names a limit that takes it all the way.
     pub fn cure_for_value(&self, error: Error, bytes: usize) -> Error {
-        /// A row is copied as it is stored, read and decoded, and into a tensor that the caller holds.
+        /// A row is copied as it is stored, read and decoded, and into a tensor that the caller
+        /// holds.
         const COPIES: usize = 6;
         if error.kind() != ErrorKind::Memory {
             return error;
@@ -256,8 +258,8 @@ impl Pool {
         Ok(true)
     }
 
-    /// The latest spare buffer that holds `bytes` without much waste, counted under `kind`. One that
-    /// `core` used comes first: writing to lines that another core has changed is far slower.
+    /// The latest spare buffer that holds `bytes` without much waste, counted under `kind`. One
+    /// that `core` used comes first: writing to lines that another core has changed is far slower.
     pub(super) fn take_spare(
         self: &Arc<Self>,
         kind: Kind,

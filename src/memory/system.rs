@@ -110,7 +110,8 @@ pub(crate) fn write_behind(file: &File, range: Range<u64>, wait: bool) -> io::Re
         // SAFETY: the call takes no pointers, and the descriptor is open while `file` is borrowed.
         if unsafe { libc::sync_file_range(file.as_raw_fd(), start, len, flags) } != 0 {
             let error = io::Error::last_os_error();
-            // Some sandboxes lack the call. A failed write is reported once, so it must not be lost.
+            // Some sandboxes lack the call. A failed write is reported once, so it must not be
+            // lost.
             if matches!(error.raw_os_error(), Some(libc::EIO | libc::ENOSPC)) {
                 return Err(error);
             }

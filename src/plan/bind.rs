@@ -101,7 +101,11 @@ impl Catalog {
     fn refuse_ignored_clauses(&self, query: &mut Query) -> Result<()> {
         each_expr(query, &mut |expr| {
             let ast::Expr::Function(call) = expr else { return Ok(()) };
-            let inside = matches!(&call.args, ast::FunctionArguments::List(list) if list.duplicate_treatment.is_some() || !list.clauses.is_empty());
+            let inside = matches!(
+                &call.args,
+                ast::FunctionArguments::List(list)
+                    if list.duplicate_treatment.is_some() || !list.clauses.is_empty()
+            );
             let after = call.filter.is_some()
                 || call.over.is_some()
                 || call.null_treatment.is_some()
@@ -118,7 +122,8 @@ impl Catalog {
         })
     }
 
-    /// A query that DataFusion refuses is tried again with more spelled out, and then with its keys.
+    /// A query that DataFusion refuses is tried again with more spelled out, and then with its
+    /// keys.
     fn analyzed(&self, query: &mut Query) -> Result<LogicalPlan> {
         let (refusal, hide_keys) = match (self.analyzed_as_written(query), &self.hide_keys) {
             (Err(refusal), Some(hide_keys)) => (refusal, hide_keys),
@@ -162,7 +167,8 @@ impl Catalog {
         analyzed.map_err(|error| self.explain(error, query))
     }
 
-    /// Leaves out the views that `plan` reads, so that a stack of them is not analyzed at each level.
+    /// Leaves out the views that `plan` reads, so that a stack of them is not analyzed at each
+    /// level.
     fn analyze_own_steps(&self, plan: LogicalPlan) -> datafusion::error::Result<LogicalPlan> {
         let mut views = HashMap::new();
         let hidden = plan.transform_down_with_subqueries(|mut step| {

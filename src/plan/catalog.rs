@@ -57,7 +57,8 @@ macro_rules! by_name {
     ($($functions:expr),*) => {
         std::iter::empty()$(.chain($functions))*
             .flat_map(|function: Arc<_>| {
-                let names: Vec<String> = function.aliases().iter().cloned().chain([function.name().into()]).collect();
+                let aliases = function.aliases().iter().cloned();
+                let names: Vec<String> = aliases.chain([function.name().into()]).collect();
                 names.into_iter().map(move |name| (name.to_lowercase(), Arc::clone(&function)))
             })
             .collect()
@@ -164,7 +165,8 @@ impl Catalog {
         self.inputs.clone()
     }
 
-    /// If revision 0 made another plan of the spec, a catalog of the same files that plans as it did.
+    /// If revision 0 made another plan of the spec, a catalog of the same files that plans as it
+    /// did.
     pub fn uncorrected(&self, extensions: &Extensions) -> Option<Self> {
         let has_hidden = self.hide_keys.as_ref()?.has_hidden.load(Ordering::Relaxed);
         if !has_hidden && !self.has_corrected.load(Ordering::Relaxed) {

@@ -1,4 +1,5 @@
-//! Runs before DataFusion casts operands to a common type, and takes the cases where it would guess.
+//! Runs before DataFusion casts operands to a common type, and takes the cases where it would
+//! guess.
 
 use arrow::datatypes::{DataType, TimeUnit};
 use arrow::temporal_conversions::NANOSECONDS_IN_DAY;
@@ -123,8 +124,8 @@ fn check_compared<'a>(
         .into())
 }
 
-/// A bare number in a `RANGE` frame counts days over dates, where DataFusion would take months. Tells
-/// whether the call changed.
+/// A bare number in a `RANGE` frame counts days over dates, where DataFusion would take months.
+/// Tells whether the call changed.
 fn correct_frame(call: &mut WindowFunction, schema: &DFSchema) -> Result<bool> {
     let frame = &mut call.params.window_frame;
     let (WindowFrameUnits::Range, [key]) = (frame.units, &mut call.params.order_by[..]) else {

@@ -1,8 +1,10 @@
-//! Gives `tokenize_chat` what a table's types leave out: JSON as it is written, and each row's place.
+//! Gives `tokenize_chat` what a table's types leave out: JSON as it is written, and each row's
+//! place.
 //!
 //! One Arrow type for all rows cannot keep the order of an object's keys, 3 beside 2.5, or a null
 //! beside a key that is missing, and a chat template writes all of these. So the JSON of each
-//! argument is carried up from its scan as one more column. The cache key is taken before this pass.
+//! argument is carried up from its scan as one more column. The cache key is taken before this
+//! pass.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -364,7 +366,8 @@ impl OriginTracer<'_> {
     }
 }
 
-/// Whether it has objects inside objects, as tool calls and tools do. Parts of content do not count.
+/// Whether it has objects inside objects, as tool calls and tools do. Parts of content do not
+/// count.
 fn has_inner_objects(data_type: &DataType, depth: usize) -> bool {
     match data_type {
         DataType::Struct(_) | DataType::Map(..) if depth > 0 => true,

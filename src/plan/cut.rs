@@ -101,7 +101,8 @@ fn split(plan: &LogicalPlan) -> Result<Halves> {
                 select.expr.iter().map(|expr| expr.clone().unalias_nested().data).collect();
             let mut early = Vec::new();
             exprs.iter().try_for_each(|expr| collect_early(expr, &mut early))?;
-            // In an order of their own, so that moving or adding a late column stores the same rows.
+            // In an order of their own, so that moving or adding a late column stores the same
+            // rows.
             early.sort_by_cached_key(|expr| format!("{expr}"));
             early.dedup();
             let (columns, late) = rename(early, exprs, "early")?;

@@ -1,7 +1,8 @@
 //! Hides from the planner which columns are keys.
 //!
 //! It adds the columns that a key determines to a `GROUP BY` of that key, and takes a window over
-//! a key to have no peers. But it still trusts a key after `unnest`, and takes a cast of one for it.
+//! a key to have no peers. But it still trusts a key after `unnest`, and takes a cast of one for
+//! it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -27,7 +27,8 @@ pub(super) struct Lineage {
 }
 
 impl Lineage {
-    /// Whether any decimals in it are whole numbers that DataFusion widened, as in `row_number() - 1`.
+    /// Whether any decimals in it are whole numbers that DataFusion widened, as in
+    /// `row_number() - 1`.
     pub fn is_whole(self) -> bool {
         self.from_unsigned && !self.from_decimals
     }

@@ -143,7 +143,8 @@ impl Plan {
         Ok(Self { params: used, ..plan })
     }
 
-    /// `script`'s tables are open in `catalog`. The result has the plan's own key, and no parameters.
+    /// `script`'s tables are open in `catalog`. The result has the plan's own key, and no
+    /// parameters.
     fn bound(
         mut script: Script,
         (mut ending, items): (Ending, &[OutputItem]),

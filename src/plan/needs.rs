@@ -144,7 +144,10 @@ impl Needs {
             else {
                 return Ok(());
             };
-            return Err(Error::spec(format!("{} is only given negatives, which are drawn anew in each epoch, so it has no rows to learn from", state.label()))
+            return Err(Error::spec(format!(
+                "{} is only given negatives, which are drawn anew in each epoch, so it has no rows to learn from",
+                state.label()
+            ))
                 .with_help("give it the name => of the call on the real ids"));
         };
         if saved.revision < REVISION {

@@ -1,4 +1,5 @@
-//! Gives the outer columns of correlated subqueries, and the parameters of lambdas, their true types.
+//! Gives the outer columns of correlated subqueries, and the parameters of lambdas, their true
+//! types.
 //!
 //! DataFusion notes those types before it casts the arms of a `UNION` or a `CASE` to a common one,
 //! and would then cast the column by the type of its first arm.
@@ -13,7 +14,8 @@ use datafusion::logical_expr::{Expr, LogicalPlan, Subquery};
 
 type Analyze<'a> = &'a dyn Fn(LogicalPlan) -> Result<LogicalPlan>;
 
-/// A step's subqueries are entered last, so a column takes its type from the nearest query that has it.
+/// A step's subqueries are entered last, so a column takes its type from the nearest query that has
+/// it.
 pub(super) fn correct(plan: LogicalPlan, analyze: Analyze) -> Result<Transformed<LogicalPlan>> {
     let inputs = plan.map_children(|input| correct(input, analyze))?;
     inputs.transform_data(|step| match step {

@@ -68,7 +68,10 @@ pub(super) fn pack_columns(
             Some((index, packed_type(&plain_type(fields[index].data_type()).ok()?)?))
         };
         let Some((index, data_type)) = index.and_then(packed) else {
-            return Err(Error::setting(format!("pack needs each column to be a list that is computed once, and \"{}\" is not", column.name))
+            return Err(Error::setting(format!(
+                "pack needs each column to be a list that is computed once, and \"{}\" is not",
+                column.name
+            ))
                     .with_help("leave it out, compute it in a subquery, or repeat it for each token with array_repeat")
                     .at(column.span));
         };

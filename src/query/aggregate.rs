@@ -1,7 +1,7 @@
 //! `GROUP BY` and `DISTINCT` of any size.
 //!
-//! Sums, counts and their like are taken within each partition first, and only their states are split
-//! by key. Medians, lists and distinct counts need a group's rows, so the rows are split.
+//! Sums, counts and their like are taken within each partition first, and only their states are
+//! split by key. Medians, lists and distinct counts need a group's rows, so the rows are split.
 
 use std::ops::Range;
 use std::sync::Arc;

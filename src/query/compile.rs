@@ -75,11 +75,14 @@ pub(super) fn scalar_subqueries(step: &LogicalPlan) -> Result<Vec<Arc<LogicalPla
     step.apply_expressions(|expr| {
         expr.apply(|part| {
             match part {
-                Expr::ScalarSubquery(own) if own.subquery.all_out_ref_exprs().is_empty() => found.push(Arc::clone(&own.subquery)),
-                Expr::ScalarSubquery(_) | Expr::Exists(_) | Expr::InSubquery(_) | Expr::SetComparison(_) => {
-                    let message = "a subquery like this cannot stand in an outer join's condition, a window or a sort";
-                    let help = "compute it as a column of a subquery in FROM, or write it as a join";
-                    return Err(Error::spec(message).with_help(help).into());
+                Expr::ScalarSubquery(own) if own.subquery.all_out_ref_exprs().is_empty() => {
+                    found.push(Arc::clone(&own.subquery))
+                }
+                Expr::ScalarSubquery(_)
+                | Expr::Exists(_)
+                | Expr::InSubquery(_)
+                | Expr::SetComparison(_) => {
+                    return Err(misplaced_subquery().into());
                 }
                 _ => {}
             }
@@ -87,6 +90,13 @@ pub(super) fn scalar_subqueries(step: &LogicalPlan) -> Result<Vec<Arc<LogicalPla
         })
     })?;
     Ok(found)
+}
+
+fn misplaced_subquery() -> Error {
+    Error::spec(
+        "a subquery like this cannot stand in an outer join's condition, a window or a sort",
+    )
+    .with_help("compute it as a column of a subquery in FROM, or write it as a join")
 }
 
 impl Compiler {

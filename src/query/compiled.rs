@@ -1,7 +1,7 @@
 //! What is compiled from a step of the logical plan, such as expressions and scans.
 //!
-//! Those cannot be serialized. A message names the step, and whoever reads it compiles the same step
-//! of their own copy of the plan.
+//! Those cannot be serialized. A message names the step, and whoever reads it compiles the same
+//! step of their own copy of the plan.
 
 use std::any::Any;
 use std::ops::Deref;

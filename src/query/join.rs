@@ -42,7 +42,8 @@ impl Join {
                     drop(probe);
                     return join.swapped().broadcast(build, part, driver);
                 }
-                // The small side's rows must each come once, so it only picks the rows worth keeping.
+                // The small side's rows must each come once, so it only picks the rows worth
+                // keeping.
                 let schema = Arc::clone(&build.schema);
                 let pick = Self { output: JoinKind::Semi, schema, ..join.clone().swapped() };
                 build = pick.broadcast(build, part.clone(), driver)?;

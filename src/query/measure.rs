@@ -191,7 +191,8 @@ impl Measure {
             let numbers =
                 groups.ranges().enumerate().flat_map(|(group, rows)| rows.map(move |_| group));
             let mut accumulator = self.groups_accumulator()?;
-            // Without a filter, an accumulator takes it that every group has a row, and gives no null.
+            // Without a filter, an accumulator takes it that every group has a row, and gives no
+            // null.
             let filter = groups
                 .ranges()
                 .any(|rows| rows.is_empty())

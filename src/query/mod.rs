@@ -1,10 +1,10 @@
 //! Runs DataFusion's logical plan inside the memory limit, in an order that the data alone fixes.
 //!
-//! A [`Relation`] is a tree of operators with a list of partitions, each of which one task runs from
-//! start to end. A row-wise operator reads the same partition of its input. The others first run a
-//! stage that stores their input, split by a hash or a range of its key into parts of a fixed size,
-//! and then work on one part at a time. More memory means more threads and less disk, never another
-//! algorithm, which is why it cannot change the order.
+//! A [`Relation`] is a tree of operators with a list of partitions, each of which one task runs
+//! from start to end. A row-wise operator reads the same partition of its input. The others first
+//! run a stage that stores their input, split by a hash or a range of its key into parts of a fixed
+//! size, and then work on one part at a time. More memory means more threads and less disk, never
+//! another algorithm, which is why it cannot change the order.
 //!
 //! Expressions, `unnest` and most accumulators are DataFusion's own.
 

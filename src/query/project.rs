@@ -29,8 +29,8 @@ impl Relation {
         self.pipe(|input| FilterRows { input, predicate })
     }
 
-    /// Appends a column that counts the rows of each partition up from `start`, with the partition's
-    /// number in its high bits.
+    /// Appends a column that counts the rows of each partition up from `start`, with the
+    /// partition's number in its high bits.
     pub fn numbered(self, start: u64) -> Self {
         let schema = with_columns(&self.schema, [DataType::UInt64]);
         self.then(&schema, |input| NumberRows { input, start })

@@ -2,7 +2,8 @@
 //! their number.
 //!
 //! Each inequality is turned so that it says: the build side's key comes before the probe side's.
-//! Sorting by the first makes its matches a prefix, and a tree of minima finds the second's in that.
+//! Sorting by the first makes its matches a prefix, and a tree of minima finds the second's in
+//! that.
 
 use std::ops::Range;
 
@@ -90,7 +91,8 @@ impl Inequalities {
 pub(super) struct RangeIndex {
     tests: Vec<Test>,
     keys: Encoded,
-    /// The rows that can match, by the hash of their equality keys and then by the first test's key.
+    /// The rows that can match, by the hash of their equality keys and then by the first test's
+    /// key.
     order: Vec<u32>,
     /// For each node, from 1, the row under it whose last key is least.
     tree: Vec<u32>,
@@ -123,8 +125,8 @@ impl RangeIndex {
         Self { tests: tests.into(), keys, order, tree }
     }
 
-    /// Shows `visit` the rows that have `hash` and pass the tests with `row` of `probe`, for as long
-    /// as it gives true.
+    /// Shows `visit` the rows that have `hash` and pass the tests with `row` of `probe`, for as
+    /// long as it gives true.
     pub fn search(
         &self,
         (probe, row, hash): (&Encoded, usize, u64),

@@ -183,7 +183,8 @@ fn write_run(arena: &Arena, buckets: &[u16], context: &TaskContext) -> Result<Bu
     let (order, bounds) =
         super::groups::sort_by_group(buckets.iter().map(|&b| b as usize), HOT_BUCKET + 1);
     let rows = arena.in_order(&order);
-    // A full bucket is usually one block. A hot one is cut, so that it can be read a little at a time.
+    // A full bucket is usually one block. A hot one is cut, so that it can be read a little at a
+    // time.
     let max_footprint = 4 * context.tuning.block_bytes;
     let (mut cuts, mut starts) = (Vec::new(), vec![0]);
     for bucket in bounds.windows(2) {
@@ -222,7 +223,8 @@ fn group_buckets(whole: &[StoredRows], tuning: &Tuning) -> Vec<Vec<StoredRows>> 
             continue;
         }
         (loaded, read) = (loaded + first, read + all);
-        // Half of what would fit: small hash tables stay in cache, and there are parts for each thread.
+        // Half of what would fit: small hash tables stay in cache, and there are parts for each
+        // thread.
         match groups.last_mut() {
             Some(last) if loaded <= tuning.part_bytes / 2 && read <= tuning.partition_bytes => {
                 last.iter_mut().for_each(|part| part.buckets.end = bucket + 1);

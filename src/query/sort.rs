@@ -121,8 +121,8 @@ fn sorted_order(arena: &Arena, pool: &Arc<Pool>) -> Result<Vec<u32>> {
     Ok(entries.iter().map(|&entry| entry as u32).collect())
 }
 
-/// Sorts rows whose keys agree before `offset`. An entry has twelve bytes of the key above the row's
-/// number, so most rows are ordered with no look at the arena.
+/// Sorts rows whose keys agree before `offset`. An entry has twelve bytes of the key above the
+/// row's number, so most rows are ordered with no look at the arena.
 fn sort_from(offset: usize, entries: &mut [u128], arena: &Arena) {
     const PREFIX_BYTES: usize = 12;
     const MOST_PASSES: usize = 3;

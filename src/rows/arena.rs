@@ -158,7 +158,8 @@ pub(crate) struct InOrder<'a> {
     bytes: &'a [u8],
     bounds: &'a [u32],
     order: &'a [u32],
-    /// The size of every row, if they have one. Not looking at the bounds saves a miss of the cache.
+    /// The size of every row, if they have one. Not looking at the bounds saves a miss of the
+    /// cache.
     common_bytes: Option<usize>,
 }
 

@@ -296,7 +296,8 @@ impl RowEncoder<'_> {
     }
 }
 
-/// Fixed-width columns are moved a tile of rows at a time, so that the rows stay in the first cache.
+/// Fixed-width columns are moved a tile of rows at a time, so that the rows stay in the first
+/// cache.
 pub(super) const TILE_ROWS: usize = 32;
 
 /// The place of a fixed-width column in every row.

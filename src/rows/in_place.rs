@@ -1,4 +1,5 @@
-//! Numbers, and flat lists of them, read where they lie in stored rows, with no Arrow array between.
+//! Numbers, and flat lists of them, read where they lie in stored rows, with no Arrow array
+//! between.
 
 use arrow::datatypes::DataType;
 

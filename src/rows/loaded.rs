@@ -43,7 +43,8 @@ impl LoadedRows {
         let index = context.pool.reserve(kind, rows * size_of::<u32>(), what)?;
         let mut starts = vec![0; rows];
 
-        // What the disk must fetch is asked for first and awaited last, so that it works in parallel.
+        // What the disk must fetch is asked for first and awaited last, so that it works in
+        // parallel.
         let mut waiting = Vec::new();
         let (mut offset, mut row) = (0, 0);
         for (run, blocks) in spans {

@@ -11,7 +11,8 @@ use arrow::datatypes::{
 use super::malformed;
 use crate::error::{Error, Result};
 
-/// `plain` with its numbers in `bytes` each, if it is signed numbers, or lists of them, that shrink.
+/// `plain` with its numbers in `bytes` each, if it is signed numbers, or lists of them, that
+/// shrink.
 pub(super) fn narrow_type(plain: &DataType, bytes: u8) -> Option<DataType> {
     use DataType::*;
     let item = |item: &FieldRef| {

@@ -191,7 +191,8 @@ impl Run {
         Ok(Arc::new(Self { place: RwLock::new(place), ends: ends.into(), digest, _index: index }))
     }
 
-    /// The part of the cache that holds the run, unless the snapshot's own file does, and its start.
+    /// The part of the cache that holds the run, unless the snapshot's own file does, and its
+    /// start.
     pub fn stored_at(&self) -> Option<(Option<u64>, u64)> {
         match &*self.place.read() {
             RunLocation::File(_, start) => Some((None, *start)),
@@ -207,7 +208,8 @@ impl Run {
         Some((Arc::clone(part), start + range.start as u64..start + range.end as u64))
     }
 
-    /// Copies `spans` of remote runs to the spill disk. Each result can give only its span's blocks.
+    /// Copies `spans` of remote runs to the spill disk. Each result can give only its span's
+    /// blocks.
     pub fn download(spans: &[(&Self, Range<usize>)], context: &TaskContext) -> Result<Vec<Self>> {
         let ranges = spans.iter().map(|(run, blocks)| run.remote_range(blocks.clone()));
         let ranges: Vec<_> = (ranges.collect::<Option<_>>())

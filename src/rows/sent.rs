@@ -15,7 +15,8 @@ use crate::wire::{self, read_once, write_once};
 
 /// Where runs are kept that other processes read.
 pub(crate) trait RunLocator {
-    /// The part that holds `run`, or will by the time that the message is read, and its start there.
+    /// The part that holds `run`, or will by the time that the message is read, and its start
+    /// there.
     fn locate(&self, run: &Arc<Run>) -> (PartId, u64);
 
     fn open(&self, part: PartId) -> Arc<dyn RemotePart>;

@@ -129,7 +129,8 @@ fn measure<const DECODED: bool>(array: &dyn Array, rows: Range<usize>) -> usize 
         DataType::Dictionary(..) if DECODED => downcast_dictionary_array!(
             array => {
                 let keys = rows.filter_map(|row| array.key(row));
-                4 * count + keys.map(|key| measure::<DECODED>(array.values(), key..key + 1)).sum::<usize>()
+                let values = keys.map(|key| measure::<DECODED>(array.values(), key..key + 1));
+                4 * count + values.sum::<usize>()
             }
             _ => 0
         ),

@@ -40,7 +40,8 @@ impl Codec {
             return None;
         }
         let mut any_nulls = vec![0u8; self.null_bytes.max(8)];
-        // The next tile is asked for a little at a time, since the processor stalls on a long queue.
+        // The next tile is asked for a little at a time, since the processor stalls on a long
+        // queue.
         let rows_per_slot = if rest_bytes == 0 { TILE_ROWS.div_ceil(outs.len().max(1)) } else { 0 };
         let reach = self.head_bytes + rest_bytes;
         for (number, tile) in rows.chunks(TILE_ROWS).enumerate() {

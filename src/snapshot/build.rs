@@ -157,7 +157,8 @@ impl RunWriter {
         batch_of(schema, columns, batch.num_rows())
     }
 
-    /// `name` is the pass, the partition and the run's number in it, from which its permutation follows.
+    /// `name` is the pass, the partition and the run's number in it, from which its permutation
+    /// follows.
     fn run(
         &self,
         arena: &Arena,

@@ -1,7 +1,8 @@
 //! The files of one key in a cache, whether that is a folder or an object store.
 //!
 //! Beside `KEY.snapshot` lie its companions, `KEY.NUMBER.WORD`: the parts that hold its runs, and
-//! the messages of a build or a reader. Each has a random number, so none is written by two processes.
+//! the messages of a build or a reader. Each has a random number, so none is written by two
+//! processes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;

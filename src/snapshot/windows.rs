@@ -62,7 +62,8 @@ impl BlockIndex {
         stretches.filter_map(|(_, run, blocks)| Some((&**which(run)?, blocks))).collect()
     }
 
-    /// Each stretch of neighbours in `blocks`: its first block's number, its run, and its place there.
+    /// Each stretch of neighbours in `blocks`: its first block's number, its run, and its place
+    /// there.
     pub fn stretches<'a>(
         &'a self,
         blocks: &[u32],

@@ -54,7 +54,8 @@ pub(super) trait Format: Send + Sync {
         Vec::new()
     }
 
-    /// Fails for a column that cannot be read without a guess. Only a query that uses it is refused.
+    /// Fails for a column that cannot be read without a guess. Only a query that uses it is
+    /// refused.
     fn check_column(&self, _field: &Field) -> Result<()> {
         Ok(())
     }

@@ -71,7 +71,8 @@ pub(crate) trait Table: Send + Sync {
         None
     }
 
-    /// The keys that lead to `column` in its JSON record, if its type was inferred from such records.
+    /// The keys that lead to `column` in its JSON record, if its type was inferred from such
+    /// records.
     fn path_in_record(&self, _column: &str) -> Option<Vec<String>> {
         None
     }

@@ -14,8 +14,9 @@ use super::schema;
 use crate::error::Result;
 use crate::task::CancelToken;
 
-/// The numbers of a row's table and file, the group and start of its split, and its own in the split.
-/// Its number in the file would take a read of the splits before, so that waits until it is needed.
+/// The numbers of a row's table and file, the group and start of its split, and its own in the
+/// split. Its number in the file would take a read of the splits before, so that waits until it is
+/// needed.
 pub(crate) const PLACE: &str = "__place";
 const PLACE_NUMBERS: i32 = 5;
 /// For JSON, a second hidden column: the bytes of the row's record.

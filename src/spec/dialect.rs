@@ -59,11 +59,12 @@ impl Dialect for SpecDialect {
         supports_array_typedef_with_brackets supports_bitwise_shift_operators
         supports_comma_separated_trim supports_dictionary_syntax supports_filter_during_aggregation
         supports_from_first_select supports_group_by_expr supports_lambda_functions
-        supports_left_associative_joins_without_parens supports_named_fn_args_with_assignment_operator
-        supports_nested_comments supports_numeric_literal_underscores supports_parens_around_table_factor
+        supports_left_associative_joins_without_parens
+        supports_named_fn_args_with_assignment_operator supports_nested_comments
+        supports_numeric_literal_underscores supports_parens_around_table_factor
         supports_projection_trailing_commas supports_select_wildcard_except
-        supports_select_wildcard_exclude supports_select_wildcard_replace supports_string_escape_constant
-        supports_struct_literal supports_unicode_string_literal
+        supports_select_wildcard_exclude supports_select_wildcard_replace
+        supports_string_escape_constant supports_struct_literal supports_unicode_string_literal
         supports_window_clause_named_window_reference supports_window_function_null_treatment_arg
     }
 

@@ -1,4 +1,5 @@
-//! Windows that build on a named one, as in `OVER (w ROWS 3 PRECEDING)`. DataFusion would ignore `w`.
+//! Windows that build on a named one, as in `OVER (w ROWS 3 PRECEDING)`. DataFusion would ignore
+//! `w`.
 
 use sqlparser::ast::{
     Expr, Ident, NamedWindowDefinition, NamedWindowExpr, OrderBy, Select, WindowSpec, WindowType,

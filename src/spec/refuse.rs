@@ -99,7 +99,10 @@ impl VisitorMut for Refuser {
 
     fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
         flow(check_body(&query.body, 0))?;
-        let limit_by = matches!(&query.limit_clause, Some(LimitClause::LimitOffset { limit_by, .. }) if !limit_by.is_empty());
+        let limit_by = matches!(
+            &query.limit_clause,
+            Some(LimitClause::LimitOffset { limit_by, .. }) if !limit_by.is_empty()
+        );
         let partial_fetch =
             query.fetch.as_ref().is_some_and(|fetch| fetch.with_ties || fetch.percent);
         flow(first_of(

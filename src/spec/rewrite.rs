@@ -62,7 +62,9 @@ impl Rewriter {
         }
         match name.value.as_str() {
             "random" | "rand" if !list.args.is_empty() => {
-                Err(Error::spec("random() takes no arguments").with_help("choose the seed with --seed").at(span))
+                Err(Error::spec("random() takes no arguments")
+                    .with_help("choose the seed with --seed")
+                    .at(span))
             }
             "random" | "rand" => {
                 name.value = RANDOM.into();

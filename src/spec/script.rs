@@ -171,7 +171,8 @@ fn tokenize(sql: &str) -> Result<Vec<TokenWithSpan>> {
 fn digest(tokens: &[TokenWithSpan]) -> u64 {
     let mut hasher = Xxh3::new();
     for statement in tokens.split(|token| token.token == Token::SemiColon) {
-        if matches!(statement.first(), Some(TokenWithSpan { token: Token::Word(word), .. }) if word.keyword == Keyword::SET)
+        if let Some(TokenWithSpan { token: Token::Word(word), .. }) = statement.first()
+            && word.keyword == Keyword::SET
         {
             continue;
         }
@@ -285,7 +286,9 @@ impl ViewDefinition {
         (table.temporary, table.or_replace) = (false, false);
         let plain = CreateTableBuilder::new(table.name.clone()).build();
         match query {
-            Some(query) if table.to_string() == plain.to_string() => Self::new(&table.name, Vec::new(), query, true, span),
+            Some(query) if table.to_string() == plain.to_string() => {
+                Self::new(&table.name, Vec::new(), query, true, span)
+            }
             _ => Err(Error::spec("a table is defined by a query, with no columns or options of its own")
                 .with_help("write CREATE TABLE name AS SELECT …; to read a file, put its quoted path after FROM")
                 .at(span)),

@@ -21,9 +21,11 @@ macro_rules! with_settings {
             /// Rows in a batch, on each rank.
             batch(usize) "N" "1024" anyone: usize = 1024, |value| count(value, 1..=1 << 30);
             /// The memory limit, at least 128MiB. `MiB` and a bare `m` are binary, `MB` is decimal.
-            memory(impl Into<Value>) "SIZE" "1GiB, or half the container's limit if less" anyone: usize = default_memory(), memory;
+            memory(impl Into<Value>) "SIZE" "1GiB, or half the container's limit if less"
+                anyone: usize = default_memory(), memory;
             /// The most threads to work on. Fewer run if memory is short.
-            threads(usize) "N" "the cores this process may use" anyone: usize = default_threads(), |value| count(value, 1..=4096);
+            threads(usize) "N" "the cores this process may use" anyone: usize = default_threads(),
+                |value| count(value, 1..=4096);
             /// What the shuffle and `random()` follow from.
             seed(u64) "N" "0" anyone: u64 = 0, |value| count(value, 0..=u64::MAX);
             /// The first epoch to run.
@@ -32,42 +34,63 @@ macro_rules! with_settings {
             epochs(u64) "N" "1" anyone: u64 = 1, |value| count(value, 1..=1 << 48);
             /// Which of the `world` processes this is, from 0.
             rank(usize) "N" "0" anyone: usize = 0, |value| count(value, 0..=MAX_WORLD - 1);
-            /// How many processes share each epoch. They get disjoint rows and equally many batches.
+            /// How many processes share each epoch. They get disjoint rows and equally many
+            /// batches.
             world(usize) "N" "1" anyone: usize = 1, |value| count(value, 1..=MAX_WORLD);
-            /// How an epoch ends: `keep` every row, `drop` what fills no batch, or `pad` the last batch and mark it in `__real`.
+            /// How an epoch ends: `keep` every row, `drop` what fills no batch, or `pad` the last
+            /// batch and mark it in `__real`.
             last(&str) "WORD" "keep" anyone: Last = Last::Keep, |value| choice(value, Last::WORDS);
             /// What a null does: `error`, or `mask` to write 0 and add `x__valid` for every column.
-            nulls(&str) "WORD" "error" anyone: Nulls = Nulls::Error, |value| choice(value, Nulls::WORDS);
+            nulls(&str) "WORD" "error" anyone: Nulls = Nulls::Error,
+                |value| choice(value, Nulls::WORDS);
             /// Narrows every float tensor to `f32`, `f16` or `bf16`.
-            float(&str) "WORD" "as typed" anyone: Option<DType> = None, |value| choice(value, FLOAT_WORDS).map(Some);
-            /// Which tensors to give, and under what names: `ids AS input_ids, ids__mask AS attention_mask`.
+            float(&str) "WORD" "as typed" anyone: Option<DType> = None,
+                |value| choice(value, FLOAT_WORDS).map(Some);
+            /// Which tensors to give, and under what names: `ids AS input_ids, ids__mask AS
+            /// attention_mask`.
             tensors(&str) "LIST" "all" anyone: Option<String> = None, |value| text(value).map(Some);
             /// A list column: rows of like length share a batch.
-            bucket_by(&str) "COLUMN" "none" anyone: Option<String> = None, |value| text(value).map(Some);
-            /// With `bucket_by`, in place of `batch`: as many rows as keep rows × longest within this.
-            max_tokens(usize) "N" "none" anyone: Option<u64> = None, |value| count(value, 1..=1 << 32).map(Some);
-            /// Packs whole rows, whose columns are lists of one length, into sequences of this length.
-            pack(usize) "LENGTH" "none" anyone: Option<usize> = None, |value| count(value, 1..=1 << 24).map(Some);
-            /// A folder that `save_fitted` wrote. The fitted functions load their state from it, and learn nothing.
-            fitted(impl Into<Value>) "DIR" "none" anyone: Option<PathBuf> = None, |value| local(value).map(Some);
+            bucket_by(&str) "COLUMN" "none" anyone: Option<String> = None,
+                |value| text(value).map(Some);
+            /// With `bucket_by`, in place of `batch`: as many rows as keep rows × longest within
+            /// this.
+            max_tokens(usize) "N" "none" anyone: Option<u64> = None,
+                |value| count(value, 1..=1 << 32).map(Some);
+            /// Packs whole rows, whose columns are lists of one length, into sequences of this
+            /// length.
+            pack(usize) "LENGTH" "none" anyone: Option<usize> = None,
+                |value| count(value, 1..=1 << 24).map(Some);
+            /// A folder that `save_fitted` wrote. The fitted functions load their state from it,
+            /// and learn nothing.
+            fitted(impl Into<Value>) "DIR" "none" anyone: Option<PathBuf> = None,
+                |value| local(value).map(Some);
             /// A folder to write what the fitted functions learned to, as JSON and Parquet.
             save_fitted(impl Into<Value>) "DIR" "none" caller: Option<PathBuf> = None, path;
-            /// `global`, or `streaming`: approximate, starts at once, writes nothing; for row-wise queries only.
-            shuffle(&str) "WORD" "global" anyone: Shuffle = Shuffle::Global, |value| choice(value, Shuffle::WORDS);
-            /// With the streaming shuffle, the batches that each rank takes in an epoch. Several ranks need it.
-            steps_per_epoch(u64) "N" "until the rows end" anyone: Option<u64> = None, |value| count(value, 1..=1 << 48).map(Some);
+            /// `global`, or `streaming`: approximate, starts at once, writes nothing; for row-wise
+            /// queries only.
+            shuffle(&str) "WORD" "global" anyone: Shuffle = Shuffle::Global,
+                |value| choice(value, Shuffle::WORDS);
+            /// With the streaming shuffle, the batches that each rank takes in an epoch. Several
+            /// ranks need it.
+            steps_per_epoch(u64) "N" "until the rows end" anyone: Option<u64> = None,
+                |value| count(value, 1..=1 << 48).map(Some);
             /// A folder or URL that keeps the snapshot between runs and shares it between ranks.
             cache(impl Into<Value>) "DIR" "none" caller: Option<PathBuf> = None, path_or_url;
             /// The scheduler of a cluster, which builds the snapshot into `cache`.
-            cluster(&str) "HOST:PORT" "none" caller: Option<String> = None, |value| text(value).map(Some);
+            cluster(&str) "HOST:PORT" "none" caller: Option<String> = None,
+                |value| text(value).map(Some);
             /// Where rows go that do not fit in memory.
-            spill_dir(impl Into<Value>) "DIR" "a temporary folder on a real disk" caller: Option<PathBuf> = None, path;
+            spill_dir(impl Into<Value>) "DIR" "a temporary folder on a real disk"
+                caller: Option<PathBuf> = None, path;
             /// The most disk that spilling may use.
-            max_spill(impl Into<Value>) "SIZE" "the free space" anyone: Option<u64> = None, |value| size(value).map(Some);
-            /// The names of warnings that are meant, and so are not given: `integer_division, fixed_draw`.
+            max_spill(impl Into<Value>) "SIZE" "the free space" anyone: Option<u64> = None,
+                |value| size(value).map(Some);
+            /// The names of warnings that are meant, and so are not given: `integer_division,
+            /// fixed_draw`.
             allow(impl Into<Value>) "LIST" "none" anyone: Vec<Warning> = Vec::new(), warnings;
             /// Makes an error of each warning that is not in `allow`.
-            strict(bool) "BOOL" "false" anyone: bool = false, |value| value.as_bool().ok_or_else(|| "true or false".into());
+            strict(bool) "BOOL" "false" anyone: bool = false,
+                |value| value.as_bool().ok_or_else(|| "true or false".into());
         }
     };
 }
@@ -121,7 +144,11 @@ pub struct Setting {
 }
 
 macro_rules! define {
-    ($(#[doc = $help:literal] $name:ident($argument:ty) $placeholder:literal $words:literal $who:ident: $type:ty = $default:expr, $parse:expr;)*) => {
+    ($(
+        $(#[doc = $help:literal])+
+        $name:ident($argument:ty) $placeholder:literal $words:literal
+        $who:ident: $type:ty = $default:expr, $parse:expr;
+    )*) => {
         #[derive(Clone, Debug)]
         pub(crate) struct Settings {
             $(pub $name: $type,)*
@@ -134,7 +161,7 @@ macro_rules! define {
                 name: stringify!($name),
                 placeholder: $placeholder,
                 default: $words,
-                help: $help.trim_ascii(),
+                help: concat!($($help),+).trim_ascii(),
                 caller_only: matches!(stringify!($who).as_bytes(), b"caller"),
             }),*];
         }
@@ -145,7 +172,8 @@ macro_rules! define {
             }
 
             fn set(&mut self, name: &str, value: &Value) -> Result<()> {
-                let wrong = |wanted| Error::setting(format!("{name} must be {wanted}, not {value}"));
+                let wrong =
+                    |wanted| Error::setting(format!("{name} must be {wanted}, not {value}"));
                 match name {
                     $(stringify!($name) => {
                         let parse: fn(&Value) -> Parsed<$type> = $parse;
@@ -154,7 +182,8 @@ macro_rules! define {
                     TUNING => self.tuning = Tuning::parse(&text(value).map_err(wrong)?)?,
                     _ => {
                         let known = Setting::ALL.iter().map(|setting| setting.name);
-                        return Err(Error::setting(format!("unknown setting \"{name}\"")).suggest(name, known));
+                        let unknown = Error::setting(format!("unknown setting \"{name}\""));
+                        return Err(unknown.suggest(name, known));
                     }
                 }
                 Ok(())

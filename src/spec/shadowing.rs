@@ -52,7 +52,8 @@ impl VisitorMut for UnnestMarker {
                 Ok(())
             });
         }
-        // A struct is left to DataFusion, which sees the clash only if the column's table has a name.
+        // A struct is left to DataFusion, which sees the clash only if the column's table has a
+        // name.
         let tables = select.from.iter_mut().flat_map(|from| {
             let joined = from.joins.iter_mut().map(|join| &mut join.relation);
             std::iter::once(&mut from.relation).chain(joined)

@@ -100,7 +100,11 @@ pub(super) fn expand(
     let mut hidden = keys.clone();
     let is_output = |key: &UsingColumn, exactly: bool| {
         select.projection.iter().any(|item| {
-            matches!(item, SelectItem::ExprWithAlias { expr, alias } if alias.value == key.name && (exactly || *expr != key.value))
+            matches!(
+                item,
+                SelectItem::ExprWithAlias { expr, alias }
+                    if alias.value == key.name && (exactly || *expr != key.value)
+            )
         })
     };
     hidden.retain(|key| !is_output(key, false));

@@ -43,15 +43,15 @@ pub(crate) fn each_expr(
     node: &mut impl VisitMut,
     visit: &mut dyn FnMut(&mut Expr) -> Result<()>,
 ) -> Result<()> {
-    struct Each<'a>(&'a mut dyn FnMut(&mut Expr) -> Result<()>);
-    impl VisitorMut for Each<'_> {
+    struct ExprVisitor<'a>(&'a mut dyn FnMut(&mut Expr) -> Result<()>);
+    impl VisitorMut for ExprVisitor<'_> {
         type Break = Error;
 
         fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
             flow(self.0(expr))
         }
     }
-    walk(node, &mut Each(visit))
+    walk(node, &mut ExprVisitor(visit))
 }
 
 /// Shows `visit` each table or subquery in a `FROM`, after those inside it.
@@ -59,15 +59,15 @@ pub(super) fn each_table(
     query: &mut Query,
     visit: &mut dyn FnMut(&mut TableFactor) -> Result<()>,
 ) -> Result<()> {
-    struct Each<'a>(&'a mut dyn FnMut(&mut TableFactor) -> Result<()>);
-    impl VisitorMut for Each<'_> {
+    struct TableVisitor<'a>(&'a mut dyn FnMut(&mut TableFactor) -> Result<()>);
+    impl VisitorMut for TableVisitor<'_> {
         type Break = Error;
 
         fn post_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<Error> {
             flow(self.0(table))
         }
     }
-    walk(query, &mut Each(visit))
+    walk(query, &mut TableVisitor(visit))
 }
 
 /// How many of the expressions in `node` pass `test`.

@@ -125,7 +125,8 @@ impl Config {
             } else if let Some(name) = named.filter(|_| chosen.is_some() || !has_role) {
                 let problem =
                     if profile.is_empty() { "is not in ~/.aws" } else { "holds no access keys" };
-                return Err(Error::setting(format!("the AWS profile \"{name}\" {problem}")).with_help(
+                let message = format!("the AWS profile \"{name}\" {problem}");
+                return Err(Error::setting(message).with_help(
                     "for single sign-on, a role or a credential process, set the variables that \
                      `aws configure export-credentials --format env` prints",
                 ));

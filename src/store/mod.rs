@@ -166,7 +166,8 @@ impl Store {
         }
     }
 
-    /// The client's own message holds URLs and the server's reply, either of which may hold secrets.
+    /// The client's own message holds URLs and the server's reply, either of which may hold
+    /// secrets.
     fn failure(&self, action: impl Display, cause: &object_store::Error) -> Error {
         let (text, status) = (cause.to_string(), session::status(cause));
         let code =

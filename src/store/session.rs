@@ -1,4 +1,5 @@
-//! The clients of a table, and the one thread that moves their bytes. All end when the session is dropped.
+//! The clients of a table, and the one thread that moves their bytes. All end when the session is
+//! dropped.
 
 use std::collections::HashMap;
 use std::future::Future;
@@ -69,7 +70,8 @@ impl Session {
         };
         let (stop, stopped) = oneshot::channel();
         let (started, has_started) = mpsc::channel();
-        // The runtime is made and dropped on its own thread, since the caller may be inside another.
+        // The runtime is made and dropped on its own thread, since the caller may be inside
+        // another.
         let thread = std::thread::Builder::new().name("sql-loader-io".into()).spawn(move || {
             match tokio::runtime::Builder::new_current_thread()
                 .enable_all()

@@ -1,5 +1,6 @@
-//! A stage is a plain value that says what to read, what to compute and how to partition the output.
-//! Each of its tasks is a pure function of that value, so it can run anywhere, and more than once.
+//! A stage is a plain value that says what to read, what to compute and how to partition the
+//! output. Each of its tasks is a pure function of that value, so it can run anywhere, and more
+//! than once.
 
 use std::any::Any;
 

@@ -67,7 +67,8 @@ impl Threads {
         };
         if threads > 1 {
             std::thread::scope(|threads_scope| {
-                // If the system refuses a thread, the others, or the last pass below, take its share.
+                // If the system refuses a thread, the others, or the last pass below, take its
+                // share.
                 for _ in 1..threads {
                     let _ = thread().spawn_scoped(threads_scope, || drain(false));
                 }

@@ -52,7 +52,15 @@ def test_candle_learns_and_resumes_to_the_same_weights(example, shared, tmp_path
 
 def test_embedding_needs_none_of_the_program_s_crates():
     def crates(*flags):
-        command = ["cargo", "tree", "--locked", "--edges=normal", "--prefix=none", *flags]
+        command = [
+            "cargo",
+            "tree",
+            "--locked",
+            "--edges=normal",
+            "--prefix=none",
+            "--package=sql-loader",
+            *flags,
+        ]
         tree = subprocess.check_output(command, cwd=ROOT, text=True)
         return {line.split()[0] for line in tree.splitlines()}
 

@@ -44,8 +44,11 @@ proptest! {
 
     #[test]
     fn ranks_get_disjoint_rows_and_equal_steps(
-        rows in prop_oneof![0..8i64, 0..151i64], batch in 1..12usize, world in 1..6usize,
-        last in select(vec!["keep", "drop", "pad"]), ending in endings(),
+        rows in prop_oneof![0..8i64, 0..151i64],
+        batch in 1..12usize,
+        world in 1..6usize,
+        last in select(vec!["keep", "drop", "pad"]),
+        ending in endings(),
     ) {
         let scratch = Scratch::new();
         let builder = uneven_files(&scratch, rows, ending).batch(batch).world(world).last(last);
@@ -67,12 +70,17 @@ proptest! {
             }
             let (ids, stats) = (ids_of(batches), loader.stats());
             prop_assert_eq!(stats.dropped_rows as usize, total.saturating_sub(steps * per_step));
-            prop_assert_eq!(stats.added_rows as usize, if last == "pad" { steps * batch - ids.len() } else { 0 });
+            prop_assert_eq!(
+                stats.added_rows as usize,
+                if last == "pad" { steps * batch - ids.len() } else { 0 }
+            );
             seen.extend(ids);
         }
         seen.sort();
         prop_assert_eq!(seen.len(), total.min(steps * per_step));
-        prop_assert!(seen.is_sorted_by(|a, b| a < b) && seen.iter().all(|id| id % 2 == 0 && *id < 2 * rows));
+        prop_assert!(
+            seen.is_sorted_by(|a, b| a < b) && seen.iter().all(|id| id % 2 == 0 && *id < 2 * rows)
+        );
     }
 }
 
@@ -81,11 +89,19 @@ proptest! {
 
     #[test]
     fn resuming_at_every_step_equals_the_uninterrupted_run(
-        rows in 30..151i64, batch in 6..12usize, world in 1..4usize,
-        last in select(vec!["keep", "drop", "pad"]), ending in endings(),
+        rows in 30..151i64,
+        batch in 6..12usize,
+        world in 1..4usize,
+        last in select(vec!["keep", "drop", "pad"]),
+        ending in endings(),
     ) {
         let scratch = Scratch::new();
-        let builder = uneven_files(&scratch, rows, ending).batch(batch).world(world).rank(world - 1).last(last).epochs(2);
+        let builder = uneven_files(&scratch, rows, ending)
+            .batch(batch)
+            .world(world)
+            .rank(world - 1)
+            .last(last)
+            .epochs(2);
         let whole = builder.clone().build()?;
         let expected = [take(&whole, 0, usize::MAX)?, take(&whole, 1, usize::MAX)?].concat();
         let mut state = builder.clone().build()?.state();
@@ -96,15 +112,22 @@ proptest! {
             prop_assert_eq!(&take(&loader, loader.epochs().start, 1)?[..], &expected[step..=step]);
             state = loader.state();
             loader.resume(&saved)?;
-            let rest = loader.epochs().map(|epoch| take(&loader, epoch, usize::MAX)).collect::<Result<Vec<_>, _>>()?;
+            let rest = loader
+                .epochs()
+                .map(|epoch| take(&loader, epoch, usize::MAX))
+                .collect::<Result<Vec<_>, _>>()?;
             prop_assert_eq!(&rest.concat()[..], &expected[step..]);
         }
     }
 
     #[test]
     fn four_ranks_resumed_as_three_and_then_five_give_every_row_once(
-        rows in 120..151i64, batch in 2..5usize, stops in [1..4usize, 1..4usize],
-        last in select(vec!["keep", "pad"]), ending in endings(), buckets in 0..3,
+        rows in 120..151i64,
+        batch in 2..5usize,
+        stops in [1..4usize, 1..4usize],
+        last in select(vec!["keep", "pad"]),
+        ending in endings(),
+        buckets in 0..3,
     ) {
         let scratch = Scratch::new();
         let builder = match buckets {
@@ -116,7 +139,8 @@ proptest! {
         for (world, steps) in [(4, stops[0]), (3, stops[1]), (5, usize::MAX)] {
             let (saved, mut counts) = (state.clone(), Vec::new());
             for rank in 0..world {
-                let loader = builder.clone().batch(batch).last(last).world(world).rank(rank).build()?;
+                let loader =
+                    builder.clone().batch(batch).last(last).world(world).rank(rank).build()?;
                 saved.iter().try_for_each(|state| loader.resume(state))?;
                 let batches = take(&loader, 0, steps)?;
                 counts.push(batches.len());

@@ -89,7 +89,7 @@ fn ours(sql: &str, threads: usize, memory: &str, tuning: Option<&str>) -> Vec<St
     let mut builder = Loader::builder().spec(sql).threads(threads).memory(memory);
     builder = tuning.into_iter().fold(builder, |builder, tuning| builder.set("tuning", tuning));
     for (name, rows) in TABLES.iter() {
-        // In several chunks, so that there are several pieces.
+        // In several chunks, so that there are several partitions.
         let chunks: Vec<_> = (0..rows.num_rows())
             .step_by(130)
             .map(|at| Ok(rows.slice(at, 130.min(rows.num_rows() - at))))
@@ -248,13 +248,25 @@ fn random_query() -> impl Strategy<Value = String> {
     let leaf = select(vec!["a", "b", "small"]).prop_map(|name| format!("SELECT * FROM {name}"));
     leaf.prop_recursive(3, 6, 2, |inner| {
         let key = || select(vec!["k", "g", "s", "id % 97"]);
-        let filter = select(vec!["x > 60", "k IS NOT NULL", "id % 3 = 1", "s LIKE '%1'", "g <> 1 OR k = 7"]);
+        let filter =
+            select(vec!["x > 60", "k IS NOT NULL", "id % 3 = 1", "s LIKE '%1'", "g <> 1 OR k = 7"]);
         let join = select(vec!["JOIN", "LEFT JOIN", "RIGHT JOIN", "FULL JOIN"]);
         let test = select(vec!["k IN", "k NOT IN"]);
-        let measure = select(vec!["sum(x)", "median(x)", "CAST(count(DISTINCT s) AS DOUBLE)", "array_agg(x ORDER BY id)[2]"]);
-        let function = select(vec!["sum(x)", "lag(x)", "min(x)", "CAST(row_number() OVER w AS DOUBLE) + max(x)"]);
+        let measure = select(vec![
+            "sum(x)",
+            "median(x)",
+            "CAST(count(DISTINCT s) AS DOUBLE)",
+            "array_agg(x ORDER BY id)[2]",
+        ]);
+        let function = select(vec![
+            "sum(x)",
+            "lag(x)",
+            "min(x)",
+            "CAST(row_number() OVER w AS DOUBLE) + max(x)",
+        ]);
         prop_oneof![
-            (inner.clone(), filter).prop_map(|(rows, filter)| format!("SELECT * FROM ({rows}) WHERE {filter}")),
+            (inner.clone(), filter)
+                .prop_map(|(rows, filter)| format!("SELECT * FROM ({rows}) WHERE {filter}")),
             (inner.clone(), inner.clone(), join).prop_map(|(left, right, join)| format!(
                 "SELECT row_number() OVER (ORDER BY l.id, r.id) AS id, r.k, l.g, r.s, l.x FROM ({left}) l {join} ({right}) r ON l.k = r.id % 400"
             )),
@@ -267,7 +279,8 @@ fn random_query() -> impl Strategy<Value = String> {
             (inner.clone(), key(), function).prop_map(|(rows, key, function)| format!(
                 "SELECT id, k, g, s, {function} OVER w AS x FROM ({rows}) t WINDOW w AS (PARTITION BY t.{key} ORDER BY id ROWS 4 PRECEDING)"
             )),
-            (inner.clone(), 1..700).prop_map(|(rows, limit)| format!("SELECT * FROM ({rows}) ORDER BY x, id LIMIT {limit}")),
+            (inner.clone(), 1..700)
+                .prop_map(|(rows, limit)| format!("SELECT * FROM ({rows}) ORDER BY x, id LIMIT {limit}")),
             (inner.clone(), inner).prop_map(|(left, right)| format!(
                 "SELECT id * 2 AS id, k, g, s, x FROM ({left}) UNION ALL SELECT id * 2 + 1, k, g, s, x FROM ({right})"
             )),

@@ -93,7 +93,8 @@ impl Message {
             Error::data(format!("message {} has no role", index + 1))
                 .with_help("filter such rows out, or mend them with array_transform")
         })?;
-        // transformers drops a message's nulls, and gives its reasoning the names that templates read.
+        // transformers drops a message's nulls, and gives its reasoning the names that templates
+        // read.
         let mut fields: Vec<_> = python::entries(object).filter(|(_, it)| !it.is_none()).collect();
         if let Some(reasoning) = REASONING.into_iter().find_map(field) {
             fields.insert(0, (REASONING[1].into(), reasoning.clone()));

@@ -40,8 +40,8 @@ pub(crate) fn summing_step() -> Result<LogicalPlan> {
         .build()?)
 }
 
-/// What `states` see, for [`summing_step`]. Each pass comes with the place in `states` of each of its
-/// columns.
+/// What `states` see, for [`summing_step`]. Each pass comes with the place in `states` of each of
+/// its columns.
 pub(crate) fn observe(
     states: &[Arc<FittedState>],
     passes: Vec<(Relation, Vec<usize>)>,

@@ -60,7 +60,8 @@ impl Folder {
             FolderLocation::Local(_) => "the folder has",
             FolderLocation::Hub(_) => "it is no local path, and on the Hub it has",
         };
-        Err(Error::spec(format!("cannot read '{name}': {problem} no {}", FILES.join(" or "))).with_help(
+        let files = FILES.join(" or ");
+        Err(Error::spec(format!("cannot read '{name}': {problem} no {files}")).with_help(
             "check the name; transformers' save_pretrained writes a tokenizer.json for any model",
         ))
     }

@@ -1,7 +1,8 @@
 //! A model's files on the Hugging Face Hub, through the cache that huggingface_hub keeps.
 //!
-//! What the cache has is used without asking the Hub, and whatever it lacks is fetched from the same
-//! commit. So a model's files always belong together, and no run changes because the model did.
+//! What the cache has is used without asking the Hub, and whatever it lacks is fetched from the
+//! same commit. So a model's files always belong together, and no run changes because the model
+//! did.
 
 use std::fs::Permissions;
 use std::io::Write;

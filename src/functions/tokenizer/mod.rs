@@ -102,16 +102,17 @@ impl Tokenizer {
         }))
     }
 
-    /// Whether it starts a text with a special token, and whether it ends one so. It need not be loaded.
+    /// Whether it starts a text with a special token, and whether it ends one so. It need not be
+    /// loaded.
     pub fn special_ends(&self) -> Result<[bool; 2]> {
         #[derive(serde::Deserialize)]
-        struct Head {
+        struct PostProcessorOnly {
             post_processor: Option<PostProcessorWrapper>,
         }
         if self.bert.is_some() {
             return Ok([true; 2]);
         }
-        let head = serde_json::from_slice::<Head>(
+        let head = serde_json::from_slice::<PostProcessorOnly>(
             &LoadedFile::read(&self.path, &self.threads.pool)?.bytes,
         );
         let frame =
@@ -134,8 +135,8 @@ impl Tokenizer {
 
     /// Has `encode` append each of `rows` rows, which have about `bytes` of text together.
     ///
-    /// A file of some tens of MiB is one partition, which would keep one thread busy for long. So as
-    /// many threads help as the loader has that are not tokenizing already.
+    /// A file of some tens of MiB is one partition, which would keep one thread busy for long. So
+    /// as many threads help as the loader has that are not tokenizing already.
     pub fn encode_rows(&self, rows: usize, bytes: usize, encode: EncodeRow) -> Result<Tokens> {
         let loaded = self.loaded.get().ok_or_else(not_ready)?;
         let count = (bytes / SLICE_BYTES).clamp(1, rows.max(1));

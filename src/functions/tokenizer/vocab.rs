@@ -88,7 +88,8 @@ impl BertOptions {
             let flag = |name: &str| token[name] == true;
             json!({
                 "id": id, "content": token["content"], "special": flag("special"),
-                "single_word": flag("single_word"), "lstrip": flag("lstrip"), "rstrip": flag("rstrip"),
+                "single_word": flag("single_word"),
+                "lstrip": flag("lstrip"), "rstrip": flag("rstrip"),
                 "normalized": token["normalized"].as_bool().unwrap_or(!flag("special")),
             })
         });
@@ -100,7 +101,9 @@ impl BertOptions {
                 "strip_accents": config["strip_accents"],
             },
             "pre_tokenizer": {"type": "BertPreTokenizer"},
-            "post_processor": {"type": "BertProcessing", "cls": known("cls")?, "sep": known("sep")?},
+            "post_processor": {
+                "type": "BertProcessing", "cls": known("cls")?, "sep": known("sep")?
+            },
             "model": {
                 "type": "WordPiece", "unk_token": known("unk")?.0, "vocab": ids,
                 "continuing_subword_prefix": "##", "max_input_chars_per_word": 100,

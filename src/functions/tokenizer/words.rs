@@ -99,7 +99,10 @@ fn word_rule(tokenizer: &Tokenizer) -> Option<Option<AsciiRule>> {
         let may_change = token.normalized && !normalizers.is_empty() && !token.content.is_ascii();
         !(token.rstrip || may_change || token.content.contains(char::is_whitespace))
     });
-    let draws = matches!(tokenizer.get_model(), ModelWrapper::BPE(model) if model.dropout.is_some_and(|chance| chance > 0.0));
+    let draws = matches!(
+        tokenizer.get_model(),
+        ModelWrapper::BPE(model) if model.dropout.is_some_and(|chance| chance > 0.0)
+    );
     (splits && added && !draws).then_some(rule)
 }
 

@@ -70,7 +70,8 @@ fn redefines(select: &Projection) -> bool {
     })
 }
 
-/// Whether a lambda reads a column. Put in its place, that would be computed or drawn for each item.
+/// Whether a lambda reads a column. Put in its place, that would be computed or drawn for each
+/// item.
 pub(super) fn captures(expr: &Expr) -> bool {
     expr.exists(|part| Ok(matches!(part, Expr::Lambda(_)) && part.any_column_refs()))
         .unwrap_or(true)

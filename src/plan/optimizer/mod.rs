@@ -1,14 +1,18 @@
 //! The optimizer: DataFusion's rules where they are sound, and ours where they are not.
 //!
-//! | DataFusion's rule | Here |
-//! |---|---|
-//! | `SimplifyExpressions` | Replaced. It wraps constants around, mistakes `-x` for `~x`, loses nulls when it merges `IN` lists, evaluates both arms of a `CASE`, and doubles `coalesce`. |
-//! | The four that join subqueries | Replaced. They give false for an unknown `IN`, lose a count of nothing, and move a correlated filter past a window. |
-//! | `ReplaceDistinctWithAggregate`, `EliminateDuplicatedExpr`, `EliminateJoin`, `OptimizeProjections` | They trust functional dependencies, which barriers keep sound. |
-//! | `PushDownFilter`, `EliminateOuterJoin` | Kept from moving samples, and from copying expressions without bound. |
-//! | `ExtractEquijoinPredicate`, `EliminateCrossJoin` | Keys whose nulls match are found last, since these two mix them with others. |
-//! | `PropagateEmptyRelation` | Not for a union, whose last input it would read by the first one's names. |
-//! | `SingleDistinctToGroupBy` | Only where the arguments are equal, and not just their names. |
+//! - `SimplifyExpressions` is replaced. It wraps constants around, mistakes `-x` for `~x`, loses
+//!   nulls when it merges `IN` lists, evaluates both arms of a `CASE`, and doubles `coalesce`.
+//! - The four that join subqueries are replaced. They give false for an unknown `IN`, lose a count
+//!   of nothing, and move a correlated filter past a window.
+//! - `ReplaceDistinctWithAggregate`, `EliminateDuplicatedExpr`, `EliminateJoin` and
+//!   `OptimizeProjections` trust functional dependencies, which barriers keep sound.
+//! - `PushDownFilter` and `EliminateOuterJoin` are kept from moving samples, and from copying
+//!   expressions without bound.
+//! - `ExtractEquijoinPredicate` and `EliminateCrossJoin` mix keys whose nulls match with others, so
+//!   those are found last.
+//! - `PropagateEmptyRelation` is not for a union, whose last input it would read by the first one's
+//!   names.
+//! - `SingleDistinctToGroupBy` is only for arguments that are equal, and not just in name.
 
 mod barrier;
 mod correlated;
@@ -120,7 +124,12 @@ fn distinct_as_aggregate(plan: LogicalPlan, config: &dyn OptimizerConfig) -> Rew
 
 /// Takes `a = b` as a key, and leaves `a IS NOT DISTINCT FROM b`.
 fn equalities(plan: LogicalPlan, config: &dyn OptimizerConfig) -> Rewritten {
-    let nulls_match = |plan: &LogicalPlan| matches!(plan, LogicalPlan::Join(join) if join.null_equality == NullEquality::NullEqualsNull);
+    let nulls_match = |plan: &LogicalPlan| {
+        matches!(
+            plan,
+            LogicalPlan::Join(join) if join.null_equality == NullEquality::NullEqualsNull
+        )
+    };
     if !matches!(plan, LogicalPlan::Join(_)) {
         return Ok(Transformed::no(plan));
     }

@@ -198,7 +198,8 @@ fn comparison(left: Expr, op: Operator, right: Expr, context: &SimplifyContext) 
         return Ok(binary_expr(inner.clone(), op, lit(narrow)));
     }
     let is_year = matches!(&expr, Expr::ScalarFunction(call)
-        if builtin_name(&*call.func) == "date_part" && matches!(call.args[..], [_, Expr::Column(_)]));
+        if builtin_name(&*call.func) == "date_part"
+            && matches!(call.args[..], [_, Expr::Column(_)]));
     let compared = binary_expr(expr, op, lit(value));
     // DataFusion turns a year into a range of times, by which files are skipped.
     if is_year { ExprSimplifier::new(context.clone()).simplify(compared) } else { Ok(compared) }
@@ -236,7 +237,12 @@ fn exactly(value: &ScalarValue, to: &DataType) -> Option<ScalarValue> {
 
 fn function(call: ScalarFunction, context: &SimplifyContext) -> Result<Expr> {
     let ScalarFunction { func, mut args } = call;
-    let has_no_null = |list: &Expr| matches!(list, Expr::Literal(ScalarValue::List(list), _) if list.values().logical_null_count() == 0);
+    let has_no_null = |list: &Expr| {
+        matches!(
+            list,
+            Expr::Literal(ScalarValue::List(list), _) if list.values().logical_null_count() == 0
+        )
+    };
     match builtin_name(&*func) {
         "coalesce" | "nvl" => {
             let is_plain = |it: &Expr| {

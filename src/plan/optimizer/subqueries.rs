@@ -1,4 +1,5 @@
-//! Turns subqueries into joins. Only a scalar one that reads nothing from outside stays, to be run once.
+//! Turns subqueries into joins. Only a scalar one that reads nothing from outside stays, to be run
+//! once.
 
 use std::sync::Arc;
 
@@ -83,7 +84,8 @@ struct Side {
     conditions: Vec<Expr>,
 }
 
-/// A subquery that gives one row for each outer row, if `conditions` hold, as expressions over that.
+/// A subquery that gives one row for each outer row, if `conditions` hold, as expressions over
+/// that.
 struct Total {
     columns: Vec<Expr>,
     conditions: Vec<Expr>,

@@ -1,5 +1,5 @@
-//! Any other aggregate over frames, through its accumulator: those with `DISTINCT`, sketches, texts,
-//! and the caller's own.
+//! Any other aggregate over frames, through its accumulator: those with `DISTINCT`, sketches,
+//! texts, and the caller's own.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -72,7 +72,8 @@ pub(super) fn evaluator(measure: Measure, sorted: &Sorted) -> Evaluator {
 
 impl Accumulated {
     fn of(&mut self, frame: &Range<usize>) -> Result<ScalarValue> {
-        // Only counts and whole sums are exact when rows are taken out. A caller's function says so itself.
+        // Only counts and whole sums are exact when rows are taken out. A caller's function says so
+        // itself.
         let is_exact = matches!(self.measure.name(), "" | "count")
             || self.measure.name() == "sum" && !self.measure.data_type().is_floating();
         let can_follow = |state: &AccumulatorState| {

@@ -36,7 +36,8 @@ pub(super) struct Sorted<'a> {
     pub result_bytes: usize,
 }
 
-/// An aggregate's arguments for a page, and the rows that pass `FILTER` and have no null among them.
+/// An aggregate's arguments for a page, and the rows that pass `FILTER` and have no null among
+/// them.
 pub(super) fn inputs(
     measure: &Measure,
     page: &RecordBatch,

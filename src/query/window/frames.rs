@@ -135,7 +135,8 @@ impl Bound {
         let is_end = search.is_end;
         let is_passed = |key: &i128| *key < target || is_end && *key == target;
         let mut at = search.at.clamp(start, end);
-        // It goes back too: a month before noon on 30 March is later than a month before the next dawn.
+        // It goes back too: a month before noon on 30 March is later than a month before the next
+        // dawn.
         while at > start && !is_passed(search.keys.get(at - 1)?) {
             at -= 1;
         }

@@ -1,4 +1,5 @@
-//! What the values of a column say about its type. The order in which they are seen does not matter.
+//! What the values of a column say about its type. The order in which they are seen does not
+//! matter.
 
 use arrow::datatypes::{DataType, TimeUnit};
 

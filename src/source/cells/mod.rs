@@ -57,7 +57,10 @@ pub(super) fn is_quantity(value: &[u8]) -> bool {
     let is_sign = |text: &[u8]| {
         ["$", "€", "£", "¥", "₹", "%"].iter().any(|sign| sign.as_bytes() == text.trim_ascii())
     };
-    let is_unit = matches!(after, [b' ', unit @ ..] if unit.len() <= 3 && unit.iter().all(u8::is_ascii_alphabetic));
+    let is_unit = matches!(
+        after,
+        [b' ', unit @ ..] if unit.len() <= 3 && unit.iter().all(u8::is_ascii_alphabetic)
+    );
     let has_unit = match (before, after) {
         (b"(", b")") => true,
         (b"", b"") => number.iter().position(|&byte| byte == b'-') == Some(number.len() - 1),

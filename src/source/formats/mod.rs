@@ -47,7 +47,10 @@ fn of_name(name: &str) -> Option<&'static FormatDefinition> {
 fn of_contents(file: &Arc<SourceFile>, cancel: &CancelToken) -> Result<&'static FormatDefinition> {
     let start = file.open(cancel)?.read(0..file.bytes.min(16), "the start")?;
     let by_magic = FORMATS.iter().find(|format| {
-        matches!(format.contents, Contents::Magic(all) if all.iter().any(|it| start.starts_with(it)))
+        matches!(
+            format.contents,
+            Contents::Magic(all) if all.iter().any(|it| start.starts_with(it))
+        )
     });
     if let Some(format) = by_magic {
         return Ok(format);

@@ -1,4 +1,5 @@
-//! Promises of the readers that a query cannot see: the sizes of batches, and partitions that add up.
+//! Promises of the readers that a query cannot see: the sizes of batches, and partitions that add
+//! up.
 
 mod fuzz;
 mod samples;
@@ -107,7 +108,11 @@ proptest! {
     #![proptest_config(seeded(48))]
 
     #[test]
-    fn parquet_gives_what_was_written_however_it_is_cut(seed: u64, rows in 1..3000usize, slice in 2000..60_000usize) {
+    fn parquet_gives_what_was_written_however_it_is_cut(
+        seed: u64,
+        rows in 1..3000usize,
+        slice in 2000..60_000usize,
+    ) {
         let table = random_table(seed, rows);
         let file = parquet_bytes(&table, properties(seed));
         for partitioning in [WHOLE, Partitioning::Slices { decoded_bytes: slice }] {
@@ -124,25 +129,48 @@ proptest! {
         partition_bytes in 40..400usize,
         is_declared: bool,
     ) {
-        let rows = values.iter().enumerate().map(|(id, value)| format!("{id},\"w{}\"{line_end}", value.replace('"', "\"\"")));
+        let rows = values
+            .iter()
+            .enumerate()
+            .map(|(id, value)| format!("{id},\"w{}\"{line_end}", value.replace('"', "\"\"")));
         let file = format!("id,text{line_end}{}", rows.collect::<String>());
         let types = [("types", vec!["BIGINT", "TEXT"].into())];
         let partitioning = Partitioning::Whole { stored_bytes: partition_bytes };
-        let (read, partitions) = read("t.csv", file.as_bytes(), &types[..usize::from(is_declared)], partitioning, &context(256 * MIB, partition_bytes));
+        let (read, partitions) = read(
+            "t.csv",
+            file.as_bytes(),
+            &types[..usize::from(is_declared)],
+            partitioning,
+            &context(256 * MIB, partition_bytes),
+        );
         let expected: [ArrayRef; 2] = [
             Arc::new(Int64Array::from_iter_values(0..values.len() as i64)),
-            Arc::new(arrow::array::StringArray::from_iter_values(values.iter().map(|value| format!("w{value}")))),
+            Arc::new(arrow::array::StringArray::from_iter_values(
+                values.iter().map(|value| format!("w{value}")),
+            )),
         ];
         prop_assert_eq!(read.columns(), expected);
         prop_assert!(partitions > 1 || file.len() < 3 * partition_bytes);
     }
 
     #[test]
-    fn json_gives_what_was_written_however_it_is_cut(seed: u64, rows in 200..400usize, partition_bytes in 100..5000usize) {
+    fn json_gives_what_was_written_however_it_is_cut(
+        seed: u64,
+        rows in 200..400usize,
+        partition_bytes in 100..5000usize,
+    ) {
         let table = random_table(seed, rows);
-        let mut writer = arrow::json::WriterBuilder::new().with_explicit_nulls(true).build::<_, arrow::json::writer::LineDelimited>(Vec::new());
+        let mut writer = arrow::json::WriterBuilder::new()
+            .with_explicit_nulls(true)
+            .build::<_, arrow::json::writer::LineDelimited>(Vec::new());
         writer.write(&table).unwrap();
-        let (read, partitions) = read("t.jsonl", &writer.into_inner(), &[], Partitioning::Whole { stored_bytes: partition_bytes }, &context(256 * MIB, partition_bytes));
+        let (read, partitions) = read(
+            "t.jsonl",
+            &writer.into_inner(),
+            &[],
+            Partitioning::Whole { stored_bytes: partition_bytes },
+            &context(256 * MIB, partition_bytes),
+        );
         prop_assert_eq!(read.columns(), table.columns());
         prop_assert!(partitions > 1);
     }

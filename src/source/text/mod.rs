@@ -292,7 +292,8 @@ impl Charset {
         self.first_invalid = self.first_invalid.or(later.first_invalid);
     }
 
-    /// Whether the text is to be read as Windows-1252, in which a UTF-8 sequence is a rare accident.
+    /// Whether the text is to be read as Windows-1252, in which a UTF-8 sequence is a rare
+    /// accident.
     pub fn is_legacy(self, handle: &Arc<Handle>, coding: Coding) -> Result<bool> {
         let Some(position) = self.first_invalid else { return Ok(false) };
         if self.valid * 20 > self.invalid {

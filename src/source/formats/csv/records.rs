@@ -91,8 +91,8 @@ impl CsvRecords {
         }
     }
 
-    /// Passes over the whole lines in the window that lie before `end` and before any quote, without
-    /// splitting them. Gives their position and text.
+    /// Passes over the whole lines in the window that lie before `end` and before any quote,
+    /// without splitting them. Gives their position and text.
     pub fn pass_unquoted_lines(&mut self, end: u64) -> (u64, &[u8]) {
         let start = self.input.position() + self.len as u64;
         let rest = &self.input.bytes()[self.len..];
@@ -176,7 +176,10 @@ impl CsvRecords {
                 "a quoted field goes on after its closing quote".into(),
                 "double the quotes inside the field, or give read_csv escape => '\\' or, to take quotes as plain text, quote => ''",
             ),
-            _ => self.fault_at(0, format!("the row has over {MAX_COLUMNS} fields"), "check the delimiter"),
+            _ => {
+                let problem = format!("the row has over {MAX_COLUMNS} fields");
+                self.fault_at(0, problem, "check the delimiter")
+            }
         }
     }
 

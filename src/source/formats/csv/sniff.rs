@@ -280,7 +280,8 @@ fn judge_top(first: &SampleRow, below: &[SampleRow]) -> Top {
     }
 }
 
-/// Whether the row's numbers are names: years above values that are not, or 0, 1, 2 as pandas gives.
+/// Whether the row's numbers are names: years above values that are not, or 0, 1, 2 as pandas
+/// gives.
 fn has_numbered_names(first: &SampleRow, below: &[&SampleRow]) -> bool {
     let number = |cell: &[u8]| str::from_utf8(cell).ok()?.parse::<i32>().ok();
     let numbers =

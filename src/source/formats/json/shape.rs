@@ -62,13 +62,20 @@ impl JsonShape {
                 let (object, mut rank) = (self.object.get_or_insert_default(), 0);
                 parser.members(|parser, key| {
                     let known = object.members.len();
-                    if object.members.get(rank).is_none_or(|it| *it.key != *key) && object.map.is_none() && !object.places.contains_key(key) {
-                        held.grow(KEY_BYTES + 2 * key.len(), "the list of JSON keys").map_err(JsonFault::Other)?;
+                    if object.members.get(rank).is_none_or(|it| *it.key != *key)
+                        && object.map.is_none()
+                        && !object.places.contains_key(key)
+                    {
+                        held.grow(KEY_BYTES + 2 * key.len(), "the list of JSON keys")
+                            .map_err(JsonFault::Other)?;
                         if str::from_utf8(key).is_err() {
-                            return Err(parser.fault("a key is not UTF-8; give read_json the encoding"));
+                            return Err(
+                                parser.fault("a key is not UTF-8; give read_json the encoding")
+                            );
                         } else if known == MAX_COLUMNS {
                             return Err(parser.fault(format!(
-                                "the records have over {MAX_COLUMNS} different keys; read_json(…, records => '') makes a row of each"
+                                "the records have over {MAX_COLUMNS} different keys; \
+                                 read_json(…, records => '') makes a row of each"
                             )));
                         }
                     }

@@ -143,7 +143,8 @@ impl Band {
         batch.ok_or_else(|| file.damaged("a row group has fewer rows than it says"))
     }
 
-    /// Settles how many rows the next batch has, loads their pages, and reserves room to decode them.
+    /// Settles how many rows the next batch has, loads their pages, and reserves room to decode
+    /// them.
     fn choose_step(&mut self) -> Result<u64> {
         let (mut step, mut limit) = match self.step {
             Some(step) if self.light_batches < PATIENCE => (step, 3 * self.target_bytes),
@@ -164,7 +165,8 @@ impl Band {
             }
             let is_light = bytes < self.target_bytes / 4 && self.light_batches < PATIENCE;
             self.light_batches = if is_light { self.light_batches + 1 } else { 0 };
-            // Levels, and buffers that double as they grow, take as much again. One value is copied once.
+            // Levels, and buffers that double as they grow, take as much again. One value is copied
+            // once.
             let (leaf, file) = (self.leaves[heaviest.1].1.lock(), &self.group.handle.file);
             let what = format_args!("a row of {} of {file}", leaf.pages);
             let is_one_value = step == 1 && leaf.pages.leaf.max_rep_level() == 0;

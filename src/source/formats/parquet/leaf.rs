@@ -121,7 +121,7 @@ impl LeafReader {
         }
     }
 
-    /// Decodes `rows`, which have been weighed, if [`full_lists`] can.
+    /// Decodes `rows`, which have been measured, if [`full_lists`] can.
     pub fn full_lists(
         &mut self,
         rows: Range<u64>,

@@ -111,7 +111,8 @@ impl ChunkPages {
         let copy_bytes = if header.is_dictionary { header.uncompressed_bytes } else { 0 };
         let peak_bytes = decoded_bytes + stored_bytes.max(copy_bytes);
         let mut reservation = self.reserve(peak_bytes, "a page").map_err(|refusal| {
-            // The limit that the refusal names must also hold one of its values, decoded and passed on.
+            // The limit that the refusal names must also hold one of its values, decoded and passed
+            // on.
             let value_bytes = header.uncompressed_bytes / header.values.max(1);
             self.reserve(peak_bytes + 3 * value_bytes, "decoding a page").err().unwrap_or(refusal)
         })?;

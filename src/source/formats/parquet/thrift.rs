@@ -48,7 +48,8 @@ impl<'a> Thrift<'a> {
         self.int()?.try_into().ok()
     }
 
-    /// Calls `field` with the id and type of each field of a struct. It must read or skip the value.
+    /// Calls `field` with the id and type of each field of a struct. It must read or skip the
+    /// value.
     pub fn fields(
         &mut self,
         mut field: impl FnMut(&mut Self, i64, u8) -> Option<()>,
