@@ -109,10 +109,15 @@ impl Rewriter {
             Expr::CompoundFieldAccess { root, access_chain } => {
                 if matches!(&**root, Expr::Identifier(name) if self.is_lambda_parameter(name)) {
                     **root = Expr::Nested(root.clone());
-                    for access in access_chain.iter_mut() {
-                        if let AccessExpr::Dot(Expr::Identifier(field)) = access {
-                            *access = AccessExpr::Dot(literal(&field.value.as_str().into()));
-                        }
+                }
+                // DataFusion takes a name after a dot only as part of a column's path.
+                let is_path = matches!(**root, Expr::Identifier(_));
+                let in_path = |access: &&mut AccessExpr| {
+                    is_path && matches!(access, AccessExpr::Dot(Expr::Identifier(_)))
+                };
+                for access in access_chain.iter_mut().skip_while(in_path) {
+                    if let AccessExpr::Dot(Expr::Identifier(field)) = access {
+                        *access = AccessExpr::Dot(literal(&field.value.as_str().into()));
                     }
                 }
                 for access in access_chain {
