@@ -11,6 +11,9 @@ use crate::error::{Error, Result};
 use crate::message::printable;
 use crate::warning::{Policy, Warning};
 
+/// Thousands of files can each have the same fault.
+const MOST_OF_A_KIND: usize = 50;
+
 /// A handle on a loader's progress and warnings, which can also stop it.
 ///
 /// Give one to [`Builder::monitor`](crate::Builder::monitor) to watch the files being inspected,
@@ -98,7 +101,12 @@ impl Monitor {
             return;
         }
         if !policy.strict {
-            return self.tell(format!("{} [{name}]", printable(&message.to_string())));
+            let tag = format!(" [{name}]");
+            let told = self.0.warnings.lock().all.iter().filter(|it| it.ends_with(&tag)).count();
+            return match told < MOST_OF_A_KIND {
+                true => self.tell(printable(&message.to_string()) + &tag),
+                false => self.tell(format!("further warnings of this kind are not shown{tag}")),
+            };
         }
         let help =
             format!("strict makes this warning an error; if it is meant, add {name} to allow");

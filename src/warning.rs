@@ -48,6 +48,9 @@ warnings! {
     JsonKinds "json_kinds",
     JsonKeys "json_keys",
     TimePrecision "time_precision",
+    CsvHeader "csv_header",
+    CsvSpaces "csv_spaces",
+    ImageDepth "image_depth",
 }
 
 /// What the settings `allow` and `strict` ask for.

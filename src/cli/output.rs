@@ -142,6 +142,7 @@ pub fn write_whole(
     })
 }
 
+/// The crate's own writer would copy the batch, and list the tensors by type and name.
 fn safetensors(batch: &Batch, out: &mut impl Write) -> io::Result<()> {
     // The format allows no gaps, so the widest elements go first to keep every tensor aligned.
     let mut tensors: Vec<_> = batch.tensors().enumerate().collect();

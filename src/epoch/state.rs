@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::schedule::Division;
 use crate::error::{Error, Result};
+use crate::source::Inode;
 
 const VERSION: u32 = 1;
 const MAX_STATE_BYTES: usize = 16 << 20;
@@ -81,6 +82,9 @@ pub(crate) struct SourceStamp {
     /// A hash of all three, for only the files in partitions that the query reads.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub read: Option<String>,
+    /// For a table of local files.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub inodes: Option<Inode>,
 }
 
 impl State {
@@ -184,7 +188,9 @@ impl State {
                 );
                 return Err(changed(format!("{what}: there were {sizes}")));
             }
-            touched = touched.or((then.versions != now.versions).then(|| changed(what)));
+            let is_same = then.versions == now.versions
+                || then.inodes.zip(now.inodes).is_some_and(|(then, now)| then.explains(now));
+            touched = touched.or((!is_same).then(|| changed(what)));
         }
         match touched {
             Some(error) if self.rows.is_none() => Err(error),

@@ -17,9 +17,11 @@ use super::signature::{Takes, Timing, parameter};
 use super::{keys, lists};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Kind, Pool};
+use crate::monitor::Monitor;
 use crate::random::Rng;
 use crate::rows::batch_of;
 use crate::value::Value;
+use crate::warning::Warning;
 
 /// Above what cameras make, and refused from the header alone.
 const MAX_PIXELS: u64 = 1 << 28;
@@ -61,7 +63,7 @@ pub(super) const DEFINITION: Definition = Definition {
     ],
     about: "The pixels of an image as uint8 `[B, C, H, W]`, resized with an antialiased bilinear \
             filter.\n\nAs in Pillow, gray is 0.299 R + 0.587 G + 0.114 B, and neither EXIF rotation \
-            nor a colour profile is applied. A file that is cut short or cannot be decoded is an error. One of over 2^28 pixels, \
+            nor a colour profile is applied. 16 bits are scaled to 8, with a warning. A file that is cut short or cannot be decoded is an error. One of over 2^28 pixels, \
             or too large for the memory limit, is refused from its header.",
     example: "SELECT decode_image(bytes, [1, 2], mode => 'gray') AS image
 FROM read_files('data/shapes/box/0.png');
@@ -83,6 +85,7 @@ FROM read_files('data/shapes/box/0.png');
             min_area: site.number("min_area", 0.001..=1.0)?,
             has_id: site.expressions > 1,
             pool: Arc::clone(&site.shared.threads.pool),
+            monitor: site.shared.monitor.clone(),
         }))
     },
 };
@@ -103,6 +106,7 @@ struct DecodeImage {
     min_area: f64,
     has_id: bool,
     pool: Arc<Pool>,
+    monitor: Monitor,
 }
 
 /// Whether a JPEG's data is followed by its end marker. The decoder would paint the rest gray.
@@ -155,6 +159,13 @@ impl DecodeImage {
         }
         if format == ImageFormat::Jpeg && !jpeg_is_whole(bytes) {
             return Err(damaged(&"it is cut short"));
+        }
+        if decoder.color_type().bytes_per_pixel() > decoder.color_type().channel_count() {
+            self.monitor.warn(
+                Warning::ImageDepth,
+                "decode_image scales images of 16 bits down to 8, so a mask's classes or a depth's \
+                 steps merge, and values below 129 become 0; save masks with 8 bits",
+            );
         }
         // The pixels and, at other times, a progressive JPEG's coefficients or a converted copy.
         let decoded = decoder.total_bytes() as usize;

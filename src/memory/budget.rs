@@ -49,12 +49,5 @@ impl Budget {
 
 /// Bytes for a person to read: `912 B`, `1.5 MiB`.
 pub(crate) fn show_bytes(bytes: u64) -> String {
-    const UNITS: [&str; 6] = ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
-    match bytes.checked_ilog(1024).unwrap_or(0) {
-        0 => format!("{bytes} B"),
-        power => {
-            let scaled = bytes as f64 / 1024f64.powi(power as i32);
-            format!("{scaled:.1} {}", UNITS[power as usize - 1])
-        }
-    }
+    bytesize::ByteSize(bytes).display().iec().to_string()
 }

@@ -8,7 +8,7 @@ use super::key::Fingerprint;
 use crate::epoch::{Origin, SourceStamp};
 use crate::error::Result;
 use crate::query::{Input, InputKind};
-use crate::source::{RowFilter, Table};
+use crate::source::{Inode, RowFilter, Table};
 use crate::value::Value;
 
 impl Plan {
@@ -68,6 +68,10 @@ impl Plan {
                 listing: listing.hex(),
                 versions: versions.hex(),
                 read: (!files.is_empty()).then(|| read.hex()),
+                inodes: files
+                    .iter()
+                    .try_fold(Inode::default(), |all, it| Some(all.and(it.inode?)))
+                    .filter(|_| !files.is_empty()),
             });
         }
         // The program passes every parameter as text, so 5 and '5' are one value.

@@ -16,7 +16,7 @@ pub(super) fn conform(array: &ArrayRef, to: &DataType) -> Result<ArrayRef, Arrow
     let nulls = array.nulls().cloned();
     Ok(match (array.data_type(), to) {
         (from, _) if from == to => Arc::clone(array),
-        (Null, _) => new_null_array(to, array.len()),
+        _ if array.logical_null_count() == array.len() => new_null_array(to, array.len()),
         (Dictionary(_, values), _) => conform(&cast(array, values)?, to)?,
         (RunEndEncoded(_, values), _) => conform(&cast(array, values.data_type())?, to)?,
         (List(_), List(item)) => {

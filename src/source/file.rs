@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::memory::{Kind, Pool, Reservation};
@@ -47,6 +48,7 @@ pub(super) struct SourceFile {
     pub name: Box<str>,
     pub bytes: u64,
     pub version: Box<str>,
+    pub inode: Option<Inode>,
 }
 
 pub(super) type Files = [Arc<SourceFile>];
@@ -113,6 +115,7 @@ impl SourceFile {
             name: self.table_name(),
             bytes: self.bytes,
             version: self.version.to_string(),
+            inode: self.inode,
         }
     }
 
@@ -144,7 +147,8 @@ impl SourceFile {
     fn check_unchanged(&self, local: &File) -> Result<()> {
         let now =
             local.metadata().map_err(|cause| Error::io(format_args!("read {self}"), cause))?;
-        if now.len() != self.bytes || local_version(&now) != self.version {
+        let is_explained = || self.inode.is_some_and(|then| then.explains(Inode::of(&now)));
+        if now.len() != self.bytes || (local_version(&now) != self.version && !is_explained()) {
             return Err(changed(self));
         }
         Ok(())
@@ -173,6 +177,42 @@ impl Display for SourceFile {
 pub(super) fn local_version(metadata: &Metadata) -> Box<str> {
     let (modified, changed) = (metadata.mtime(), metadata.ctime());
     format!("{modified}{:09}-{changed}{:09}", metadata.mtime_nsec(), metadata.ctime_nsec()).into()
+}
+
+/// Hashes that tell a write from the other causes of a new time of change.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+pub(crate) struct Inode {
+    /// Of its number and its time of modification.
+    contents: u32,
+    /// Of its mode, owners and count of links.
+    access: u32,
+}
+
+impl Inode {
+    pub(super) fn of(it: &Metadata) -> Self {
+        let contents = [it.ino(), it.mtime() as u64, it.mtime_nsec() as u64];
+        let access = [it.mode().into(), it.uid().into(), it.gid().into(), it.nlink()];
+        Self { contents: hash(&contents), access: hash(&access) }
+    }
+
+    /// One value for these files and one more.
+    pub fn and(self, other: Self) -> Self {
+        let both = |own: u32, other: u32| hash(&[own.into(), other.into()]);
+        Self {
+            contents: both(self.contents, other.contents),
+            access: both(self.access, other.access),
+        }
+    }
+
+    /// Whether `chmod`, `chown` or `ln` accounts for a new time of change.
+    pub fn explains(self, now: Self) -> bool {
+        self.contents == now.contents && self.access != now.access
+    }
+}
+
+/// Short enough to pass exactly through any program's JSON.
+fn hash(words: &[u64]) -> u32 {
+    xxhash_rust::xxh3::xxh3_64(bytemuck::cast_slice(words)) as u32
 }
 
 /// An open file.
@@ -295,4 +335,5 @@ pub(crate) struct FileStamp {
     pub bytes: u64,
     /// Times of change, or an ETag.
     pub version: String,
+    pub inode: Option<Inode>,
 }

@@ -21,6 +21,7 @@ use super::partitioning::Partitioning;
 use super::request::Request;
 use super::schema::{self, Disagreements};
 use super::table::{RowFilter, Scan, Table};
+use super::tensor::shaped_batch;
 use super::trace::{PLACE, Places, RECORD};
 use super::{formats, hive};
 use crate::error::{Error, Result};
@@ -342,7 +343,7 @@ impl PartitionReader {
             let chunk = split.file.decode(|| chunk::next_chunk(&batch, done, self.most_rows))?;
             let done = done + chunk.num_rows();
             split.rest = (done < batch.num_rows()).then_some((batch, done));
-            return self.plan.conform(split, &chunk).map(Some);
+            return self.plan.conform(split, &shaped_batch(chunk)?).map(Some);
         }
     }
 }

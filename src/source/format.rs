@@ -154,6 +154,6 @@ impl ScanRequest {
 pub(super) fn extension(name: &str) -> String {
     let name = name.rsplit('/').next().unwrap_or(name).to_ascii_lowercase();
     let mut endings = name.split('.').skip(1).collect::<Vec<_>>().into_iter().rev();
-    let ending = endings.find(|ending| !matches!(*ending, "gz" | "gzip" | "zst" | "zstd"));
-    ending.unwrap_or("").to_owned()
+    let packed = ["gz", "gzip", "zst", "zstd", "bz2", "bzip2", "xz"];
+    endings.find(|ending| !packed.contains(ending)).unwrap_or("").to_owned()
 }

@@ -11,6 +11,7 @@ use xxhash_rust::xxh3::Xxh3;
 use super::chunk::Batches;
 use super::partitioning::Partitioning;
 use super::table::{RowFilter, Scan, Table};
+use super::tensor::{shaped_batch, shaped_schema};
 use crate::error::Result;
 use crate::memory::show_bytes;
 use crate::rows::{CHUNK_BYTES, CHUNK_ROWS, batch_bytes, batch_of, plain_schema};
@@ -24,7 +25,7 @@ pub(crate) struct MemoryTable {
 
 impl MemoryTable {
     pub fn new(schema: &Schema, batches: Vec<RecordBatch>) -> Result<Self> {
-        Ok(Self { schema: plain_schema(schema)?, batches })
+        Ok(Self { schema: plain_schema(&shaped_schema(schema)?)?, batches })
     }
 
     fn bytes(&self) -> u64 {
@@ -73,6 +74,7 @@ impl Table for MemoryTable {
     fn version(&self) -> Result<Option<String>> {
         let mut writer = StreamWriter::try_new(HashWriter(Xxh3::new()), &self.schema)?;
         for chunk in self.chunks() {
+            let chunk = shaped_batch(chunk)?;
             writer.write(&batch_of(&self.schema, chunk.columns().to_vec(), chunk.num_rows())?)?;
         }
         Ok(Some(writer.into_inner()?.0.finish().to_string()))
@@ -107,6 +109,6 @@ impl Scan for MemoryScan {
     }
 
     fn open(&self, partition: usize, _: &CancelToken) -> Result<Batches> {
-        Ok(Box::new(self.partitions[partition].clone().into_iter().map(Ok)))
+        Ok(Box::new(self.partitions[partition].clone().into_iter().map(shaped_batch)))
     }
 }

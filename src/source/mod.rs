@@ -21,12 +21,13 @@ mod request;
 mod schema;
 mod series;
 mod table;
+mod tensor;
 #[cfg(test)]
 mod tests;
 mod text;
 mod trace;
 
-pub(crate) use file::SourceContext;
+pub(crate) use file::{Inode, SourceContext};
 pub(crate) use file_table::FileTable;
 pub(crate) use memory::MemoryTable;
 pub(crate) use partitioning::Partitioning;

@@ -32,7 +32,7 @@ impl<'a> Options<'a> {
         }
     }
 
-    fn get<T>(
+    pub fn get<T>(
         self,
         name: &str,
         expected: &str,

@@ -24,6 +24,7 @@ use tokio::runtime::Runtime;
 use super::chunk::{Batches, next_chunk, until_error};
 use super::partitioning::Partitioning;
 use super::table::{RowFilter, Scan, Table};
+use super::tensor::{shaped_batch, shaped_schema};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Kind, Pool, Reservation};
 use crate::message::printable;
@@ -60,11 +61,12 @@ impl ProviderTable {
         pool: &Arc<Pool>,
         cancel: &CancelToken,
     ) -> Result<Self> {
+        let schema = shaped_schema(&provider.schema()).and_then(|schema| plain_schema(&schema));
         Ok(Self {
             name: name.into(),
             provider: Arc::clone(provider),
             version: version.into(),
-            schema: plain_schema(&provider.schema()).map_err(|error| in_table(name, error))?,
+            schema: schema.map_err(|error| in_table(name, error))?,
             pool: Arc::clone(pool),
             cancel: cancel.clone(),
             rows_seen: Arc::default(),
@@ -290,6 +292,7 @@ impl ProviderReader {
                     most_chunk_rows(least_row_bytes(self.schema.fields())),
                 )?;
                 self.rest = Some((batch, done + chunk.num_rows()));
+                let chunk = shaped_batch(chunk)?;
                 return batch_of(&self.schema, chunk.columns().to_vec(), chunk.num_rows())
                     .map(Some);
             }

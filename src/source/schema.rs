@@ -186,7 +186,7 @@ fn merge_fields(a: &Fields, b: &Fields, clash: Clash) -> Result<Fields, (FieldRe
 }
 
 /// A type for the values of both. Where a value may not fit it, the value is checked when read.
-fn widen(a: &DataType, b: &DataType, clash: Clash) -> Option<DataType> {
+pub(super) fn widen(a: &DataType, b: &DataType, clash: Clash) -> Option<DataType> {
     use DataType::*;
     let inner = |a: &Field, b: &Field| widen(a.data_type(), b.data_type(), clash).map(item);
     let width = |it: &DataType| it.primitive_width().unwrap_or(0);

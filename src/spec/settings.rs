@@ -353,20 +353,11 @@ fn warnings(value: &Value) -> Parsed<Vec<Warning>> {
 fn size(value: &Value) -> Parsed<u64> {
     let text =
         value.as_text().map_or_else(|| value.to_string(), |text| text.trim().to_ascii_lowercase());
-    let (number, unit) =
-        text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
-    let mut letters = unit.chars();
-    let power = letters.next().and_then(|prefix| "kmgt".find(prefix)).map(|index| index as i32 + 1);
-    let factor = match (power, letters.as_str()) {
-        (Some(power), "" | "i" | "ib") => Some(1024f64.powi(power)),
-        (Some(power), "b") => Some(1000f64.powi(power)),
-        _ => matches!(unit, "" | "b").then_some(1.0),
-    };
-    let bytes =
-        factor.zip(number.trim().parse::<f64>().ok()).map(|(factor, number)| factor * number);
-    bytes
-        .filter(|bytes| (0.0..1e18).contains(bytes))
-        .map(|bytes| bytes as u64)
+    // A bare prefix is binary, as in `docker --memory 2g`.
+    let binary = if text.ends_with(['k', 'm', 'g', 't']) { "i" } else { "" };
+    let size = format!("{text}{binary}").parse::<bytesize::ByteSize>().ok();
+    size.map(|size| size.as_u64())
+        .filter(|&bytes| bytes < 10u64.pow(18))
         .ok_or_else(|| "a size such as 512MiB or 2GB".into())
 }
 

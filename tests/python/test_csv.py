@@ -1,6 +1,8 @@
 """CSV as people and spreadsheets write it."""
 
+import bz2
 import gzip
+import lzma
 
 import pyarrow as pa
 import pytest
@@ -70,6 +72,9 @@ FORMS = {
     "month_names.csv": days("25 Jan 2024", '"February 3, 2024"', "31-DEC-2024"),
     "yes_no.csv": respelled(CLEAN, "true", "Yes", "false", "NO"),
     "members.csv.gz": gzip.compress(CLEAN[:30].encode()) + gzip.compress(CLEAN[30:].encode()),
+    "streams.csv.bz2": bz2.compress(CLEAN[:30].encode()) + bz2.compress(CLEAN[30:].encode()),
+    "streams.csv.xz": lzma.compress(CLEAN[:30].encode()) + lzma.compress(CLEAN[30:].encode()),
+    "windows.csv.xz": lzma.compress(CLEAN.encode("cp1252"), preset=9),
     "frames.csv.zst": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
 }
 
@@ -164,6 +169,10 @@ def test_values(reader, text, options, expected):
         (b"a\n\xc3\xa9\n\xe9\n", "", ["line 3", "not UTF-8", "encoding"]),
         (gzip.compress(CLEAN.encode())[:-9], "", ["t.csv is damaged or cut short"]),
         (pa.compress(CLEAN.encode(), "zstd", asbytes=True)[:-3], "", ["t.csv is damaged"]),
+        (bz2.compress(CLEAN.encode())[:-9], "", ["t.csv is damaged"]),
+        (lzma.compress(CLEAN.encode())[:-9], "", ["t.csv is damaged"]),
+        (b"a\nx\x81\n", "encoding => 'shift_jis'", ["t.csv is not valid Shift_JIS"]),
+        ("a\n1\n", "delimiter => 'far too long a delimiter'", ["16 bytes"]),
         (b"PK\x03\x04....", "", ["zip"]),
         ("", "", ["t.csv is empty"]),
         pytest.param("," * 200_000 + "x\n", "", ["100000 fields"], id="wide"),

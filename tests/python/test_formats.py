@@ -280,3 +280,39 @@ def test_a_wrong_path_gives_the_nearest_name(reader):
     assert reader.columns("'data/train [1].csv'") == {"x": [1]}
     assert 'did you mean "data"' in reader.error("'dta/x.csv'")
     assert 'did you mean "data/train [1].csv"' in reader.error("'data/train*.tsv'")
+
+
+def test_a_declared_type_keeps_one_kind_of_a_mixed_place(reader):
+    rows = [{"crowd": 0, "area": [[1.5, 2]]}, {"crowd": 1, "area": {"counts": [3]}}]
+    reader.write("t.json", json.dumps(rows))
+    sql = "SELECT area FROM read_json('t.json', types => {{area: 'DOUBLE[][]'}}{}) WHERE crowd = 0"
+    assert "other_kinds => 'null'" in reader.error(sql.format(""))
+    assert reader.columns(sql.format(", other_kinds => 'null'")) == {"area": [[[1.5, 2.0]]]}
+
+
+def test_a_value_of_the_declared_kind_must_still_fit(reader):
+    table = "read_json('t.jsonl', types => {a: 'TINYINT'}, other_kinds => 'null')"
+    reader.write("t.jsonl", '{"a":1}\n{"a":"many"}\n{"a":[1]}\n')
+    assert reader.columns(table) == {"a": [1, None, None]}
+    reader.write("t.jsonl", '{"a":300}\n')
+    assert "300" in reader.error(table)
+
+
+@pytest.mark.parametrize("values", [["x"], [[1, 2]], [True]])
+def test_a_shard_of_nulls_takes_the_type_of_the_others(reader, values):
+    nulls = pa.array([None], pa.float64())
+    (reader.folder / "t").mkdir()
+    pq.write_table(pa.table({"c": nulls, "none": nulls}), reader.folder / "t/a.parquet")
+    pq.write_table(pa.table({"c": values, "none": nulls}), reader.folder / "t/b.parquet")
+    expected = pa.table({"c": [None, *values], "none": pa.concat_arrays([nulls, nulls])})
+    assert_same(reader.columns("'t'"), leaves(expected))
+    pq.write_table(pa.table({"c": [0.5], "none": nulls}), reader.folder / "t/c.parquet")
+    assert 'column "c" is' in reader.error("'t'")
+
+
+@pytest.mark.parametrize(
+    "item", ["a[1].s.n", "t.a[1].s.n", "a[1]['s'].n", "(a[1]).s.n", "a[-1].l[1].n", 'a[1]."s".n']
+)
+def test_a_field_after_an_index(reader, item):
+    reader.write("t.jsonl", '{"n": 1, "a": [{"s": {"n": 5}, "l": [{"n": 5}]}]}')
+    assert reader.columns(f"SELECT {item} AS x FROM 't.jsonl' t") == {"x": [5]}

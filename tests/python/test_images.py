@@ -120,3 +120,10 @@ def test_a_bad_image_in_a_table_is_named_by_its_row(reader, tmp_path):
         ),
     ]:
         assert name in reader.error(f"SELECT {query}")
+
+
+def test_sixteen_bits_are_scaled_with_a_warning(reader):
+    Image.fromarray(np.array([[3, 65535]], np.uint16)).save(reader.folder / "mask.png")
+    sql = "SELECT decode_image(bytes, [1, 2], mode => 'gray') AS m FROM read_files('mask.png')"
+    assert reader.columns(sql) == {"m": [[[[0, 255]]]]}
+    assert "16 bits" in reader.messages

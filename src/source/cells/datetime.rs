@@ -1,4 +1,6 @@
 //! Dates and times as people write them.
+//!
+//! chrono does the calendar. Its parser needs the format, and takes three times as long with it.
 
 use chrono::{NaiveDate, NaiveDateTime, NaiveTime, Timelike};
 
@@ -32,6 +34,8 @@ pub(super) struct DateTime {
     pub has_zone: bool,
     /// The year has two digits, so it may not even be the last number.
     pub has_short_year: bool,
+    /// As in `01.02.2024`, which has the day first unless the user says otherwise.
+    pub is_dotted: bool,
 }
 
 impl DateTime {
@@ -64,7 +68,14 @@ impl DateTime {
 
     fn on(day_first: Option<i32>, month_first: Option<i32>, has_short_year: bool) -> Option<Self> {
         day_first.or(month_first)?;
-        Some(Self { day_first, month_first, nanoseconds: None, has_zone: false, has_short_year })
+        Some(Self {
+            day_first,
+            month_first,
+            nanoseconds: None,
+            has_zone: false,
+            has_short_year,
+            is_dotted: false,
+        })
     }
 }
 
@@ -129,9 +140,8 @@ fn date(rest: &mut &[u8]) -> Option<DateTime> {
         _ if is_named => sure(days(year, second, first), is_short),
         // 1.2.24 and 1-2-24 are as likely versions or codes.
         b"." | b"-" if is_short => None,
-        // Those who write points put the day first.
-        b"." => sure(days(year, second, first), false),
-        _ => DateTime::on(days(year, second, first), days(year, first, second), is_short),
+        _ => DateTime::on(days(year, second, first), days(year, first, second), is_short)
+            .map(|date| DateTime { is_dotted: gap == b".", ..date }),
     }
 }
 

@@ -25,6 +25,7 @@ const WHOLE: u16 = POINT | COMMA | WHOLE_BY_POINT | WHOLE_BY_COMMA;
 
 // What at least one value has shown.
 const VALUE: u16 = 1;
+const HAS_SPACE: u16 = 1 << 1;
 const TRUE: u16 = 1 << 2;
 const FALSE: u16 = 1 << 3;
 const SPELLED_OUT: u16 = 1 << 4;
@@ -37,6 +38,7 @@ const NANOSECONDS: u16 = 1 << 10;
 const ZONE: u16 = 1 << 11;
 const NO_ZONE: u16 = 1 << 12;
 const PROSE: u16 = 1 << 13;
+const DOTTED_DATE: u16 = 1 << 14;
 
 /// A value this long with spaces in it is running text.
 const PROSE_BYTES: usize = 100;
@@ -70,6 +72,8 @@ pub(in crate::source) struct Context {
     /// Some column can only have a decimal point, or only a decimal comma.
     pub has_points: bool,
     pub has_commas: bool,
+    /// How many columns have commas that can only be decimal marks.
+    pub comma_columns: usize,
     /// The file is separated as in countries that write decimal commas.
     pub has_semicolons: bool,
     pub day_first: Option<bool>,
@@ -155,18 +159,20 @@ impl Evidence {
                 possible |= reading;
             }
         }
-        let shown =
-            VALUE | flag(value.contains(&b'.'), HAS_POINT) | flag(value.contains(&b','), HAS_COMMA);
+        let has = |byte, sign| flag(value.contains(&byte), sign);
+        let shown = VALUE | has(b'.', HAS_POINT) | has(b',', HAS_COMMA) | has(b' ', HAS_SPACE);
         (possible & (POINT | COMMA) != 0).then_some(Self { possible, shown })
     }
 
     fn of_moment(datetime: DateTime) -> Self {
-        let DateTime { day_first, month_first, nanoseconds, has_zone, has_short_year } = datetime;
+        let DateTime { day_first, month_first, nanoseconds, has_zone, has_short_year, is_dotted } =
+            datetime;
         Self {
             possible: flag(day_first.is_some(), DAY_FIRST)
                 | flag(month_first.is_some(), MONTH_FIRST),
             shown: VALUE
-                | flag(day_first != month_first, ORDER_MATTERS)
+                | flag(day_first != month_first && !is_dotted, ORDER_MATTERS)
+                | flag(is_dotted, DOTTED_DATE)
                 | flag(has_short_year, SHORT_YEAR)
                 | flag(nanoseconds.is_some(), HAS_TIME)
                 | flag(nanoseconds.is_some_and(|it| it % 1000 != 0), NANOSECONDS)
@@ -197,7 +203,7 @@ impl Evidence {
 
     /// Whether a column of such values alone could be read in two ways.
     pub fn may_be_doubted(self) -> bool {
-        self.shown & (HAS_POINT | HAS_COMMA | ORDER_MATTERS | SHORT_YEAR) != 0
+        self.shown & (HAS_POINT | HAS_COMMA | HAS_SPACE | ORDER_MATTERS | SHORT_YEAR) != 0
     }
 
     pub fn is_time(self) -> bool {
@@ -211,7 +217,28 @@ impl Evidence {
     /// Adds what this column shows of its file's habits.
     pub fn inform(self, context: &mut Context) {
         context.has_points |= self.has_values() && self.allows(POINT) && !self.allows(COMMA);
-        context.has_commas |= self.has_values() && self.allows(COMMA) && !self.allows(POINT);
+        let has_commas = self.has_values() && self.allows(COMMA) && !self.allows(POINT);
+        context.has_commas |= has_commas;
+        context.comma_columns += usize::from(has_commas && self.shows(HAS_COMMA));
+    }
+
+    /// What `mark` makes of numbers that could as well be lists, such as `6,7` or `101 205`, if
+    /// nothing else in the file speaks for it.
+    pub fn unsupported_reading(self, mark: DecimalMark, context: Context) -> Option<&'static str> {
+        let is_comma = mark == DecimalMark::Comma;
+        let is_habit = is_comma && (context.has_semicolons || context.comma_columns > 1);
+        let is_whole = self.allows(if is_comma { WHOLE_BY_COMMA } else { WHOLE_BY_POINT });
+        let has_marks = self.shown & (HAS_POINT | HAS_COMMA) != 0;
+        match () {
+            _ if context.mark.is_some() => None,
+            _ if is_whole && (self.shows(HAS_SPACE) || (has_marks && !is_habit)) => {
+                Some("thousands separators")
+            }
+            _ if is_comma && !is_habit && self.shows(HAS_COMMA) && !self.shows(HAS_POINT) => {
+                Some("a decimal comma")
+            }
+            _ => None,
+        }
     }
 
     /// The type where there is no one to ask: only what programs write is not text.
@@ -220,8 +247,7 @@ impl Evidence {
             (data_type, style, None)
                 if !data_type.is_null()
                     && style.mark != DecimalMark::Comma
-                    && !self.shows(HAS_COMMA)
-                    && !self.shows(ORDER_MATTERS)
+                    && self.shown & (HAS_COMMA | HAS_SPACE | ORDER_MATTERS) == 0
                     && !self.allows(BOOLEAN) =>
             {
                 data_type
@@ -243,6 +269,9 @@ impl Evidence {
             ..Style::default()
         };
         let mut doubt = None;
+        // Those who write points put the day first.
+        let is_day_first = self.shows(DOTTED_DATE) && context.day_first != Some(false);
+        let orders = DAY_FIRST | flag(!is_day_first, MONTH_FIRST);
         let data_type = if !self.has_values() {
             DataType::Null
         } else if self.allows(BOOLEAN) && (self.shows(SPELLED_OUT) || self.shows(TRUE | FALSE)) {
@@ -252,9 +281,12 @@ impl Evidence {
         } else if self.is_number() {
             (style.mark, doubt) = self.mark(context, style.mark);
             self.number_type(style.mark, context)
-        } else if self.possible & (DAY_FIRST | MONTH_FIRST) != 0 && !self.shows(ZONE | NO_ZONE) {
+        } else if self.possible & orders != 0 && !self.shows(ZONE | NO_ZONE) {
             let is_open = self.allows(DAY_FIRST | MONTH_FIRST);
             style.day_first = context.day_first.or((!is_open).then_some(self.allows(DAY_FIRST)));
+            if self.shows(DOTTED_DATE) && !self.allows(MONTH_FIRST) {
+                style.day_first = Some(true);
+            }
             if context.day_first.is_none() && self.shows(SHORT_YEAR) {
                 doubt = Some(Doubt::ShortYear);
             } else if style.day_first.is_none() && self.shows(ORDER_MATTERS) {

@@ -275,6 +275,7 @@ impl Style {
         let days = match self.day_first {
             Some(true) => datetime.day_first,
             Some(false) => datetime.month_first,
+            None if datetime.is_dotted => datetime.day_first,
             None => datetime
                 .day_first
                 .filter(|_| datetime.day_first == datetime.month_first && !datetime.has_short_year),

@@ -20,6 +20,7 @@ use crate::source::file::{Files, Handle, RangeReader, SourceFile, each_file};
 use crate::source::format::{Contents, FileSplit, Format, FormatDefinition, ScanRequest};
 use crate::source::partitioning::Partitioning;
 use crate::source::schema::{self, Clash};
+use crate::source::tensor::shaped_schema;
 use crate::task::{CancelToken, Threads};
 
 pub(super) const FORMAT: FormatDefinition = FormatDefinition {
@@ -58,8 +59,12 @@ impl Ipc {
         let mut seen = HashSet::new();
         let distinct =
             contents.iter().zip(files).filter(|(it, _)| seen.insert(Arc::as_ptr(&it.schema)));
-        let fields =
-            schema::merge(distinct.map(|(it, file)| (it.schema.fields(), &**file)), Clash::Refuse)?;
+        let shaped = distinct.map(|(it, file)| {
+            let schema = shaped_schema(&it.schema).map_err(|error| error.within(file))?;
+            Ok((schema.fields, &**file))
+        });
+        let shaped = shaped.collect::<Result<Vec<_>>>()?;
+        let fields = schema::merge(shaped.iter().map(|(own, file)| (own, *file)), Clash::Refuse)?;
         Ok(Self { files: contents, fields })
     }
 }

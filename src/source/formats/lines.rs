@@ -12,7 +12,7 @@ use crate::source::file::{Files, SourceFile, each_file};
 use crate::source::format::{Contents, FileSplit, Format, FormatDefinition, ScanRequest};
 use crate::source::options::Options;
 use crate::source::partitioning::Partitioning;
-use crate::source::text::{self, Charset, Coding, Overrides, Sample, TextInput};
+use crate::source::text::{self, Coding, Overrides, Sample, TextInput};
 use crate::task::{CancelToken, Threads};
 
 pub(super) const FORMAT: FormatDefinition = FormatDefinition {
@@ -35,13 +35,8 @@ impl Lines {
         let overrides = Overrides::new(options)?;
         let found = each_file(files, threads, |file, cancel| {
             let sample = Sample::take(file, overrides, cancel)?;
-            let (mut coding, mut charset) = (sample.0.coding, Charset::default());
-            charset.see(sample.lines(), sample.0.position());
-            if overrides.encoding.is_none() && charset.is_legacy(&sample.0.handle, coding)? {
-                coding.encoding = encoding_rs::WINDOWS_1252;
-            }
             let has = |byte| sample.bytes().contains(&byte);
-            Ok((coding, if has(b'\r') && !has(b'\n') { b'\r' } else { b'\n' }))
+            Ok((sample.0.coding, if has(b'\r') && !has(b'\n') { b'\r' } else { b'\n' }))
         })?;
         let notes = found.iter().map(|(coding, _)| format!("text by line, {}", coding.describe()));
         Ok(Self { notes: text::tally(notes.zip(files.iter().map(|file| &**file))), files: found })

@@ -2,9 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use arrow::array::{
-    ArrayData, ArrayRef, BooleanArray, FixedSizeListArray, StringArray, make_array,
-};
+use arrow::array::{ArrayData, ArrayRef, BooleanArray, StringArray, make_array};
 use arrow::buffer::MutableBuffer;
 use arrow::datatypes::{DataType, Field, Fields, Schema, TimeUnit};
 use regex::bytes::Regex;
@@ -17,6 +15,7 @@ use crate::source::file::{Files, Handle, RangeReader, SourceFile, each_file};
 use crate::source::format::{Contents, FileSplit, Format, FormatDefinition, ScanRequest};
 use crate::source::partitioning::Partitioning;
 use crate::source::schema::{self, Clash, MAX_DEPTH};
+use crate::source::tensor;
 use crate::task::{CancelToken, Threads};
 
 pub(super) const FORMAT: FormatDefinition = FormatDefinition {
@@ -165,7 +164,7 @@ impl NpyHeader {
 
     fn array(&self, bytes: MutableBuffer, file: &SourceFile) -> Result<ArrayRef> {
         let values = || bytes.chunks(self.width);
-        let mut array: ArrayRef = match self.kind {
+        let array: ArrayRef = match self.kind {
             b'b' => Arc::new(BooleanArray::from_iter(bytes.iter().map(|&byte| Some(byte != 0)))),
             b'U' => {
                 let text = |value: &[u8]| {
@@ -192,11 +191,7 @@ impl NpyHeader {
                 conform(&make_array(data.add_buffer(bytes.into()).build()?), &self.element)?
             }
         };
-        for &axis in self.axes.iter().rev() {
-            let item = schema::item(array.data_type().clone());
-            array = Arc::new(FixedSizeListArray::try_new(item, axis as i32, array, None)?);
-        }
-        Ok(array)
+        tensor::nest(array, &self.axes, None)
     }
 }
 

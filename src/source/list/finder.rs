@@ -2,7 +2,7 @@
 
 use crate::error::Result;
 use crate::memory::Reservation;
-use crate::source::file::SourceContext;
+use crate::source::file::{Inode, SourceContext};
 use crate::task::CancelToken;
 
 /// What a listed file takes beside its name, here and in the parts of a scan.
@@ -12,6 +12,7 @@ pub(super) struct ListEntry {
     pub name: Box<str>,
     pub bytes: u64,
     pub version: Box<str>,
+    pub inode: Option<Inode>,
     pub named: bool,
 }
 

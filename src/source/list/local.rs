@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use super::finder::{Finder, ListEntry};
 use super::pattern::{self, Pattern};
 use crate::error::{Error, Result};
-use crate::source::file::{Root, local_version};
+use crate::source::file::{Inode, Root, local_version};
 
 pub(super) fn find(path: &str, base: &Path, finder: &mut Finder) -> Result<Root> {
     let decoded = url::Url::parse(path).ok().filter(|url| url.scheme() == "file");
@@ -70,7 +70,8 @@ fn root(folder: &str, base: &Path, finder: &Finder) -> Result<Root> {
 }
 
 fn entry(name: &str, metadata: &Metadata, named: bool) -> ListEntry {
-    ListEntry { name: name.into(), bytes: metadata.len(), version: local_version(metadata), named }
+    let (version, inode) = (local_version(metadata), Some(Inode::of(metadata)));
+    ListEntry { name: name.into(), bytes: metadata.len(), version, inode, named }
 }
 
 /// `above` holds the folders that lead here, so that a link to one of them is not followed.

@@ -66,12 +66,10 @@ pub(super) fn list_files(
     for (mut root, entries) in found {
         root.branch = root.location[shared..].to_owned();
         let root: Arc<Root> = Arc::new(root);
-        listed.extend(entries.into_iter().map(|ListEntry { name, bytes, version, named }| {
-            Listed {
-                file: Arc::new(SourceFile { root: Arc::clone(&root), name, bytes, version }),
-                named,
-            }
-        }));
+        for ListEntry { name, bytes, version, inode, named } in entries {
+            let file = SourceFile { root: Arc::clone(&root), name, bytes, version, inode };
+            listed.push(Listed { file: Arc::new(file), named });
+        }
     }
     Ok((listed, reservation))
 }

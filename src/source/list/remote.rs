@@ -31,6 +31,7 @@ pub(super) fn find(
         name: name.into(),
         bytes: object.bytes,
         version: object.version.as_str().into(),
+        inode: None,
         named,
     };
     let split = |key: &str| key.rfind('/').map_or(0, |slash| slash + 1);

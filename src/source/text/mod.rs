@@ -1,6 +1,7 @@
 //! What the text formats share: a moving window on a file's text, and errors that name a line.
 
 mod coding;
+mod compression;
 
 use std::fmt::Display;
 use std::io::Read;
@@ -12,7 +13,6 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{KIB, MIB, Reservation};
 use crate::rows::CHUNK_BYTES;
 use crate::task::CancelToken;
-use crate::warning::Warning;
 use coding::failure;
 pub(super) use coding::{Coding, Overrides};
 
@@ -136,6 +136,7 @@ impl TextInput {
             self.unread.end += read;
             self.is_last = read == 0;
         }
+        self.coding.check(self.bytes(), &self.handle.file)?;
         Ok(self.unread.end > kept)
     }
 
@@ -165,8 +166,17 @@ impl TextInput {
         }
     }
 
+    /// For a file that is ASCII up to the window.
+    pub fn guess_coding(&self) -> Coding {
+        self.coding.guess(self.bytes(), self.is_last, &self.handle.file)
+    }
+
+    /// Lines are counted only now, by reading the file again, so partitions need not know theirs.
     pub fn error(&self, position: u64, problem: impl Display) -> Error {
-        error_at(&self.handle, self.coding, position, problem)
+        match line_at(&self.handle, self.coding, position) {
+            Ok(line) => Error::data(format!("{}, line {line}: {problem}", self.handle.file)),
+            Err(error) => error,
+        }
     }
 }
 
@@ -177,19 +187,6 @@ pub(super) fn long_record(error: Error, advice: Option<&str>) -> Error {
         (ErrorKind::Memory, Some(advice)) => error.with_help(format!("{advice}, or {CURE}")),
         (ErrorKind::Memory, None) => error.with_help(CURE),
         _ => error,
-    }
-}
-
-/// Lines are counted only now, by reading the file again, so that partitions need not know theirs.
-pub(super) fn error_at(
-    handle: &Arc<Handle>,
-    coding: Coding,
-    position: u64,
-    problem: impl Display,
-) -> Error {
-    match line_at(handle, coding, position) {
-        Ok(line) => Error::data(format!("{}, line {line}: {problem}", handle.file)),
-        Err(error) => error,
     }
 }
 
@@ -228,15 +225,8 @@ impl Sample {
         overrides: Overrides,
         cancel: &CancelToken,
     ) -> Result<Self> {
-        const LINES: usize = 8;
-        const MOST_BYTES: usize = 2 * MIB;
         let handle = file.open(cancel)?;
-        let coding = Coding::detect(&handle, overrides)?;
-        let mut input = TextInput::open(&handle, coding, 0..WINDOW_BYTES as u64)?;
-        while memchr::memchr2_iter(b'\n', b'\r', input.bytes()).nth(LINES).is_none()
-            && input.bytes().len() < MOST_BYTES
-            && input.fill()?
-        {}
+        let input = Self::read(&handle, Coding::detect(&handle, overrides)?)?.0;
         let start = &input.bytes()[..input.bytes().len().min(4 * KIB)];
         let controls = start.iter().filter(|byte| matches!(byte, 0 | 2..=8 | 14..=26)).count();
         if controls > 4 + start.len() / 25 && overrides.encoding.is_none() {
@@ -245,6 +235,26 @@ impl Sample {
                     "read_files(path) gives the bytes of any file; for text, name its encoding",
                 ));
         }
+        if overrides.encoding.is_some() || input.coding.encoding != encoding_rs::UTF_8 {
+            return Ok(Self(input));
+        }
+        match input.guess_coding() {
+            same if same == input.coding => Ok(Self(input)),
+            other => {
+                drop(input);
+                Self::read(&handle, other)
+            }
+        }
+    }
+
+    pub fn read(handle: &Arc<Handle>, coding: Coding) -> Result<Self> {
+        const LINES: usize = 8;
+        const MOST_BYTES: usize = 2 * MIB;
+        let mut input = TextInput::open(handle, coding, 0..WINDOW_BYTES as u64)?;
+        while memchr::memchr2_iter(b'\n', b'\r', input.bytes()).nth(LINES).is_none()
+            && input.bytes().len() < MOST_BYTES
+            && input.fill()?
+        {}
         Ok(Self(input))
     }
 
@@ -257,64 +267,6 @@ impl Sample {
         let bytes = self.bytes();
         let end = memchr::memrchr2(b'\n', b'\r', bytes).map_or(0, |end| end + 1);
         if self.0.is_last { bytes } else { &bytes[..end] }
-    }
-}
-
-/// Counts characters beyond ASCII, to tell UTF-8 from Windows-1252.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Charset {
-    valid: u64,
-    invalid: u64,
-    pub first_invalid: Option<u64>,
-}
-
-impl Charset {
-    #[inline]
-    pub fn see(&mut self, bytes: &[u8], position: u64) {
-        if bytes.is_ascii() {
-            return;
-        }
-        let mut position = position;
-        for chunk in bytes.utf8_chunks() {
-            self.valid += chunk.valid().bytes().filter(|&byte| byte >= 0xc0).count() as u64;
-            position += chunk.valid().len() as u64;
-            if !chunk.invalid().is_empty() {
-                self.invalid += 1;
-                self.first_invalid.get_or_insert(position);
-            }
-            position += chunk.invalid().len() as u64;
-        }
-    }
-
-    pub fn add(&mut self, later: Self) {
-        self.valid += later.valid;
-        self.invalid += later.invalid;
-        self.first_invalid = self.first_invalid.or(later.first_invalid);
-    }
-
-    /// Whether the text is to be read as Windows-1252, in which a UTF-8 sequence is a rare
-    /// accident.
-    pub fn is_legacy(self, handle: &Arc<Handle>, coding: Coding) -> Result<bool> {
-        let Some(position) = self.first_invalid else { return Ok(false) };
-        if self.valid * 20 > self.invalid {
-            return Err(error_at(
-                handle,
-                coding,
-                position,
-                "this line is not UTF-8, though other text in the file is",
-            )
-            .with_help(
-                "mend the line, or name the file's encoding, as in encoding => 'windows-1252'",
-            ));
-        }
-        handle.file.monitor().warn(
-            Warning::Encoding,
-            format_args!(
-                "{} is not UTF-8, and is read as Windows-1252; the option encoding names another",
-                handle.file
-            ),
-        );
-        Ok(true)
     }
 }
 

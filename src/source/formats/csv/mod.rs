@@ -1,11 +1,14 @@
 //! CSV and its kin, as they are found rather than as they are specified.
 
+mod header;
 mod inspect;
 mod read;
 mod records;
 mod resolve;
+mod sample;
 mod settings;
 mod shape;
+mod skipped;
 mod sniff;
 mod split;
 mod survey;
@@ -35,6 +38,7 @@ use read::{CsvReader, TargetColumn};
 use records::CsvRecords;
 use settings::CsvOptions;
 use shape::{CsvShape, Inspected};
+use skipped::Skipped;
 use survey::SeenColumns;
 
 pub(super) const FORMAT: FormatDefinition = FormatDefinition {
@@ -78,9 +82,10 @@ impl Csv {
         let settings = Arc::new(CsvOptions::new(options)?);
         let inspector = Inspector { settings: &settings, shapes: Mutex::default() };
         let mut found = inspector.look_at_all(files, threads)?;
-        let seen = Mutex::new(HashMap::new());
+        let (seen, skipped) = (Mutex::new(HashMap::new()), Mutex::new(Skipped::default()));
         let survey = |index: usize, threads: &Threads| {
             let (found, survey) = inspector.survey(&files[index], &found[index], threads)?;
+            skipped.lock().add(survey.skipped, index);
             let mut seen = seen.lock();
             let new = || SeenColumns::new(index, survey.columns.len());
             seen.entry(Arc::clone(&found.shape)).or_insert_with(new).add(index, survey);
@@ -118,6 +123,8 @@ impl Csv {
                 "the places of rows in CSV files",
             )?,
         };
+        let place = |file, position| csv.place(files, file, position, &threads.cancel);
+        skipped.into_inner().tell(&csv.monitor, place)?;
         let mut seen: Vec<(Arc<CsvShape>, SeenColumns)> = seen.into_inner().into_iter().collect();
         seen.sort_by_key(|(_, seen)| seen.file);
         for (shape, seen) in &seen {
@@ -132,6 +139,11 @@ impl Csv {
         };
         csv.fields = merged.iter().map(or_text).collect();
         Ok(csv)
+    }
+
+    fn place(&self, files: &Files, file: usize, at: u64, cancel: &CancelToken) -> Result<String> {
+        let line = text::line_at(&files[file].open(cancel)?, self.files[file].coding, at)?;
+        Ok(format!("{}, line {line}", files[file]))
     }
 }
 
@@ -198,6 +210,9 @@ impl Format for Csv {
             true => TextInput::open(&handle, found.coding, split.range.clone())?,
             false => TextInput::open_at_line(&handle, found.coding, split.range.clone(), true)?,
         };
+        let is_padding = found.shape.is_padded && found.shape.is_first_padded;
+        let warns = self.settings.trim.is_none() && !is_padding;
+        let unsurveyed = found.surveyed_end(&self.settings)..u64::MAX;
         let (mut fields, mut targets) = (Vec::new(), Vec::new());
         for (place, field) in wanted.among(&reading.fields) {
             let (style, trims) = reading.styles[place].clone();
@@ -208,14 +223,18 @@ impl Format for Csv {
             } else {
                 field.data_type()
             };
-            targets.push(TargetColumn { place, cells: Cells::new(data_type, style)?, trims });
+            targets.push(TargetColumn {
+                place,
+                cells: Cells::new(data_type, style)?,
+                trims,
+                warns,
+            });
             fields.push(Field::new(reading.fields[place].name(), data_type.clone(), true));
         }
         let mut reader = CsvReader {
-            records: CsvRecords::new(input, &found.shape, &self.settings),
+            records: CsvRecords::new(input, &found.shape, &self.settings, unsurveyed),
             end: split.range.end,
             dialect: found.shape.dialect,
-            is_legacy: found.is_legacy,
             settings: Arc::clone(&self.settings),
             schema: Arc::new(Schema::new(fields)),
             targets,

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, SchemaRef};
-use encoding_rs::WINDOWS_1252;
 
 use super::records::{CsvRecords, NextRecord};
 use super::settings::CsvOptions;
@@ -15,19 +14,21 @@ use crate::rows::{CHUNK_BYTES, least_row_bytes, most_chunk_rows};
 use crate::source::cells::Cells;
 use crate::source::chunk;
 use crate::source::text::shown;
+use crate::warning::Warning;
 
 pub(super) struct TargetColumn {
     /// The field that it is filled from.
     pub place: usize,
     pub cells: Cells,
     pub trims: bool,
+    /// Nothing shows that the spaces are padding, and the user has not been told yet.
+    pub warns: bool,
 }
 
 pub(super) struct CsvReader {
     pub records: CsvRecords,
     pub end: u64,
     pub dialect: Dialect,
-    pub is_legacy: bool,
     pub settings: Arc<CsvOptions>,
     pub schema: SchemaRef,
     pub targets: Vec<TargetColumn>,
@@ -42,20 +43,26 @@ impl CsvReader {
         while rows < most_rows && text_bytes < CHUNK_BYTES / 4 * 3 {
             match self.records.next(self.end)? {
                 NextRecord::Row => rows += 1,
-                NextRecord::End => break,
+                NextRecord::End => {
+                    self.tell_skipped()?;
+                    break;
+                }
                 NextRecord::Fault(fault) => return Err(fault.report(&self.records.input)),
             }
             let (row, fields) = (self.records.row(), &self.records.fields);
-            let is_legacy = self.is_legacy && !row.is_ascii();
-            for (index, TargetColumn { place, cells, trims }) in self.targets.iter_mut().enumerate()
-            {
+            for (index, target) in self.targets.iter_mut().enumerate() {
+                let TargetColumn { place, cells, trims, warns } = target;
                 let Some(&field) = fields.get(*place) else {
                     cells.push_null();
                     continue;
                 };
                 let mut value = self.dialect.text(field, row, &mut scratch);
                 if cells.is_text() {
+                    let len = value.len();
                     value = if *trims && !field.is_quoted { value.trim_ascii() } else { value };
+                    if value.len() < len && std::mem::take(warns) {
+                        warn_of_spaces(&self.records, self.schema.field(index).name());
+                    }
                     text_bytes += value.len();
                 }
                 let is_null = match has_null_values {
@@ -65,8 +72,6 @@ impl CsvReader {
                 let is_pushed = if is_null {
                     cells.push_null();
                     true
-                } else if is_legacy {
-                    cells.push(WINDOWS_1252.decode_without_bom_handling(value).0.as_bytes())
                 } else {
                     cells.push(value)
                 };
@@ -81,6 +86,13 @@ impl CsvReader {
         }
         let columns = self.targets.iter_mut().map(|target| target.cells.finish());
         Ok(Some(chunk::with_rows(Arc::clone(&self.schema), columns.collect::<Result<_>>()?, rows)?))
+    }
+
+    /// Tells of the lines that the survey did not see. Finding their line would take another read.
+    fn tell_skipped(&mut self) -> Result<()> {
+        let file = &self.records.input.handle.file;
+        let place = |_, position| Ok(format!("{file}, from byte {position}"));
+        std::mem::take(&mut self.records.skipped).tell(file.monitor(), place)
     }
 
     #[cold]
@@ -104,4 +116,13 @@ impl CsvReader {
             .error(input.position(), format_args!("{value} in column \"{name}\" {problem}"))
             .with_help(help)
     }
+}
+
+#[cold]
+fn warn_of_spaces(records: &CsvRecords, column: &str) {
+    let file = &records.input.handle.file;
+    let cure = "give read_csv trim => false to keep them, or trim => true";
+    let warning =
+        format_args!("{file}: the spaces around values of \"{column}\" are trimmed; {cure}");
+    file.monitor().warn(Warning::CsvSpaces, warning);
 }

@@ -1,10 +1,12 @@
 //! The rows of a stretch of a CSV file. Both the survey and the reader take them from here.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::settings::CsvOptions;
 use super::shape::CsvShape;
-use super::split::{FieldSpan, Split};
+use super::skipped::{Reason, Skipped};
+use super::split::{Delimiter, Dialect, FieldSpan, Split};
 use crate::error::{Error, Result};
 use crate::memory::MIB;
 use crate::source::schema::MAX_COLUMNS;
@@ -38,9 +40,12 @@ pub(super) struct CsvRecords {
     pub input: TextInput,
     /// The fields of the current row. A short row has fewer than there are columns.
     pub fields: Vec<FieldSpan>,
-    /// Rows with no values, and repeats of the header.
-    pub empty_rows: u64,
-    pub header_rows: u64,
+    /// The lines in `counted` that were passed over, and that no option asks to.
+    pub skipped: Skipped,
+    counted: Range<u64>,
+    /// Blank lines since the last row. Those at the end of a file are no rows.
+    blanks: Skipped,
+    has_blanks: bool,
     shape: Arc<CsvShape>,
     settings: Arc<CsvOptions>,
     /// The length of the current row, which starts the input.
@@ -48,9 +53,23 @@ pub(super) struct CsvRecords {
 }
 
 impl CsvRecords {
-    pub fn new(input: TextInput, shape: &Arc<CsvShape>, settings: &Arc<CsvOptions>) -> Self {
-        let (shape, settings) = (Arc::clone(shape), Arc::clone(settings));
-        Self { input, fields: Vec::new(), empty_rows: 0, header_rows: 0, shape, settings, len: 0 }
+    pub fn new(
+        input: TextInput,
+        shape: &Arc<CsvShape>,
+        settings: &Arc<CsvOptions>,
+        counted: Range<u64>,
+    ) -> Self {
+        Self {
+            input,
+            fields: Vec::new(),
+            skipped: Skipped::default(),
+            counted,
+            blanks: Skipped::default(),
+            has_blanks: false,
+            shape: Arc::clone(shape),
+            settings: Arc::clone(settings),
+            len: 0,
+        }
     }
 
     #[inline]
@@ -65,13 +84,14 @@ impl CsvRecords {
             self.input.consume(std::mem::take(&mut self.len));
             let (bytes, is_last) = (self.input.bytes(), self.input.is_last());
             if self.input.position() >= end || (bytes.is_empty() && is_last) {
+                if self.has_blanks && !(is_last && bytes.trim_ascii_start().is_empty()) {
+                    self.count_blanks();
+                }
                 return Ok(NextRecord::End);
             }
             let is_comment = self.settings.is_comment(bytes);
-            let mut dialect = self.shape.dialect;
-            if is_comment {
-                (dialect.delimiter, dialect.quote) = (None, None);
-            }
+            const LINE: Dialect = Dialect { delimiter: Delimiter::None, quote: None, escape: None };
+            let dialect = if is_comment { &LINE } else { &self.shape.dialect };
             match dialect.split(bytes, is_last, &mut self.fields) {
                 Split::Record(len) => self.len = len,
                 Split::Incomplete(Some(quote))
@@ -86,6 +106,9 @@ impl CsvRecords {
                 fault => return Ok(self.fault(fault)),
             }
             if !is_comment && let Some(next) = self.judge() {
+                if self.has_blanks {
+                    self.count_blanks();
+                }
                 return Ok(next);
             }
         }
@@ -104,15 +127,37 @@ impl CsvRecords {
         (start, &self.input.bytes()[self.len - len..self.len])
     }
 
+    fn count_blanks(&mut self) {
+        self.has_blanks = false;
+        self.skipped.add(std::mem::take(&mut self.blanks), 0);
+    }
+
+    #[cold]
+    fn skip(&mut self, reason: Reason, is_blank: bool) -> Option<NextRecord> {
+        let (position, lines) = (self.input.position(), &mut self.skipped);
+        let lines = if is_blank { &mut self.blanks } else { lines };
+        lines.count(reason, self.counted.contains(&position).into(), position);
+        self.has_blanks |= is_blank;
+        None
+    }
+
     /// `None` for a row that is passed over.
     #[inline]
     fn judge(&mut self) -> Option<NextRecord> {
         let (record, width) = (&self.input.bytes()[..self.len], self.shape.names.len());
         let is_empty =
             |field: &FieldSpan| field.is_blank(record) && (!field.is_quoted || width > 1);
+        let count = self.fields.len();
         if self.fields.iter().all(is_empty) {
-            self.empty_rows += u64::from(self.fields.len() > 1);
-            return None;
+            let has_spaces = || self.fields.iter().any(|field| !field.raw(record).is_empty());
+            match self.settings.keeps_empty_rows {
+                _ if self.settings.trim == Some(false) && count == width && has_spaces() => {}
+                Some(true) if width > 0 => self.fields.truncate(width),
+                Some(_) => return None,
+                // In a table of one column, a blank line may be a null wherever it is.
+                None => return self.skip(Reason::Empty, count == 1 && width > 1),
+            }
+            return Some(NextRecord::Row);
         }
         let header = &self.shape.header;
         let is_name =
@@ -121,8 +166,7 @@ impl CsvRecords {
             && self.fields.len() >= header.len()
             && self.fields.iter().zip(header).all(is_name)
         {
-            self.header_rows += 1;
-            return None;
+            return self.skip(Reason::Header, false);
         }
         let line = record.trim_ascii_end();
         if !self.settings.is_multiline && memchr::memchr2(b'\n', b'\r', line).is_some() {
@@ -132,7 +176,6 @@ impl CsvRecords {
                 "leave out multiline => false",
             ));
         }
-        let count = self.fields.len();
         if count == width || (count < width && self.settings.fills_short_rows) {
             return Some(NextRecord::Row);
         }
@@ -145,11 +188,11 @@ impl CsvRecords {
         }
         // DOS ends a file with Ctrl-Z, and text copied from Markdown ends with its fence.
         if line == b"\x1a" || line == b"```" {
-            return None;
+            return self.skip(Reason::EndMark, false);
         }
         let help = match count < width {
             true => {
-                "if the file is not cut short, read_csv(…, short_rows => 'null') fills such rows, and comment => '…' skips lines by how they start"
+                "if the file is not cut short, read_csv(…, short_rows => 'null') fills such rows, comment => '…' skips lines by how they start, and delimiter => '' reads one column"
             }
             false => {
                 "quote the fields that hold the delimiter, or give read_csv the delimiter, the lines to skip, or all the names"

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use arrow::datatypes::Field;
 
 use super::shape::CsvShape;
+use super::split::Delimiter;
 use super::survey::SeenColumns;
 use super::{Csv, Reading};
 use crate::error::{Error, Result};
 use crate::source::cells::{Cells, Context, DecimalMark, Doubt, Style};
 use crate::source::file::Files;
 use crate::source::options::Declared;
-use crate::source::text;
 use crate::task::CancelToken;
 
 impl Csv {
@@ -33,7 +33,7 @@ impl Csv {
                 "types lists {types} types, but {file} has {columns} columns"
             )));
         }
-        let has_semicolons = shape.dialect.delimiter == Some(b';');
+        let has_semicolons = shape.dialect.delimiter == Delimiter::Byte(b';');
         let mut context = Context {
             mark: settings.mark,
             day_first: settings.day_first,
@@ -41,16 +41,14 @@ impl Csv {
             ..Context::default()
         };
         seen.columns.iter().for_each(|column| column.evidence.inform(&mut context));
-        let line = |file: usize, position: u64| {
-            let line =
-                text::line_at(&files[file].open(cancel)?, self.files[file].coding, position)?;
-            Ok::<_, Error>(format!("{}, line {line}", files[file]))
-        };
         // Finding a line reads the file up to it, so only a few columns get one.
         let mut lines_left = 8;
-        let mut place = |file: usize, position: u64| {
+        let mut place = |csv: &Self, file: usize, position: u64| {
             lines_left -= 1;
-            if lines_left >= 0 { line(file, position) } else { Ok(files[file].to_string()) }
+            match lines_left >= 0 {
+                true => csv.place(files, file, position, cancel),
+                false => Ok(files[file].to_string()),
+            }
         };
 
         let (mut fields, mut styles, mut notes) = (Vec::new(), Vec::new(), Vec::new());
@@ -63,16 +61,26 @@ impl Csv {
                 Cells::new(&data_type, Style::default())?;
             }
             if let (Some(doubt), Some((position, value))) = (doubt, &column.example) {
-                let place = place(seen.sources[index][1], *position)?;
+                let place = place(self, seen.sources[index][1], *position)?;
                 self.doubts
                     .entry(name.to_lowercase())
                     .or_insert_with(|| doubted(doubt, &place, value, name));
+            } else if let Some((position, value)) = &column.example
+                && declared.is_none()
+                && data_type.is_numeric()
+                && let Some(reading) = column.evidence.unsupported_reading(style.mark, context)
+            {
+                let place = place(self, seen.sources[index][1], *position)?;
+                self.warnings.entry(name.to_lowercase()).or_insert(format!(
+                    "{place}: {value} in column \"{name}\" is read as a number with {reading}, but may be a list; \
+                     give read_csv the column's type, such as 'TEXT', or the decimal mark"
+                ));
             }
             if let Some((position, word)) = &column.first_word
                 && declared.is_none()
                 && column.numbers + column.quantities >= 2 * (column.words - column.quantities)
             {
-                let place = place(seen.sources[index][0], *position)?;
+                let place = place(self, seen.sources[index][0], *position)?;
                 let cure = match column.quantities > 0 {
                     true => {
                         "a unit or an unusual minus stays part of a value, so mend it with regexp_replace, and then CAST"
@@ -99,9 +107,6 @@ impl Csv {
                 settings.trim.unwrap_or(shape.is_padded || !column.evidence.is_prose()),
             ));
             fields.push(Field::new(name, data_type, true));
-        }
-        if seen.empty_rows > 0 {
-            notes.push(format!("rows of bare delimiters, which are skipped: {}", seen.empty_rows));
         }
         notes.retain(|note| !self.notes.contains(note));
         self.notes.extend(notes.into_iter().take(20usize.saturating_sub(self.notes.len())));

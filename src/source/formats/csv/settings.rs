@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use encoding_rs::WINDOWS_1252;
-
+use super::split::Delimiter;
 use crate::error::{Error, Result};
 use crate::source::cells::DecimalMark;
 use crate::source::options::{Declared, Options};
@@ -22,6 +21,7 @@ pub(in crate::source) const OPTIONS: &[&str] = &[
     "trim",
     "null_values",
     "short_rows",
+    "empty_rows",
     "decimal",
     "date_order",
     "date_format",
@@ -32,9 +32,7 @@ pub(in crate::source) const OPTIONS: &[&str] = &[
 
 pub(super) struct CsvOptions {
     pub overrides: Overrides,
-    /// Whether the text is in Windows-1252, which is split as it is and converted field by field.
-    pub is_legacy: Option<bool>,
-    pub delimiter: Option<Option<u8>>,
+    pub delimiter: Option<Delimiter>,
     pub quote: Option<Option<u8>>,
     pub escape: Option<Option<u8>>,
     pub header: Option<bool>,
@@ -46,6 +44,7 @@ pub(super) struct CsvOptions {
     pub trim: Option<bool>,
     pub null_values: Option<Vec<String>>,
     pub fills_short_rows: bool,
+    pub keeps_empty_rows: Option<bool>,
     pub mark: Option<DecimalMark>,
     pub day_first: Option<bool>,
     pub date_format: Option<Arc<str>>,
@@ -55,27 +54,25 @@ pub(super) struct CsvOptions {
 
 impl CsvOptions {
     pub fn new(options: Options) -> Result<Self> {
-        let mut overrides = Overrides::new(options)?;
-        let is_legacy = overrides.encoding.map(|encoding| encoding == WINDOWS_1252);
-        if is_legacy == Some(true) {
-            overrides.encoding = Some(encoding_rs::UTF_8);
-        }
+        const DELIMITERS: &str = "text of up to 16 bytes with no line end, or 'whitespace'";
+        let skip_under_header = options.count("skip_under_header")?.unwrap_or(0);
         let settings = Self {
-            overrides,
-            is_legacy,
-            delimiter: options.mark("delimiter")?,
+            overrides: Overrides::new(options)?,
+            delimiter: options
+                .get("delimiter", DELIMITERS, |it| Delimiter::parse(it.as_text()?))?,
             quote: options.mark("quote")?,
             escape: options.mark("escape")?,
-            header: options.flag("header")?,
+            header: options.flag("header")?.or((skip_under_header > 0).then_some(true)),
             names: options.texts("names")?,
             types: options.types()?,
             skip: options.count("skip")?,
-            skip_under_header: options.count("skip_under_header")?.unwrap_or(0),
+            skip_under_header,
             comment: options.text("comment")?.filter(|text| !text.is_empty()).map(Into::into),
             trim: options.flag("trim")?,
             null_values: options.texts("null_values")?,
             fills_short_rows: options.choice("short_rows", &[("error", false), ("null", true)])?
                 == Some(true),
+            keeps_empty_rows: options.choice("empty_rows", &[("skip", false), ("null", true)])?,
             mark: options
                 .choice("decimal", &[(".", DecimalMark::Point), (",", DecimalMark::Comma)])?,
             day_first: options.choice("date_order", &[("dmy", true), ("mdy", false)])?,
@@ -83,10 +80,8 @@ impl CsvOptions {
             is_multiline: options.flag("multiline")? != Some(false),
         };
         let marks = [settings.quote.unwrap_or(Some(b'"')), settings.escape.flatten()];
-        if settings
-            .delimiter
-            .is_some_and(|delimiter| delimiter.is_some() && marks.contains(&delimiter))
-        {
+        let delimiter = settings.delimiter.filter(|it| *it != Delimiter::Whitespace);
+        if delimiter.is_some_and(|it| it.bytes().iter().any(|&byte| marks.contains(&Some(byte)))) {
             return Err(Error::spec("the delimiter must differ from the quote and the escape"));
         }
         if let Some(format) = &settings.date_format

@@ -7,18 +7,17 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::records::{CsvFault, CsvRecords, NextRecord};
+use super::sample::lines;
 use super::settings::CsvOptions;
-use super::shape::{CsvShape, Inspected};
-use super::split::FieldSpan;
+use super::shape::{CsvShape, Inspected, START_BYTES};
+use super::skipped::Skipped;
+use super::split::{Delimiter, Dialect, FieldSpan};
 use crate::error::Result;
-use crate::memory::KIB;
 use crate::source::cells::{Evidence, is_missing, is_quantity};
 use crate::source::file::SourceFile;
-use crate::source::text::{Charset, TextInput, shown};
+use crate::source::text::{TextInput, shown};
 use crate::task::{CancelToken, Threads};
 
-/// How much of a file shows the spelling of columns whose types are declared.
-const START_BYTES: u64 = 256 * KIB as u64;
 const MOST_STRETCHES: u64 = 256;
 const MOST_CHECKPOINTS: u64 = 16 * 1024;
 
@@ -72,16 +71,18 @@ impl ColumnSurvey {
 pub(super) struct Survey {
     range: Range<u64>,
     pub columns: Vec<ColumnSurvey>,
-    pub charset: Charset,
+    /// Where the first byte beyond ASCII is, and whether the text around it is UTF-8.
+    pub beyond_ascii: Option<(u64, bool)>,
     /// Where some rows start, evenly spread.
     pub checkpoints: Vec<u64>,
-    pub empty_rows: u64,
-    pub header_rows: u64,
+    pub skipped: Skipped,
     /// When quotes are taken as text: the fields that hold any, and those that they enclose.
     pub fields_with_quotes: u64,
     pub fields_in_quotes: u64,
     /// A row whose quoted line breaks could as well be the ends of rows.
     pub suspect_row: Option<u64>,
+    /// In some such row, both quotes are fields by themselves.
+    pub has_lone_quotes: bool,
     /// The last row, if it starts with a word such as "Total".
     pub total_row: Option<u64>,
     pub fault: Option<CsvFault>,
@@ -107,7 +108,7 @@ impl Survey {
                 .max(1);
             let spacing = if found.coding.can_seek() { spacing } else { u64::MAX };
             Self::of_stretch(
-                CsvRecords::new(input, &found.shape, settings),
+                CsvRecords::new(input, &found.shape, settings, 0..found.surveyed_end(settings)),
                 range.end,
                 spacing,
                 found,
@@ -141,10 +142,10 @@ impl Survey {
     fn add(&mut self, later: Self) {
         self.columns.resize_with(later.columns.len(), ColumnSurvey::default);
         self.columns.iter_mut().zip(later.columns).for_each(|(column, later)| column.add(later));
-        self.charset.add(later.charset);
+        self.beyond_ascii = self.beyond_ascii.or(later.beyond_ascii);
         self.checkpoints.extend(later.checkpoints);
-        self.empty_rows += later.empty_rows;
-        self.header_rows += later.header_rows;
+        self.skipped.add(later.skipped, 0);
+        self.has_lone_quotes |= later.has_lone_quotes;
         self.fields_with_quotes += later.fields_with_quotes;
         self.fields_in_quotes += later.fields_in_quotes;
         self.suspect_row = self.suspect_row.or(later.suspect_row);
@@ -197,17 +198,25 @@ impl Survey {
             }
             if !is_start && undeclared.is_empty() && shape.dialect.quote.is_some() {
                 let passed = records.pass_unquoted_lines(end.min(checkpoint));
-                survey.charset.see(passed.1, passed.0);
+                survey.see_bytes(passed.1, passed.0);
             }
         }
         records.input.handle.file.monitor().add_rows(rows);
         survey.range = start..records.input.position();
-        Ok(Self { empty_rows: records.empty_rows, header_rows: records.header_rows, ..survey })
+        Ok(Self { skipped: records.skipped, ..survey })
+    }
+
+    #[inline]
+    fn see_bytes(&mut self, text: &[u8], position: u64) {
+        if self.beyond_ascii.is_none() && !text.is_ascii() {
+            let ascii = encoding_rs::Encoding::ascii_valid_up_to(text) as u64;
+            self.beyond_ascii = Some((position + ascii, str::from_utf8(text).is_ok()));
+        }
     }
 
     #[inline]
     fn see_row(&mut self, row: &[u8], fields: &[FieldSpan], position: u64, shape: &CsvShape) {
-        self.charset.see(row, position);
+        self.see_bytes(row, position);
         let first = fields[0].raw(row).trim_ascii();
         let is_total = ["total", "totals", "total:", "grand total", "sum"]
             .iter()
@@ -221,19 +230,28 @@ impl Survey {
                 self.fields_with_quotes += u64::from(field.contains(&b'"'));
                 self.fields_in_quotes += u64::from(matches!(field, [b'"', .., b'"']));
             }
-        } else if let Some(delimiter) = shape.dialect.delimiter
-            && fields.len() > 1
-            && memchr::memchr(b'\n', row.trim_ascii_end()).is_some()
-        {
-            let mut lines = row.strip_suffix(b"\n").unwrap_or(row).split(|&byte| byte == b'\n');
-            // One line break after a comma is common in text, and says nothing.
-            let is_telling = delimiter != b',' || lines.clone().count() > 2;
-            if is_telling
-                && lines
-                    .all(|line| memchr::memchr_iter(delimiter, line).count() + 1 == fields.len())
-            {
-                self.suspect_row.get_or_insert(position);
+        } else if memchr::memchr(b'\n', row.trim_ascii_end()).is_some() {
+            self.see_spanning_row(row, fields.len(), position, shape.dialect);
+        }
+    }
+
+    /// Splits each line of a row that has several, with quotes taken as text.
+    fn see_spanning_row(&mut self, row: &[u8], width: usize, position: u64, dialect: Dialect) {
+        let (plain, mut fields) = (Dialect { quote: None, ..dialect }, Vec::new());
+        let (mut count, mut lone_quotes) = (0, 0);
+        for line in lines(row).filter(|line| !line.trim_ascii().is_empty()) {
+            plain.split(line, true, &mut fields);
+            if fields.len() != width {
+                return;
             }
+            lone_quotes += fields.iter().filter(|field| field.raw(line) == b"\"").count();
+            count += 1;
+        }
+        // One line break after a comma is common in text, and says nothing.
+        let is_telling = width > 1 && (dialect.delimiter != Delimiter::Byte(b',') || count > 2);
+        if is_telling || lone_quotes >= 2 {
+            self.suspect_row.get_or_insert(position);
+            self.has_lone_quotes |= width > 1 && lone_quotes >= 2;
         }
     }
 }
@@ -266,18 +284,16 @@ pub(super) struct SeenColumns {
     pub file: usize,
     pub columns: Vec<ColumnSurvey>,
     pub sources: Vec<[usize; 2]>,
-    pub empty_rows: u64,
 }
 
 impl SeenColumns {
     pub fn new(file: usize, width: usize) -> Self {
         let sources = vec![[usize::MAX; 2]; width];
-        Self { file, columns: vec![ColumnSurvey::default(); width], sources, empty_rows: 0 }
+        Self { file, columns: vec![ColumnSurvey::default(); width], sources }
     }
 
     pub fn add(&mut self, file: usize, survey: Survey) {
         self.file = self.file.min(file);
-        self.empty_rows += survey.empty_rows;
         for ((column, sources), mut other) in
             self.columns.iter_mut().zip(&mut self.sources).zip(survey.columns)
         {

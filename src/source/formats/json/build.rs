@@ -7,7 +7,7 @@ use arrow::array::{
     ArrayRef, AsArray, FixedSizeListArray, ListArray, MapArray, NullBufferBuilder, StructArray,
 };
 use arrow::buffer::OffsetBuffer;
-use arrow::datatypes::{DataType, Fields};
+use arrow::datatypes::{DataType, Field, Fields};
 
 use super::parse::{JsonFault, JsonResult, Parser, Token};
 use crate::error::Result;
@@ -43,6 +43,7 @@ pub(super) struct JsonColumn {
     data_type: DataType,
     /// What a row takes whatever its value.
     fixed_bytes: usize,
+    nulls_others: bool,
     nulls: NullBufferBuilder,
     content: Content,
 }
@@ -55,13 +56,14 @@ enum Content {
 }
 
 impl JsonColumn {
-    pub fn new(name: &str, data_type: &DataType) -> Result<Self> {
+    pub fn new(name: &str, data_type: &DataType, nulls_others: bool) -> Result<Self> {
+        let inner = |name: &str, field: &Field| Self::new(name, field.data_type(), nulls_others);
         let content = match data_type {
             DataType::List(item) | DataType::FixedSizeList(item, _) | DataType::Map(item, _) => {
-                Content::List(vec![0], Box::new(Self::new(name, item.data_type())?))
+                Content::List(vec![0], Box::new(inner(name, item)?))
             }
             DataType::Struct(fields) => {
-                let columns = fields.iter().map(|field| Self::new(field.name(), field.data_type()));
+                let columns = fields.iter().map(|field| inner(field.name(), field));
                 let places =
                     fields.iter().zip(0..).map(|(field, at)| (field.name().as_bytes().into(), at));
                 Content::Struct(columns.collect::<Result<_>>()?, places.collect())
@@ -70,7 +72,8 @@ impl JsonColumn {
         };
         let (name, data_type, fixed_bytes) =
             (name.into(), data_type.clone(), least_bytes(data_type));
-        Ok(Self { name, data_type, fixed_bytes, nulls: NullBufferBuilder::new(0), content })
+        let nulls = NullBufferBuilder::new(0);
+        Ok(Self { name, data_type, fixed_bytes, nulls_others, nulls, content })
     }
 
     pub fn len(&self) -> usize {
@@ -102,6 +105,10 @@ impl JsonColumn {
         let misfit = |value: &[u8]| {
             let problem = match data_type {
                 DataType::Utf8 => "is not UTF-8; give read_json the encoding".into(),
+                _ if is_other_kind(token, data_type) => format!(
+                    "does not fit {data_type}; give read_json other types, or \
+                     other_kinds => 'null' to read such values as null and filter them out"
+                ),
                 _ => format!("does not fit {data_type}; give read_json other types"),
             };
             JsonFault::At(start, format!("{} in \"{name}\" {problem}", shown(value)).into())
@@ -116,7 +123,12 @@ impl JsonColumn {
                 }
                 let is_nan = token == Token::Number && *value == *b"NaN";
                 let is_pushed = if is_nan { cells.push_nan() } else { cells.push(&value) };
-                return if is_pushed { Ok(()) } else { Err(misfit(&value)) };
+                if !is_pushed && !(self.nulls_others && is_other_kind(token, data_type)) {
+                    return Err(misfit(&value));
+                } else if !is_pushed {
+                    cells.push_null();
+                }
+                return Ok(());
             }
             (Content::List(offsets, entries), Token::Object, DataType::Map(..)) => {
                 parser.members(|parser, key| entries.push_entry(key, parser, meter))?;
@@ -164,6 +176,7 @@ impl JsonColumn {
                 })?;
                 columns.iter_mut().filter(|column| column.len() == row).for_each(Self::push_null);
             }
+            _ if self.nulls_others => return parser.skip().map(|_| self.push_null()),
             _ => return Err(misfit(parser.skip()?)),
         }
         self.nulls.append_non_null();
@@ -234,4 +247,17 @@ impl JsonColumn {
             )?),
         })
     }
+}
+
+/// Whether JSON spells the values of `data_type` with another kind of token. Text takes any.
+fn is_other_kind(token: Token, data_type: &DataType) -> bool {
+    token
+        != match data_type {
+            DataType::Utf8 => token,
+            DataType::Boolean => Token::Boolean,
+            DataType::List(_) | DataType::FixedSizeList(..) => Token::List,
+            _ if data_type.is_nested() => Token::Object,
+            _ if data_type.is_numeric() => Token::Number,
+            _ => Token::Text,
+        }
 }

@@ -21,7 +21,7 @@ use crate::source::file::{Files, ReadAhead, SourceFile, each_file};
 use crate::source::format::{self, Contents, FileSplit, Format, FormatDefinition, ScanRequest};
 use crate::source::options::{Declared, Options};
 use crate::source::partitioning::Partitioning;
-use crate::source::text::{self, Charset, Coding, Overrides, Sample, shown};
+use crate::source::text::{self, Coding, Overrides, Sample, shown};
 use crate::source::trace::RECORD;
 use crate::task::{CancelToken, Threads};
 use crate::warning::Warning;
@@ -32,7 +32,7 @@ use shape::JsonShape;
 
 pub(super) const FORMAT: FormatDefinition = FormatDefinition {
     function: "read_json",
-    options: &["format", "records", "types", "encoding", "compression"],
+    options: &["format", "records", "types", "other_kinds", "encoding", "compression"],
     extensions: &["json", "jsonl", "ndjson", "jsonlines"],
     shared_extensions: &[],
     contents: Contents::Text(|sample, _| looks_like(sample)),
@@ -63,6 +63,8 @@ struct Json {
     path: Vec<String>,
     fields: Fields,
     are_objects: bool,
+    /// A value of another kind than its declared type is null, and not an error.
+    nulls_others: bool,
     /// The declared keys, when no survey has shown that there are no others.
     only_keys: Option<Arc<HashSet<Vec<u8>>>>,
     /// The places whose values are of several kinds, and so are text.
@@ -90,14 +92,9 @@ impl Json {
         };
         let found = each_file(files, threads, |file, cancel| {
             let sample = Sample::take(file, overrides, cancel)?;
-            let (mut coding, mut charset) = (sample.0.coding, Charset::default());
-            charset.see(sample.lines(), sample.0.position());
-            if overrides.encoding.is_none() && charset.is_legacy(&sample.0.handle, coding)? {
-                coding.encoding = encoding_rs::WINDOWS_1252;
-            }
             let is_named_lines =
                 matches!(&*format::extension(&file.name), "jsonl" | "ndjson" | "jsonlines");
-            Ok((coding, form.unwrap_or_else(|| Form::detect(&sample, is_named_lines))))
+            Ok((sample.0.coding, form.unwrap_or_else(|| Form::detect(&sample, is_named_lines))))
         })?;
         let notes = found.iter().map(|(coding, form)| {
             let name = forms.iter().find(|(_, own)| own == form).map_or("", |(name, _)| name);
@@ -109,6 +106,8 @@ impl Json {
             path,
             fields: Fields::empty(),
             are_objects: true,
+            nulls_others: options.choice("other_kinds", &[("error", false), ("null", true)])?
+                == Some(true),
             only_keys: None,
             mixed: Vec::new(),
             inferred: HashSet::new(),
@@ -236,9 +235,13 @@ impl Format for Json {
             path.strip_prefix(field.name()).is_some_and(|it| it.is_empty() || it.starts_with('.'))
         };
         if let Some(path) = self.mixed.iter().find(is_inside) {
-            self.monitor.warn(Warning::JsonKinds, format_args!(
-                "\"{path}\" holds JSON values of several kinds, so all are read as text; read_json takes types"
-            ));
+            self.monitor.warn(
+                Warning::JsonKinds,
+                format_args!(
+                    "\"{path}\" holds JSON values of several kinds, so all are read as text; \
+                 to keep one kind, give read_json its type in types, and other_kinds => 'null'"
+                ),
+            );
         }
         Ok(())
     }
@@ -271,10 +274,11 @@ impl Format for Json {
     ) -> Result<Batches> {
         let fields = wanted.among(&self.fields).into_iter().map(|(_, field)| field);
         let (are_objects, fields): (_, Fields) = (self.are_objects, fields.collect());
-        let (schema, mut column) = match are_objects {
-            true => (fields.clone(), JsonColumn::new("a record", &DataType::Struct(fields))?),
-            false => (self.fields.clone(), JsonColumn::new(VALUE, self.fields[0].data_type())?),
+        let (schema, name, data_type) = match are_objects {
+            true => (fields.clone(), "a record", DataType::Struct(fields)),
+            false => (self.fields.clone(), VALUE, self.fields[0].data_type().clone()),
         };
+        let mut column = JsonColumn::new(name, &data_type, self.nulls_others)?;
         let schema = Arc::new(Schema::new(schema));
         let mut records = self.records(split, file, cancel)?;
         let reservation = records.input.handle.reserve(3 * CHUNK_BYTES, "a batch")?;

@@ -1,6 +1,7 @@
 //! Reading one JSON value that is whole in memory, a token at a time.
 //!
-//! It also takes `NaN` and `Infinity`, as Python writes them, and control characters in strings.
+//! It also takes `NaN` and `Infinity`, as Python writes them, and control characters and half
+//! surrogate pairs in strings. serde_json and jiter refuse the last two, which scraped text has.
 
 use std::borrow::Cow;
 

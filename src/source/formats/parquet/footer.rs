@@ -17,6 +17,7 @@ use crate::error::{Error, Result};
 use crate::memory::Reservation;
 use crate::source::file::{Handle, SourceFile};
 use crate::source::schema::{self, MAX_DEPTH};
+use crate::source::tensor::is_tensor;
 
 /// Decoded metadata takes up to about this many times its stored size.
 const DECODED_FACTOR: usize = 8;
@@ -183,7 +184,7 @@ fn row_group(thrift: &mut Thrift, offset: u64, widths: &mut Vec<u8>) -> Option<R
 }
 
 /// The bytes that hold any value of a column chunk unsigned, by its statistics, if it is of signed
-/// whole numbers.
+/// whole numbers. It is 0 for a chunk of any type that holds only nulls.
 fn stated_width(thrift: &mut Thrift, values: u64) -> Option<u8> {
     let (mut nulls, mut bounds) = (None, [None; 2]);
     thrift.fields(|thrift, id, kind| match (id, kind) {
@@ -199,7 +200,7 @@ fn stated_width(thrift: &mut Thrift, values: u64) -> Option<u8> {
         _ => thrift.skip(kind),
     })?;
     Some(match bounds {
-        [None, None] if nulls == Some(values) => 1,
+        [None, None] if nulls == Some(values) => 0,
         [Some(0..), Some(0..=0xff)] => 1,
         [Some(0..), Some(0..=0xffff)] => 2,
         [Some(0..), Some(0..=0xffff_ffff)] => 4,
@@ -246,6 +247,12 @@ impl FileLayout {
         Ok(Self { descriptor, fields, leaves, example, widths, _reservation: reservation })
     }
 
+    /// Whether the statistics of all files of this layout show a field to hold only nulls.
+    pub fn is_all_null(&self, field: usize) -> bool {
+        !self.fields[field].data_type().is_nested()
+            && self.widths.lock().get(self.leaves[field].start) == Some(&0)
+    }
+
     /// The bytes that hold any value of a field unsigned, in all the files of this layout.
     pub fn width(&self, field: usize) -> u8 {
         let mut data_type = self.fields[field].data_type();
@@ -276,7 +283,8 @@ fn decoded_as(
             _ => schema::plain(leaf),
         },
     };
-    Arc::new(Field::new(field.name(), data_type, field.is_nullable()))
+    let metadata = if is_tensor(field) { field.metadata().clone() } else { HashMap::new() };
+    Arc::new(Field::new(field.name(), data_type, field.is_nullable()).with_metadata(metadata))
 }
 
 /// What one value takes when decoded, apart from the bytes of a text.

@@ -19,7 +19,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::{Fields, Schema, SchemaRef, TimeUnit};
+use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef, TimeUnit};
 use parking_lot::Mutex;
 use parquet::basic::Type as Physical;
 use parquet::file::metadata::ColumnChunkMetaData;
@@ -33,9 +33,10 @@ use crate::source::format::{Contents, FileSplit, Format, FormatDefinition, ScanR
 use crate::source::options::Options;
 use crate::source::partitioning::Partitioning;
 use crate::source::schema::{self, Clash};
+use crate::source::tensor::shaped_schema;
 use crate::task::{CancelToken, Threads};
 use band::{Band, Group};
-use footer::{FileLayouts, Footer, value_bytes};
+use footer::{FileLayout, FileLayouts, Footer, value_bytes};
 use leaf::{LeafReader, PageMark};
 use pages::ChunkPages;
 
@@ -78,8 +79,7 @@ impl Parquet {
             Footer::read(&*file.open(cancel)?, &layouts, int96)
         })?;
         let layouts: Vec<_> = layouts.0.into_inner().into_values().flatten().collect();
-        let fields =
-            schema::merge(layouts.iter().map(|it| (&it.fields, &*it.example)), Clash::Refuse)?;
+        let fields = table_fields(&layouts)?;
         let mut leaves = layouts.iter().flat_map(|layout| layout.descriptor.columns());
         let has_int96 = leaves.any(|leaf| leaf.physical_type() == Physical::INT96);
         let mut widths = vec![1; fields.len()];
@@ -239,6 +239,32 @@ impl Format for Parquet {
             SideBySide { bands, schema: None, rows: split.range.end - split.range.start };
         Ok(Box::new(until_error(move || joined.next_batch())))
     }
+}
+
+/// pandas stores a column with no value as floats. Where that clashes, it takes the others' type.
+fn table_fields(layouts: &[Arc<FileLayout>]) -> Result<Fields> {
+    let merge = |keeps: &dyn Fn(&FileLayout, usize) -> bool| {
+        let mut all = Vec::new();
+        for layout in layouts {
+            let own = layout.fields.iter().enumerate().map(|(at, field)| match keeps(layout, at) {
+                true => Arc::clone(field),
+                false => Arc::new(Field::new(field.name(), DataType::Null, true)),
+            });
+            let own = shaped_schema(&Schema::new(own.collect::<Fields>()));
+            all.push((own.map_err(|error| error.within(&layout.example))?.fields, &layout.example));
+        }
+        schema::merge(all.iter().map(|(own, file)| (own, &***file)), Clash::Refuse)
+    };
+    merge(&|_, _| true).or_else(|_| {
+        let filled = merge(&|layout, at| !layout.is_all_null(at))?;
+        let types: HashMap<_, _> =
+            filled.iter().map(|it| (it.name().to_lowercase(), it.data_type())).collect();
+        merge(&|layout, at| {
+            let (name, own) = (layout.fields[at].name(), layout.fields[at].data_type());
+            let fits = |other: &&DataType| schema::widen(own, other, Clash::Refuse).is_some();
+            !layout.is_all_null(at) || types.get(&name.to_lowercase()).is_some_and(fits)
+        })
+    })
 }
 
 fn decoded_bytes(chunk: &ColumnChunkMetaData) -> u64 {
