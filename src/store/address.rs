@@ -40,6 +40,8 @@ impl<'a> Address<'a> {
             }
         };
         let (bucket, key) = rest.split_once('/').unwrap_or((rest, ""));
+        // As joining `s3://bucket/` and `/key` gives.
+        let key = key.strip_prefix('/').unwrap_or(key);
         let is_allowed = |it: u8| {
             it.is_ascii_alphanumeric()
                 || b"-._".contains(&it)

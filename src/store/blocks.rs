@@ -9,7 +9,9 @@ use futures::TryStreamExt;
 use object_store::{GetOptions, GetResult};
 use parking_lot::Mutex;
 
-use super::session::{Pending, StoreResult, in_time, passing};
+use super::address::Service;
+use super::failure::{StoreResult, in_time, passing, status};
+use super::session::Pending;
 use super::{Store, version};
 use crate::error::{Error, Result};
 use crate::memory::{KIB, Kind, MIB, Pool, Reservation};
@@ -37,8 +39,11 @@ impl Block {
         let path = store.path(&object.key)?;
         let (listed, size) =
             (object.version.split('\n').next().unwrap_or("").to_owned(), object.bytes);
-        // A server compares only strong tags. Any version is checked again in the response.
-        let if_match = (!listed.starts_with(['@', 'W'])).then(|| format!("\"{listed}\""));
+        // Every response is checked, so the condition only saves a download. It is left out where
+        // tags may lack their quotes, since servers differ on what then matches.
+        let compares_tags = matches!(store.service, Service::S3 | Service::Azure);
+        let if_match =
+            (compares_tags && !listed.starts_with(['@', 'W'])).then(|| format!("\"{listed}\""));
         let options =
             GetOptions { range: Some(range.clone().into()), if_match, ..GetOptions::default() };
         let pending = store.start(move |client| {
@@ -69,10 +74,8 @@ impl Block {
                 }
             };
             self.bytes = pending.wait(&remote.cancel)?.map_err(|cause| match cause {
-                object_store::Error::Precondition { .. } | object_store::Error::NotFound { .. } => {
-                    changed(label)
-                }
-                _ if super::session::status(&cause) == Some(416) => changed(label),
+                object_store::Error::Precondition { .. } => changed(label),
+                _ if matches!(status(&cause), Some(404 | 412 | 416)) => changed(label),
                 _ => store.failure(format_args!("read {label}"), &cause),
             })?;
         }

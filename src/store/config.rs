@@ -2,14 +2,13 @@
 //!
 //! A spec cannot name an endpoint: that would let a file send the user's tokens to any host.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 
 use super::address::Service;
+use super::aws_credentials::{ASK_INSTANCE, AwsCredentialSource, AwsOrigin};
+use super::aws_profile::AwsProfile;
 use crate::error::{Error, Result};
-
-/// Set to 1, it lets the client ask the machine's metadata service for credentials.
-const ASK_INSTANCE: &str = "SQL_LOADER_INSTANCE_METADATA";
 
 pub(super) type Variables = BTreeMap<String, String>;
 
@@ -27,20 +26,30 @@ pub(crate) struct StoreOptions<'a> {
     pub region: Option<&'a str>,
 }
 
-/// Settings under object_store's names for them, which are those of the variables in lower case.
-pub(super) struct Config(pub Variables);
+#[derive(Default)]
+pub(super) struct Config {
+    /// Under object_store's names for them, which are those of the variables in lower case.
+    pub settings: Variables,
+    /// Without it, object_store takes the keys in `settings`, or asks the metadata service.
+    pub aws_credentials: Option<AwsCredentialSource>,
+}
 
 impl Config {
-    pub fn new(service: Service, options: &StoreOptions, variables: &Variables) -> Result<Self> {
+    pub fn new(
+        service: Service,
+        bucket: &str,
+        options: &StoreOptions,
+        variables: &Variables,
+    ) -> Result<Self> {
         let (prefix, name) = match service {
             Service::S3 => ("AWS_", "S3"),
             Service::Gcs => ("GOOGLE_", "Google Cloud Storage"),
             Service::Azure => ("AZURE_", "Azure"),
-            Service::Http => return Ok(Self(Variables::new())),
+            Service::Http => return Ok(Self::default()),
         };
         let own = variables.iter().filter(|(name, _)| name.starts_with(prefix));
-        let mut config =
-            Self(own.map(|(name, value)| (name.to_ascii_lowercase(), value.clone())).collect());
+        let settings = own.map(|(name, value)| (name.to_ascii_lowercase(), value.clone()));
+        let mut config = Self { settings: settings.collect(), aws_credentials: None };
         let skip_signature = format!("{}skip_signature", prefix.to_ascii_lowercase());
         if let Some(is_anonymous) = options.anonymous {
             config.set(&skip_signature, &is_anonymous.to_string());
@@ -56,8 +65,9 @@ impl Config {
                 "set GOOGLE_APPLICATION_CREDENTIALS, or run gcloud auth application-default login",
             ),
             _ => (
-                config.complete_azure(variables),
-                "set AZURE_STORAGE_ACCOUNT_NAME with AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_TOKEN, or AZURE_STORAGE_CONNECTION_STRING",
+                config.complete_azure(bucket, variables),
+                "set AZURE_STORAGE_ACCOUNT_NAME with AZURE_STORAGE_ACCOUNT_KEY or \
+                 AZURE_STORAGE_SAS_TOKEN, or AZURE_STORAGE_CONNECTION_STRING",
             ),
         };
         if !(has_credentials || is_anonymous || is_on(variables.get(ASK_INSTANCE))) {
@@ -72,19 +82,19 @@ impl Config {
     }
 
     fn set(&mut self, name: &str, value: &str) {
-        self.0.insert(name.into(), value.into());
+        self.settings.insert(name.into(), value.into());
     }
 
     pub fn is_on(&self, name: &str) -> bool {
-        is_on(self.0.get(name))
+        is_on(self.settings.get(name))
     }
 
     fn has(&self, names: &[&str]) -> bool {
-        names.iter().all(|name| self.0.contains_key(*name))
+        names.iter().all(|name| self.settings.contains_key(*name))
     }
 
     fn has_any(&self, names: &[&str]) -> bool {
-        names.iter().any(|name| self.0.contains_key(*name))
+        names.iter().any(|name| self.settings.contains_key(*name))
     }
 
     /// Values that no message may show.
@@ -93,7 +103,7 @@ impl Config {
             ["key", "secret", "token", "connection"].iter().any(|it| name.contains(it))
                 && !name.ends_with("file")
         };
-        self.0
+        self.settings
             .iter()
             .filter(|(name, value)| is_secret(name) && value.len() >= 4)
             .map(|(_, value)| value.clone())
@@ -106,49 +116,50 @@ impl Config {
         variables: &Variables,
         is_anonymous: bool,
     ) -> Result<bool> {
-        const KEYS: [&str; 3] = ["aws_access_key_id", "aws_secret_access_key", "aws_session_token"];
-        let chosen = options.profile;
-        let named = chosen.or(variables.get("AWS_PROFILE").map(String::as_str));
-        let profile = read_profile(named.unwrap_or("default"), variables);
-        let has_role = self.has(&["aws_web_identity_token_file", "aws_role_arn"])
-            || self.has(&["aws_container_credentials_relative_uri"])
-            || self.has(&[
-                "aws_container_credentials_full_uri",
-                "aws_container_authorization_token_file",
-            ]);
-        if !is_anonymous && (chosen.is_some() || !self.has(&KEYS[..2])) {
-            if profile.contains_key(KEYS[0]) && profile.contains_key(KEYS[1]) {
-                self.0.retain(|name, _| !KEYS.contains(&name.as_str()));
-                self.0.extend(
-                    KEYS.iter().filter_map(|&key| Some((key.into(), profile.get(key)?.clone()))),
-                );
-            } else if let Some(name) = named.filter(|_| chosen.is_some() || !has_role) {
-                let problem =
-                    if profile.is_empty() { "is not in ~/.aws" } else { "holds no access keys" };
-                let message = format!("the AWS profile \"{name}\" {problem}");
-                return Err(Error::setting(message).with_help(
-                    "for single sign-on, a role or a credential process, set the variables that \
-                     `aws configure export-credentials --format env` prints",
-                ));
-            }
+        let named = options.profile.or(variables.get("AWS_PROFILE").map(String::as_str));
+        let name = named.unwrap_or("default");
+        let profile = AwsProfile::read(name, &HashMap::from_iter(variables.clone()).into())?;
+        let from_variables = variables.get("AWS_REGION").or(variables.get("AWS_DEFAULT_REGION"));
+        let region = options.region.or(from_variables.map(String::as_str)).or(profile.region());
+        let region = region.unwrap_or("us-east-1");
+        // It becomes part of a host's name.
+        if !region.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
+            return Err(Error::spec(format!("'{region}' is not the name of a region")));
         }
-        let from_variables = self.0.get("aws_region").or(self.0.get("aws_default_region"));
-        let region =
-            options.region.or(from_variables.or(profile.get("region")).map(String::as_str));
-        if let Some(region) = region.map(str::to_owned) {
-            // It becomes part of a host's name.
-            if !region.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
-                return Err(Error::spec(format!("'{region}' is not the name of a region")));
-            }
-            self.set("aws_region", &region);
-        }
-        if let Some(endpoint) = profile
-            .get("endpoint_url")
-            .filter(|_| !self.has_any(&["aws_endpoint", "aws_endpoint_url"]))
+        self.set("aws_region", region);
+        if let Some(endpoint) = profile.s3_endpoint()
+            && !self.has_any(&["aws_endpoint", "aws_endpoint_url"])
         {
-            self.set("aws_endpoint_url", endpoint);
+            self.set("aws_endpoint_url", &endpoint);
         }
-        Ok(has_role || self.has(&KEYS[..2]))
+
+        // In the order of the SDK's own chain, except that a spec's profile comes first.
+        let is_chosen = options.profile.is_some();
+        if is_anonymous || !is_chosen && self.has(&["aws_access_key_id", "aws_secret_access_key"]) {
+            return Ok(true);
+        }
+        let container =
+            ["aws_container_credentials_relative_uri", "aws_container_credentials_full_uri"];
+        let origin = if profile.has_credentials() {
+            AwsOrigin::Profile(name.into())
+        } else if !is_chosen && self.has(&["aws_web_identity_token_file", "aws_role_arn"]) {
+            AwsOrigin::WebIdentity
+        } else if !is_chosen && self.has_any(&container) {
+            AwsOrigin::Container
+        } else if named.is_some() {
+            let problem = if profile.exists() { "has no credentials" } else { "is not in ~/.aws" };
+            return Err(Error::setting(format!("the AWS profile \"{name}\" {problem}"))
+                .with_help(format!("set it up with `aws configure --profile {name}`")));
+        } else {
+            return Ok(false);
+        };
+        self.aws_credentials = Some(AwsCredentialSource {
+            origin,
+            region: region.into(),
+            may_ask_instance: is_on(variables.get(ASK_INSTANCE)),
+            metadata_endpoint: variables.get("AWS_METADATA_ENDPOINT").cloned(),
+        });
+        Ok(true)
     }
 
     fn complete_gcs(&mut self, variables: &Variables) -> bool {
@@ -160,7 +171,9 @@ impl Config {
                 &if host.contains("://") { host.clone() } else { format!("http://{host}") },
             );
         }
-        let usual = in_home(variables, ".config/gcloud/application_default_credentials.json");
+        let usual = variables.get("HOME").map(|home| {
+            PathBuf::from(home).join(".config/gcloud/application_default_credentials.json")
+        });
         usual.is_some_and(|path| path.is_file())
             || self.has_any(&[
                 "google_application_credentials",
@@ -170,17 +183,39 @@ impl Config {
             ])
     }
 
-    fn complete_azure(&mut self, variables: &Variables) -> bool {
-        let connection =
-            variables.get("AZURE_STORAGE_CONNECTION_STRING").map_or("", String::as_str);
-        for (name, value) in connection.split(';').filter_map(|pair| pair.split_once('=')) {
-            match name.trim() {
-                "AccountName" => self.set("azure_storage_account_name", value),
-                "AccountKey" => self.set("azure_storage_account_key", value),
-                "SharedAccessSignature" => self.set("azure_storage_sas_token", value),
-                "BlobEndpoint" => self.set("azure_storage_endpoint", value),
-                _ => {}
+    fn take_connection_string(&mut self, bucket: &str, text: &str) {
+        let field = |wanted: &str| {
+            let mut pairs = text.split(';').filter_map(|pair| pair.split_once('='));
+            Some(pairs.rfind(|(name, _)| name.trim().eq_ignore_ascii_case(wanted))?.1.trim())
+        };
+        for (from, name) in [
+            ("AccountName", "azure_storage_account_name"),
+            ("AccountKey", "azure_storage_account_key"),
+            ("SharedAccessSignature", "azure_storage_sas_token"),
+        ] {
+            field(from).into_iter().for_each(|value| self.set(name, value));
+        }
+        if let Some(endpoint) = field("BlobEndpoint") {
+            self.set("azure_storage_endpoint", endpoint.trim_end_matches('/'));
+            // object_store insists on a name, though it needs one only to sign with a key.
+            if field("SharedAccessSignature").is_some() && field("AccountKey").is_none() {
+                self.settings.entry("azure_storage_account_name".into()).or_insert("unused".into());
             }
+        } else if let Some(suffix) = field("EndpointSuffix")
+            && let Some(account) = field("AccountName")
+            // A URL that names its account also names its host.
+            && !bucket.contains('@')
+            && !self.has_any(&["azure_storage_endpoint", "azure_endpoint"])
+            && !self.is_on("azure_use_fabric_endpoint")
+        {
+            let scheme = field("DefaultEndpointsProtocol").unwrap_or("https");
+            self.set("azure_storage_endpoint", &format!("{scheme}://{account}.blob.{suffix}"));
+        }
+    }
+
+    fn complete_azure(&mut self, bucket: &str, variables: &Variables) -> bool {
+        if let Some(text) = variables.get("AZURE_STORAGE_CONNECTION_STRING") {
+            self.take_connection_string(bucket, text);
         }
         // The Azure program's own names, and that of the endpoint of a managed identity.
         let aliases = [
@@ -218,38 +253,13 @@ fn is_on(value: Option<&String>) -> bool {
     })
 }
 
-fn in_home(variables: &Variables, path: &str) -> Option<PathBuf> {
-    variables.get("HOME").map(|home| PathBuf::from(home).join(path))
-}
-
-/// One profile's settings from AWS's two files, of which that for credentials wins.
-fn read_profile(name: &str, variables: &Variables) -> Variables {
-    let mut profile = Variables::new();
-    for (variable, usual) in
-        [("AWS_CONFIG_FILE", ".aws/config"), ("AWS_SHARED_CREDENTIALS_FILE", ".aws/credentials")]
-    {
-        let path = variables.get(variable).map(PathBuf::from).or_else(|| in_home(variables, usual));
-        let text = path.and_then(|path| std::fs::read_to_string(path).ok()).unwrap_or_default();
-        let mut is_inside = false;
-        for line in text.lines().map(str::trim).filter(|line| !line.starts_with(['#', ';'])) {
-            if let Some((section, _)) = line.strip_prefix('[').and_then(|line| line.split_once(']'))
-            {
-                is_inside = section.strip_prefix("profile ").unwrap_or(section).trim() == name;
-            } else if let Some((key, value)) = line.split_once('=').filter(|_| is_inside) {
-                profile.insert(key.trim().to_ascii_lowercase(), value.trim().into());
-            }
-        }
-    }
-    profile
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn config(service: Service, variables: &[(&str, &str)]) -> Result<Config> {
         let variables = variables.iter().map(|(name, value)| (name.to_string(), value.to_string()));
-        Config::new(service, &StoreOptions::default(), &variables.collect())
+        Config::new(service, "", &StoreOptions::default(), &variables.collect())
     }
 
     /// No client is built without a `Config`, so none can fall back on the metadata service.
@@ -275,33 +285,5 @@ mod tests {
             assert!(config(service, &[(ASK_INSTANCE, "0")]).is_err());
             assert!(config(service, &[(ASK_INSTANCE, "1")]).is_ok());
         }
-    }
-
-    #[test]
-    fn a_profile_fills_in_what_variables_leave_open() {
-        let home = tempfile::tempdir().unwrap();
-        std::fs::create_dir(home.path().join(".aws")).unwrap();
-        let write = |name: &str, text: &str| {
-            std::fs::write(home.path().join(".aws").join(name), text).unwrap()
-        };
-        write(
-            "config",
-            "[default]\nregion = one\n[profile lab]\nregion=two\n[profile sso]\nsso_session = x\n",
-        );
-        write(
-            "credentials",
-            "[lab]\naws_access_key_id = id\n# a remark\naws_secret_access_key = hush=\n",
-        );
-        let home = ("HOME", home.path().to_str().unwrap());
-
-        let lab =
-            config(Service::S3, &[home, ("AWS_PROFILE", "lab"), ("AWS_SESSION_TOKEN", "stale")])
-                .unwrap();
-        assert_eq!((&*lab.0["aws_region"], &*lab.0["aws_secret_access_key"]), ("two", "hush="));
-        assert!(!lab.has(&["aws_session_token"]));
-        let keys = [home, ("AWS_ACCESS_KEY_ID", "a"), ("AWS_SECRET_ACCESS_KEY", "b")];
-        assert_eq!(config(Service::S3, &keys).unwrap().0["aws_region"], "one");
-        let error = config(Service::S3, &[home, ("AWS_PROFILE", "sso")]).err().unwrap();
-        assert!(error.to_string().contains("export-credentials"));
     }
 }

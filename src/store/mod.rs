@@ -1,12 +1,20 @@
 //! S3, Google Cloud Storage, Azure and HTTP, through object_store, behind calls that block.
 
 mod address;
+mod aws_credentials;
+mod aws_profile;
 mod blocks;
+mod client;
 mod config;
+mod copy;
+mod failure;
+mod listing;
 mod remote_dir;
 mod session;
+mod transport;
 mod web;
 
+use std::collections::HashSet;
 use std::fmt::Display;
 use std::future::Future;
 use std::sync::{Arc, OnceLock};
@@ -15,18 +23,22 @@ use std::time::SystemTime;
 use object_store::list::PaginatedListOptions;
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStoreExt};
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::{Error, Result};
-use crate::memory::Extent;
 use crate::secrets::hide_secrets;
 use crate::task::CancelToken;
 pub(crate) use address::is_url;
 use address::{Address, Service};
 pub(crate) use blocks::{Blocks, ObjectReader, ObjectVersion, RemoteFile, SmallFile, changed};
+use client::Client;
 use config::Config;
 pub(crate) use config::StoreOptions;
+use copy::SpilledCopy;
+use failure::{StoreResult, status};
+use listing::ListingRequest;
 pub(crate) use remote_dir::{FileInfo, RemoteDir};
-use session::{Client, LazySession, Pending, StoreResult};
+use session::{LazySession, Pending};
 
 /// A bucket, or one file on a web server.
 pub(crate) struct Store {
@@ -37,7 +49,7 @@ pub(crate) struct Store {
     /// Shared by the stores of one table.
     session: Arc<LazySession>,
     /// The file of a web server that cannot give ranges of one version.
-    copy: OnceLock<Extent>,
+    copy: OnceLock<SpilledCopy>,
 }
 
 /// An object as it was listed.
@@ -81,7 +93,7 @@ impl Store {
         let store = Arc::new(Self {
             service,
             bucket: bucket.into(),
-            config: Config::new(service, options, &config::environment())?,
+            config: Config::new(service, bucket, options, &config::environment())?,
             session: opened.first().map_or_else(Arc::default, |store| Arc::clone(&store.session)),
             copy: OnceLock::new(),
         });
@@ -112,8 +124,15 @@ impl Store {
     }
 
     fn path(&self, key: &str) -> Result<Path> {
-        Path::parse(if self.is_web() { "" } else { key })
-            .map_err(|cause| Error::spec(format!("{} is not a valid key: {cause}", self.url(key))))
+        let key = if self.is_web() { "" } else { key };
+        // A path loses its outer slashes, and would then name another object.
+        Path::parse(key).ok().filter(|path| path.as_ref() == key).ok_or_else(|| {
+            Error::spec(format!(
+                "cannot use {}: its key has //, a level named . or .., or a control character",
+                self.url(key)
+            ))
+            .with_help("copy the object to a plain key, or use a glob that leaves it out")
+        })
     }
 
     /// The object at `key`, if there is one.
@@ -125,12 +144,13 @@ impl Store {
         });
         match head?.wait(cancel)? {
             Ok(meta) => Ok(Some(meta.into())),
-            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            Err(cause) if status(&cause) == Some(404) => Ok(None),
             Err(cause) => Err(self.failure(format_args!("read {}", self.url(key)), &cause)),
         }
     }
 
     /// Gives `each` the objects whose keys start with `prefix`, up to `most` if that is given.
+    /// The markers of folders are left out.
     pub fn list(
         &self,
         prefix: &str,
@@ -138,15 +158,17 @@ impl Store {
         cancel: &CancelToken,
         mut each: impl FnMut(Object) -> Result<()>,
     ) -> Result<()> {
-        let mut page_token = None;
+        let failed = |cause| self.failure(format_args!("list {}", self.url(prefix)), &cause);
+        let (mut page_token, mut seen_tokens) = (None, HashSet::new());
         loop {
             let (start, token) = (prefix.to_owned(), page_token.take());
             let page = self.start(move |client| {
-                let options = PaginatedListOptions {
+                let mut options = PaginatedListOptions {
                     page_token: token.clone(),
                     max_keys: most,
                     ..Default::default()
                 };
+                options.extensions.insert(ListingRequest);
                 let start = start.clone();
                 async move {
                     client
@@ -155,48 +177,22 @@ impl Store {
                         .await
                 }
             });
-            let page = page?
-                .wait(cancel)?
-                .map_err(|cause| self.failure(format_args!("list {}", self.url(prefix)), &cause))?;
-            page.result.objects.into_iter().try_for_each(|meta| each(meta.into()))?;
+            let page = page?.wait(cancel)?.map_err(failed)?;
+            for meta in page.result.objects {
+                let key = listing::unescape_key(meta.location.as_ref());
+                if !key.ends_with('/') {
+                    each(Object { key, ..meta.into() })?;
+                }
+            }
             page_token = page.page_token.filter(|token| !token.is_empty() && most.is_none());
-            if page_token.is_none() {
-                return Ok(());
+            let Some(token) = &page_token else { return Ok(()) };
+            if !seen_tokens.insert(xxh3_64(token.as_bytes())) {
+                return Err(failed(listing::broken("repeats a page, and would never end").into()));
             }
         }
     }
 
-    /// The client's own message holds URLs and the server's reply, either of which may hold
-    /// secrets.
     fn failure(&self, action: impl Display, cause: &object_store::Error) -> Error {
-        let (text, status) = (cause.to_string(), session::status(cause));
-        let code =
-            text.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<')).map(|it| it.0);
-        let code =
-            code.filter(|code| code.len() < 64 && code.bytes().all(|it| it.is_ascii_alphabetic()));
-        let mut reason = match (status, code) {
-            (Some(status), Some(code)) => format!("the server answered {status} ({code})"),
-            (Some(status), None) => format!("the server answered {status}"),
-            _ => hide_secrets(
-                &session::causes(cause).last().map_or(text.clone(), ToString::to_string),
-            )
-            .into_owned(),
-        };
-        for secret in self.config.secrets() {
-            reason = reason.replace(&secret, "***");
-        }
-        let error = Error::io(action, reason);
-        match status {
-            _ if text.contains("without LOCATION")
-                || code == Some("AuthorizationHeaderMalformed") =>
-            {
-                error.with_help("name the bucket's region, in AWS_REGION or the option region")
-            }
-            Some(401 | 403) => {
-                error.with_help("check that the credentials are current, and allow this")
-            }
-            Some(404) => error.with_kind(crate::ErrorKind::Spec),
-            _ => error,
-        }
+        failure::explain(action, cause, &self.config.secrets())
     }
 }

@@ -11,8 +11,9 @@ use object_store::{GetOptions, MultipartId, ObjectStoreExt, PutMode};
 
 use super::Store;
 use super::blocks::whole_body;
+use super::client::Client;
 use super::config::StoreOptions;
-use super::session::{Client, StoreResult, in_time, status};
+use super::failure::{StoreResult, in_time, may_pass, status};
 use crate::error::{Error, Result};
 use crate::memory::{Kind, MIB, Pool};
 use crate::secrets::hide_secrets;
@@ -94,7 +95,7 @@ impl RemoteDir {
         let room = self.pool.budget().pool_bytes as u64 / 4;
         let found = self.call("read", name, cancel, move |client, path| async move {
             match client.objects.get(&path).await {
-                Err(object_store::Error::NotFound { .. }) => Ok(Ok(None)),
+                Err(cause) if status(&cause) == Some(404) => Ok(Ok(None)),
                 Ok(response) if response.meta.size > room => Ok(Err(response.meta.size as usize)),
                 response => Ok(Ok(Some(response?.bytes().await?))),
             }
@@ -121,10 +122,12 @@ impl RemoteDir {
             async move {
                 match client.objects.put_opts(&path, contents.into(), PutMode::Create.into()).await
                 {
-                    Err(
-                        object_store::Error::AlreadyExists { .. }
-                        | object_store::Error::Precondition { .. },
-                    ) => Ok(()),
+                    // Each store has its own way to say that one is there.
+                    Err(cause)
+                        if matches!(status(&cause), Some(304 | 409 | 412)) && !may_pass(&cause) =>
+                    {
+                        Ok(())
+                    }
                     other => other.map(drop),
                 }
             }
@@ -161,7 +164,7 @@ impl RemoteDir {
                 let path = path.clone();
                 async move {
                     match client.objects.delete(&path).await {
-                        Err(object_store::Error::NotFound { .. }) => Ok(()),
+                        Err(cause) if status(&cause) == Some(404) => Ok(()),
                         other => other,
                     }
                 }
@@ -200,8 +203,7 @@ impl RemoteDir {
             })
         })?;
         Ok(move |cancel: &CancelToken| match pending.wait(cancel)? {
-            Err(object_store::Error::NotFound { .. }) => Ok(None),
-            Err(cause) if status(&cause) == Some(416) => Ok(None),
+            Err(cause) if matches!(status(&cause), Some(404 | 416)) => Ok(None),
             outcome => outcome.map_err(|cause| store.failure(format_args!("read {url}"), &cause)),
         })
     }
@@ -269,7 +271,7 @@ impl RemoteDir {
             async move {
                 match client.cloud()?.complete_multipart(&path, &id, parts).await {
                     // An earlier attempt may have succeeded, and lost only its response.
-                    Err(object_store::Error::NotFound { .. }) => {
+                    Err(cause) if status(&cause) == Some(404) => {
                         client.objects.head(&path).await.map(drop)
                     }
                     other => other.map(drop),

@@ -4,23 +4,17 @@
 use std::collections::HashMap;
 use std::future::Future;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use object_store::aws::AmazonS3Builder;
-use object_store::azure::MicrosoftAzureBuilder;
-use object_store::client::{HttpClient, HttpConnector, HttpError, HttpErrorKind, ReqwestConnector};
-use object_store::gcp::{GcpCredential, GoogleCloudStorageBuilder};
-use object_store::http::HttpBuilder;
-use object_store::list::PaginatedListStore;
-use object_store::multipart::MultipartStore;
-use object_store::{ClientOptions, ObjectStore, RetryConfig, StaticCredentialProvider};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, oneshot};
 
 use super::address::Service;
+use super::client::{Client, WebConnections, most_requests};
 use super::config::Config;
+use super::failure::{StoreResult, is_unreachable, may_pass};
 use crate::error::{Error, Result};
 use crate::task::CancelToken;
 
@@ -29,33 +23,13 @@ const RETRY_TIME: Duration = Duration::from_secs(180);
 /// A host that has never answered is most likely misspelt.
 const FIRST_CONTACT_TIME: Duration = Duration::from_secs(3);
 const MIN_ATTEMPTS: u32 = 4;
-const REQUEST_TIME: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(50);
-
-pub(super) type StoreResult<T> = object_store::Result<T>;
-
-#[derive(Clone)]
-pub(super) struct Client {
-    pub objects: Arc<dyn ObjectStore>,
-    cloud: Option<Arc<dyn Cloud>>,
-}
-
-/// What a bucket can do and a web server cannot.
-pub(super) trait Cloud: PaginatedListStore + MultipartStore {}
-impl<T: PaginatedListStore + MultipartStore> Cloud for T {}
-
-impl Client {
-    pub fn cloud(&self) -> StoreResult<&dyn Cloud> {
-        let source = "a web server only gives files".into();
-        self.cloud.as_deref().ok_or(object_store::Error::NotSupported { source })
-    }
-}
 
 pub(super) struct Session {
     process: u32,
     /// By bucket.
     clients: HashMap<String, Client>,
-    web: WebConnector,
+    web: WebConnections,
     runtime: tokio::runtime::Handle,
     requests: Arc<Semaphore>,
     has_answered: Arc<AtomicBool>,
@@ -89,7 +63,7 @@ impl Session {
         let thread = Some((stop, thread.map_err(failed)?));
         Ok(Self {
             clients: HashMap::new(),
-            web: WebConnector::default(),
+            web: WebConnections::default(),
             process: std::process::id(),
             runtime: has_started.recv().map_err(std::io::Error::other).flatten().map_err(failed)?,
             requests: Arc::new(Semaphore::new(most_requests())),
@@ -107,7 +81,7 @@ impl Session {
         if let Some(client) = self.clients.get(bucket) {
             return Ok(client.clone());
         }
-        let client = connect(service, bucket, config, &self.web)?;
+        let client = Client::connect(service, bucket, config, &self.web)?;
         self.clients.insert(bucket.into(), client.clone());
         Ok(client)
     }
@@ -206,10 +180,8 @@ impl<T> Pending<T> {
                 Err(mpsc::RecvTimeoutError::Timeout) => cancel.check()?,
                 Err(mpsc::RecvTimeoutError::Disconnected) => {
                     cancel.check()?;
-                    return Err(Error::io(
-                        "use a store",
-                        "its client stopped; check the endpoint and the credentials for stray characters",
-                    ));
+                    return Err(Error::io("use a store", "its client stopped")
+                        .with_help("check the endpoint and the credentials for stray characters"));
                 }
             }
         }
@@ -219,112 +191,5 @@ impl<T> Pending<T> {
 impl<T> Drop for Pending<T> {
     fn drop(&mut self) {
         self.task.abort();
-    }
-}
-
-/// Each request in flight takes a descriptor.
-fn most_requests() -> usize {
-    let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
-    (descriptors.unwrap_or(u64::MAX) / 12).clamp(2, 32) as usize
-}
-
-/// Makes one pool of connections, for the clients of all files on web servers.
-#[derive(Clone, Debug, Default)]
-struct WebConnector(Arc<OnceLock<HttpClient>>);
-
-impl HttpConnector for WebConnector {
-    fn connect(&self, options: &ClientOptions) -> StoreResult<HttpClient> {
-        if let Some(client) = self.0.get() {
-            return Ok(client.clone());
-        }
-        let client = ReqwestConnector::default().connect(options)?;
-        Ok(self.0.get_or_init(|| client).clone())
-    }
-}
-
-fn connect(
-    service: Service,
-    bucket: &str,
-    config: &Config,
-    web: &WebConnector,
-) -> StoreResult<Client> {
-    // Plain HTTP is used only where the user's own URL or endpoint says so.
-    let options = ClientOptions::new()
-        .with_allow_http(true)
-        .with_timeout(REQUEST_TIME)
-        .with_pool_max_idle_per_host(most_requests());
-    // Its own retries leave out listings that are cut short, so all are ours.
-    let retry = RetryConfig { max_retries: 0, ..RetryConfig::default() };
-    macro_rules! cloud {
-        ($builder:expr) => {{
-            let builder = $builder.with_url(bucket).with_client_options(options).with_retry(retry);
-            let known =
-                config.0.iter().filter_map(|(name, value)| Some((name.parse().ok()?, value)));
-            let store = Arc::new(
-                known
-                    .fold(builder, |builder, (key, value)| builder.with_config(key, value))
-                    .build()?,
-            );
-            Client { objects: store.clone(), cloud: Some(store) }
-        }};
-    }
-    Ok(match service {
-        Service::S3 => cloud!(AmazonS3Builder::new()),
-        // Even when told not to sign, this client would ask the metadata service before a write.
-        Service::Gcs if config.is_on("google_skip_signature") => {
-            let nobody = StaticCredentialProvider::new(GcpCredential { bearer: String::new() });
-            cloud!(GoogleCloudStorageBuilder::new().with_credentials(Arc::new(nobody)))
-        }
-        Service::Gcs => cloud!(GoogleCloudStorageBuilder::new()),
-        Service::Azure => cloud!(MicrosoftAzureBuilder::new()),
-        Service::Http => {
-            // A server without ranges sends a whole file in one response, however long that takes.
-            let options = options.with_timeout_disabled();
-            let store =
-                HttpBuilder::new().with_url(bucket).with_client_options(options).with_retry(retry);
-            Client {
-                objects: Arc::new(store.with_http_connector(web.clone()).build()?),
-                cloud: None,
-            }
-        }
-    })
-}
-
-/// Gives up on `step` if it takes longer than a request may.
-pub(super) async fn in_time<T>(step: impl Future<Output = StoreResult<T>>) -> StoreResult<T> {
-    tokio::time::timeout(REQUEST_TIME, step).await.unwrap_or_else(|elapsed| Err(passing(elapsed)))
-}
-
-/// A failure that is worth another attempt.
-pub(super) fn passing(
-    cause: impl std::error::Error + Send + Sync + 'static,
-) -> object_store::Error {
-    let source = Box::new(HttpError::new(HttpErrorKind::Interrupted, cause));
-    object_store::Error::Generic { store: "client", source }
-}
-
-pub(super) fn causes(
-    error: &object_store::Error,
-) -> impl Iterator<Item = &(dyn std::error::Error + 'static)> {
-    std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source())
-}
-
-/// The HTTP status of a refusal, which object_store gives only as text.
-pub(super) fn status(error: &object_store::Error) -> Option<u16> {
-    error.to_string().split_once("status code: ")?.1.get(..3)?.parse().ok()
-}
-
-fn transport(error: &object_store::Error) -> Option<HttpErrorKind> {
-    causes(error).find_map(|cause| cause.downcast_ref::<HttpError>()).map(HttpError::kind)
-}
-
-fn is_unreachable(error: &object_store::Error) -> bool {
-    status(error).is_none() && transport(error).is_some()
-}
-
-fn may_pass(error: &object_store::Error) -> bool {
-    match status(error) {
-        Some(status) => matches!(status, 408 | 429 | 500 | 502..=504),
-        None => transport(error).is_some(),
     }
 }

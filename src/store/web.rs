@@ -1,14 +1,18 @@
 //! One file on a web server.
 
+use std::io::{self, Write};
 use std::sync::Arc;
 
+use flate2::write::MultiGzDecoder;
 use futures::TryStreamExt;
 use object_store::path::Path;
-use object_store::{GetOptions, ObjectStoreExt};
+use object_store::{Attribute, GetOptions, GetResult, ObjectStoreExt};
 use url::Url;
-use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+use xxhash_rust::xxh3::xxh3_64;
 
-use super::session::{in_time, status};
+use super::copy::SpilledCopy;
+use super::failure::{StoreResult, in_time, status};
+use super::transport::is_gzip;
 use super::{Object, Store, version};
 use crate::error::{Error, Result};
 use crate::memory::Spill;
@@ -24,17 +28,28 @@ impl Store {
         let url = Url::parse(&self.bucket).map_err(wrong)?;
         let key = format!("{}{}", url.origin().ascii_serialization(), url.path());
         if url.path().ends_with('/') && url.query().is_none() || url.path().contains('*') {
-            return Err(Error::spec(format!("'{key}' names a folder or a glob, and a web server has no listing"))
-                .with_help("name the files in a list, as in read_parquet(['https://…/a.parquet', 'https://…/b.parquet'])"));
+            let message =
+                format!("'{key}' names a folder or a glob, and a web server has no listing");
+            return Err(Error::spec(message).with_help(
+                "name the files in a list, as in \
+                 read_parquet(['https://…/a.parquet', 'https://…/b.parquet'])",
+            ));
         }
+        // Some servers call a `.gz` file encoded, and mean only what its name says.
+        let is_archive = [".gz", ".gzip", ".tgz"].iter().any(|it| url.path().ends_with(it));
+        let is_packed = move |response: &GetResult| {
+            let encoding = response.attributes.get(&Attribute::ContentEncoding);
+            !is_archive && encoding.is_some_and(|encoding| is_gzip(encoding))
+        };
         // A signed URL allows GET but not HEAD.
-        let probe = self.start(|client| async move {
+        let probe = self.start(move |client| async move {
             let options = GetOptions { range: Some((0..1).into()), ..GetOptions::default() };
-            Ok(in_time(client.objects.get_opts(&Path::default(), options)).await?.meta)
+            let response = in_time(client.objects.get_opts(&Path::default(), options)).await?;
+            Ok((!is_packed(&response)).then_some(response.meta))
         });
         let failed = |cause| self.failure(format_args!("read {key}"), &cause);
         match probe?.wait(cancel)? {
-            Ok(meta) if meta.e_tag.is_some() || meta.last_modified.timestamp() != 0 => {
+            Ok(Some(meta)) if meta.e_tag.is_some() || meta.last_modified.timestamp() != 0 => {
                 // The query may choose the file, so all of it counts but a signature's parts.
                 let is_signed =
                     url.query_pairs().any(|(name, _)| name == "sig" || name.ends_with("Signature"));
@@ -54,21 +69,34 @@ impl Store {
             let spill = Arc::clone(&spill);
             async move {
                 let response = in_time(client.objects.get(&Path::default())).await?;
-                let (bytes, mut body) = (response.meta.size, response.into_stream());
-                let (mut written, mut hash) = (0, Xxh3::new());
-                let mut extent = spill.allocate(bytes);
-                while let Ok(copy) = &extent
-                    && let Some(chunk) = in_time(body.try_next()).await?
-                {
-                    hash.update(&chunk);
-                    extent = copy.write(written, &chunk).and(extent);
-                    written += chunk.len() as u64;
-                }
-                Ok(extent.map(|extent| (extent, bytes, hash.digest128())))
+                let (size, is_packed) = (response.meta.size, is_packed(&response));
+                let copy = SpilledCopy::new(spill, size);
+                Ok(match is_packed {
+                    true => (receive(response, MultiGzDecoder::new(copy)).await?)
+                        .and_then(MultiGzDecoder::finish),
+                    false => receive(response, copy).await?,
+                })
             }
         });
-        let (extent, bytes, hash) = download?.wait(cancel)?.map_err(failed)??;
-        self.copy.get_or_init(|| extent);
-        Ok(Object { key, bytes, version: format!("{hash:032x}"), modified: std::time::UNIX_EPOCH })
+        let copy = download?.wait(cancel)?.map_err(failed)?.map_err(|cause| {
+            cause.downcast::<Error>().unwrap_or_else(|cause| {
+                Error::data(format!("{key} is sent with gzip, and cannot be unpacked: {cause}"))
+                    .with_help("check the file on the server, and its Content-Encoding")
+            })
+        })?;
+        let (bytes, version) = (copy.bytes, format!("{:032x}", copy.hash.digest128()));
+        self.copy.get_or_init(|| copy);
+        Ok(Object { key, bytes, version, modified: std::time::UNIX_EPOCH })
     }
+}
+
+/// Only a failure of the network, which is the outer one, is worth another attempt.
+async fn receive<W: Write>(response: GetResult, mut sink: W) -> StoreResult<io::Result<W>> {
+    let mut body = response.into_stream();
+    while let Some(chunk) = in_time(body.try_next()).await? {
+        if let Err(cause) = sink.write_all(&chunk) {
+            return Ok(Err(cause));
+        }
+    }
+    Ok(Ok(sink))
 }

@@ -68,6 +68,7 @@ pub(super) fn find(
         }
         Ok(())
     })?;
+    // Some tools mark a folder with an empty object of the same name.
     finder.entries.retain(|entry| entry.bytes > 0 || !folders.contains(&*entry.name));
     if finder.entries.is_empty() {
         // Only a hint is lost if this listing is not allowed.
