@@ -160,7 +160,7 @@ impl Bucket<'_> {
             Arc::new(StoredFile { file: context.pool.spill.whole_file()?, path, end: 0.into() });
         let mut snapshot = build(&Target::File(Arc::clone(&local)))?;
         let _stage = context.monitor.enter("uploading the snapshot");
-        let head = format::head(&snapshot, self.wanted.spec, Some(self.upload(&local)?))?;
+        let head = format::head(&snapshot, self.wanted, Some(self.upload(&local)?))?;
         // Rows that are read from the store need a lease.
         if !snapshot.parts().is_empty() {
             snapshot = self.open_head(&head)?;

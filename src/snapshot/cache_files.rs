@@ -25,7 +25,7 @@ use crate::task::CancelToken;
 pub(super) const FINISHED: &str = "snapshot";
 pub(super) const UNFINISHED: &str = "building";
 pub(super) const READING: &str = "reading";
-const PART: &str = "part";
+pub(super) const PART: &str = "part";
 
 pub(super) fn as_url(dir: &Path) -> Option<&str> {
     dir.to_str().filter(|text| is_url(text))
@@ -39,7 +39,7 @@ pub(super) fn is_key(name: &str) -> bool {
 }
 
 /// The key, number and word of a companion's name.
-fn companion(name: &str) -> Option<(&str, u64, &str)> {
+pub(super) fn companion(name: &str) -> Option<(&str, u64, &str)> {
     let (key, rest) = name.split_once('.').filter(|(key, _)| is_key(key))?;
     let (number, word) = rest.split_once('.').filter(|(number, _)| number.len() == 16)?;
     Some((key, u64::from_str_radix(number, 16).ok()?, word))

@@ -1,24 +1,25 @@
 //! A folder of snapshots, shared by runs and ranks.
 //!
-//! `KEY.building` is both the file being written and the lock on writing it, so a builder that dies
-//! leaves one file, which the next run takes over or removes. A rename to `KEY.snapshot` publishes
-//! it. Readers hold a shared lock, which tells `clear` that it is in use.
+//! A builder writes a draft of its own, and the first to name its draft `KEY.snapshot` wins. So all
+//! ranks read the same sound rows even if two of them build. The lock on `KEY.building` only saves
+//! that work. Readers hold a shared lock, which tells `clear` that a snapshot is in use.
 
 use std::collections::BTreeSet;
-use std::fs::{File, TryLockError};
+use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::Snapshot;
-use super::cache_files::{CacheFiles, FINISHED, UNFINISHED, companion_key, is_key};
+use super::cache_files::{CacheFiles, FINISHED, UNFINISHED, is_key};
+use super::claim::{Claim, companions, is_being_built, lock, lock_alone};
 use super::entry::{BuildSnapshot, CacheEntry, SnapshotRequest, WAITING};
-use super::format::{self, HEADER_BYTES, MAGIC, SnapshotSource, Stored};
+use super::format::{self, MAGIC, SnapshotSource, Stored};
 use crate::error::{Error, ErrorKind, Result};
 use crate::rows::{StoredFile, Target};
-use crate::task::{CancelToken, TaskContext};
+use crate::task::TaskContext;
 use crate::warning::Warning;
 
 const POLL: Duration = Duration::from_millis(50);
@@ -41,19 +42,17 @@ pub(super) fn open_or_build(
         format::open(&source, wanted, context).map(|snapshot| leased(snapshot, stored))
     };
     let path = dir.join(files.name(FINISHED));
-    let building = path.with_extension(UNFINISHED);
     let unusable = |cause| {
         Error::io(format_args!("use {} as a cache", dir.display()), cause)
             .with_help("name a writable folder, on a file system with locks, with --cache")
     };
     std::fs::create_dir_all(dir).map_err(unusable)?;
-    remove_abandoned(dir);
-    remove_orphans(dir);
-    let mut waiting = None;
-    let claim = loop {
+    sweep(dir);
+    let (mut waiting, mut has_built) = (None, false);
+    loop {
         context.cancel.check()?;
-        if let Some(stored) = lock(&path, &path, File::options().read(true), File::try_lock_shared)
-            .map_err(unusable)?
+        if let Some(stored) =
+            lock(&path, File::options().read(true), File::try_lock_shared).map_err(unusable)?
         {
             match open(&Arc::new(stored)) {
                 Err(error) if error.kind() == ErrorKind::State && !path.exists() => {
@@ -65,88 +64,41 @@ pub(super) fn open_or_build(
                 opened => return opened.map(|snapshot| (snapshot, false)),
             }
         }
-        let mut options = File::options();
-        options.read(true).write(true).create(true).truncate(false);
         if !path.exists()
-            && let Some(stored) =
-                lock(&building, &path, &options, File::try_lock).map_err(unusable)?
+            && let Some(claim) = Claim::take(&path).map_err(unusable)?
         {
-            let claim = Claim { stored: Arc::new(stored), path: &building };
             // The last builder may have published between the first look and the lock.
-            if !path.exists() {
-                break claim;
+            if path.exists() {
+                continue;
+            } else if has_built {
+                let action = format_args!("publish {}", path.display());
+                return Err(Error::io(action, "another process removed it").with_help("run again"));
             }
+            (waiting, has_built) = (None, true);
+            let draft = claim.draft().map_err(unusable)?;
+            let stored = Arc::clone(&draft.stored);
+            let snapshot = draft.while_alive(|| {
+                stored.write(0, &format::header())?;
+                let snapshot = build(&Target::File(Arc::clone(&stored)))?;
+                let _stage = context.monitor.enter("saving the snapshot");
+                let end = stored.end.load(Ordering::Relaxed);
+                stored.write(end, &format::tail(&snapshot, wanted, None, end)?)?;
+                stored.file.sync_all().map_err(unusable)?;
+                Ok::<_, Error>(snapshot)
+            })?;
+            if draft.publish().map_err(unusable)? {
+                return Ok((leased(snapshot, &stored), true));
+            }
+            continue;
         }
         waiting.get_or_insert_with(|| context.monitor.enter(WAITING));
         std::thread::sleep(POLL);
-    };
-    drop(waiting);
-
-    let stored = &claim.stored;
-    stored.file.set_len(0).map_err(unusable)?;
-    stored.write(0, &format::header())?;
-    let publish = || {
-        let snapshot = build(&Target::File(Arc::clone(stored)))?;
-        let _stage = context.monitor.enter("saving the snapshot");
-        let end = stored.end.load(Ordering::Relaxed);
-        stored.write(end, &format::tail(&snapshot, wanted.spec, None, end)?)?;
-        files.tidy(&snapshot.parts(), &context.cancel)?;
-        (stored.file.sync_all())
-            .and_then(|()| std::fs::rename(&building, &path))
-            .and_then(|()| stored.file.lock_shared())
-            .map_err(unusable)?;
-        Ok((leased(snapshot, stored), true))
-    };
-    publish().inspect_err(|_| _ = files.tidy(&BTreeSet::new(), &CancelToken::for_cleanup()))
+    }
 }
 
 /// The file's lock must last even if all the runs are in parts.
 fn leased(snapshot: Snapshot, file: &Arc<StoredFile>) -> Snapshot {
     Snapshot { _lease: Some(Box::new(Arc::clone(file))), ..snapshot }
-}
-
-/// The right to build. Dropped before the rename, it removes the unfinished file.
-struct Claim<'a> {
-    stored: Arc<StoredFile>,
-    path: &'a Path,
-}
-
-impl Drop for Claim<'_> {
-    fn drop(&mut self) {
-        if self.stored.is_at(self.path) {
-            let _ = std::fs::remove_file(self.path);
-        }
-    }
-}
-
-/// Opens and locks `path`. `None` if it is absent, locked by another, or was renamed meanwhile.
-fn lock(
-    path: &Path,
-    published: &Path,
-    options: &std::fs::OpenOptions,
-    try_lock: fn(&File) -> Result<(), TryLockError>,
-) -> io::Result<Option<StoredFile>> {
-    let file = match options.open(path) {
-        Err(cause)
-            if cause.kind() == io::ErrorKind::NotFound
-                && path.parent().is_some_and(Path::is_dir) =>
-        {
-            return Ok(None);
-        }
-        other => other?,
-    };
-    match try_lock(&file) {
-        Ok(()) => {
-            let stored = StoredFile {
-                file,
-                path: published.into(),
-                end: AtomicU64::new(HEADER_BYTES as u64),
-            };
-            Ok(stored.is_at(path).then_some(stored))
-        }
-        Err(TryLockError::WouldBlock) => Ok(None),
-        Err(TryLockError::Error(cause)) => Err(cause),
-    }
 }
 
 /// The files in `dir` that have both our kind of name and our header.
@@ -161,7 +113,7 @@ fn our_files(dir: &Path) -> io::Result<Vec<PathBuf>> {
         }
         let mut start = Vec::new();
         File::open(path).ok()?.take(MAGIC.len() as u64).read_to_end(&mut start).ok()?;
-        // A builder that died at once left less than a header.
+        // A lock is empty, unless an earlier release built in it.
         MAGIC.starts_with(&start).then_some(())
     };
     let mut paths =
@@ -171,47 +123,24 @@ fn our_files(dir: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-/// Holds `path` against all other users, if it has none.
-fn lock_alone(path: &Path) -> io::Result<Option<StoredFile>> {
-    // Network file systems give an exclusive lock only to a writer.
-    lock(path, path, File::options().read(true).write(true), File::try_lock)
+/// Removes what dead builders left, and the parts of snapshots that are gone.
+fn sweep(dir: &Path) {
+    let own = our_files(dir).unwrap_or_default();
+    let locks = own.iter().filter(|path| is_lock(path)).map(|path| path.with_extension(FINISHED));
+    let orphans = companions(dir).unwrap_or_default().into_iter().map(|it| it.snapshot);
+    let untidy = BTreeSet::from_iter(locks.chain(orphans.filter(|path| !path.exists())));
+    // A claim tidies as it ends.
+    untidy.iter().for_each(|snapshot| drop(Claim::take(snapshot)));
 }
 
-fn remove_abandoned(dir: &Path) {
-    for path in our_files(dir).unwrap_or_default() {
-        if path.extension().is_some_and(|extension| extension == UNFINISHED)
-            && let Ok(Some(_lock)) = lock_alone(&path)
-        {
-            let _ = std::fs::remove_file(&path);
-        }
-    }
-}
-
-/// The files in `dir` that a cluster wrote, each with its snapshot's key.
-fn companions(dir: &Path) -> Vec<(String, PathBuf)> {
-    let entries = std::fs::read_dir(dir).into_iter().flatten().flatten();
-    let companions = entries.filter_map(|entry| {
-        Some((companion_key(entry.file_name().to_str()?)?.to_owned(), entry.path()))
-    });
-    companions.collect()
-}
-
-/// Removes the parts of snapshots that are neither there nor being built.
-fn remove_orphans(dir: &Path) {
-    for (key, path) in companions(dir) {
-        // In the order in which a builder renames them.
-        let is_absent =
-            |ending| matches!(dir.join(format!("{key}.{ending}")).try_exists(), Ok(false));
-        if is_absent(UNFINISHED) && is_absent(FINISHED) {
-            let _ = std::fs::remove_file(path);
-        }
-    }
+fn is_lock(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == UNFINISHED)
 }
 
 /// The snapshots in `dir`. With `clears`, those that are not in use are removed.
 pub(super) fn visit_entries(dir: &Path, clears: bool) -> Result<Vec<CacheEntry>> {
     use std::os::unix::fs::MetadataExt;
-    let companions = companions(dir);
+    let companions = companions(dir).unwrap_or_default();
     let visit = |path: &Path| {
         let file = File::open(path)?;
         let metadata = file.metadata()?;
@@ -219,22 +148,20 @@ pub(super) fn visit_entries(dir: &Path, clears: bool) -> Result<Vec<CacheEntry>>
             .ok()
             .map(|(manifest, _)| (manifest.spec, manifest.rows));
         let held = match lock_alone(path) {
-            Err(_) => lock(path, path, File::options().read(true), File::try_lock)?,
+            Err(_) => lock(path, File::options().read(true), File::try_lock)?,
             Ok(held) => held,
         };
-        let parts = companions.iter().filter(|(key, _)| path.file_stem() == Some(key.as_ref()));
-        let bytes = parts.filter_map(|(_, part)| Some(part.metadata().ok()?.len())).sum::<u64>()
-            + metadata.len().min(metadata.blocks() * 512);
-        if clears && held.is_some() {
-            std::fs::remove_file(path)?;
-        }
-        Ok(CacheEntry {
-            path: path.into(),
-            bytes,
-            built: metadata.modified()?,
-            contents,
-            in_use: held.is_none(),
-        })
+        let snapshot = path.with_extension(FINISHED);
+        let parts = companions.iter().filter(|it| it.snapshot == snapshot);
+        let sizes = parts.filter_map(|part| part.path.metadata().ok()).chain([metadata.clone()]);
+        let bytes = sizes.map(|it| it.len().min(it.blocks() * 512)).sum();
+        let in_use = match held {
+            // A builder may be beyond the reach of this machine's locks.
+            Some(lock) if is_lock(path) => is_being_built(&lock, &snapshot),
+            Some(_lock) if clears => std::fs::remove_file(path).map(|()| false)?,
+            held => held.is_none(),
+        };
+        Ok(CacheEntry { path: path.into(), bytes, built: metadata.modified()?, contents, in_use })
     };
     let paths = our_files(dir).map_err(|cause| {
         Error::setting(format!("cannot list the cache {}: {cause}", dir.display()))
@@ -247,7 +174,7 @@ pub(super) fn visit_entries(dir: &Path, clears: bool) -> Result<Vec<CacheEntry>>
     });
     let entries = entries.collect();
     if clears {
-        remove_orphans(dir);
+        sweep(dir);
     }
     entries
 }

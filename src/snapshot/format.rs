@@ -28,6 +28,8 @@ const MAX_MANIFEST_BYTES: u64 = 64 * MIB as u64;
 pub(super) struct Manifest {
     /// What the spec was called, for `cache list`.
     pub spec: String,
+    /// The key in its name when it was written. Earlier releases left it out.
+    key: Option<String>,
     pub rows: u64,
     types: Vec<String>,
     #[serde(default)]
@@ -60,19 +62,27 @@ pub(super) fn header() -> Vec<u8> {
     [&MAGIC[..], &VERSION.to_le_bytes()].concat()
 }
 
+fn key_text(wanted: &SnapshotRequest) -> String {
+    format!("{:032x}", wanted.key)
+}
+
 fn types(codec: &Codec) -> Vec<String> {
     codec.schema().fields().iter().map(|field| field.data_type().to_string()).collect()
 }
 
 /// `own_part` is what the file that `snapshot` was built in has become, if there was one.
-pub(super) fn head(snapshot: &Snapshot, spec: &str, own_part: Option<u64>) -> Result<Vec<u8>> {
-    Ok([header(), tail(snapshot, spec, own_part, HEADER_BYTES as u64)?].concat())
+pub(super) fn head(
+    snapshot: &Snapshot,
+    wanted: &SnapshotRequest,
+    own_part: Option<u64>,
+) -> Result<Vec<u8>> {
+    Ok([header(), tail(snapshot, wanted, own_part, HEADER_BYTES as u64)?].concat())
 }
 
 /// All that follows the runs, from `index_start`.
 pub(super) fn tail(
     snapshot: &Snapshot,
-    spec: &str,
+    wanted: &SnapshotRequest,
     own_part: Option<u64>,
     index_start: u64,
 ) -> Result<Vec<u8>> {
@@ -99,7 +109,8 @@ pub(super) fn tail(
         .map(|runs| runs.iter().map(&mut entry).collect())
         .collect::<Result<_>>()?;
     let manifest = Manifest {
-        spec: spec.into(),
+        spec: wanted.spec.into(),
+        key: Some(key_text(wanted)),
         rows: snapshot.rows(),
         types: types(&snapshot.codec),
         widths: snapshot.widths.clone(),
@@ -185,6 +196,9 @@ pub(crate) fn open(
 ) -> Result<Snapshot> {
     let SnapshotSource { stored, damaged, .. } = *source;
     let (manifest, manifest_start) = read_manifest(stored).map_err(|detail| damaged(&detail))?;
+    if manifest.key.as_ref().is_some_and(|key| *key != key_text(wanted)) {
+        return Err(damaged("it was built under another name, for another query or other files"));
+    }
     let arrangement = wanted.arrangement;
     let codec = arrangement.codec(wanted.schema, &manifest.widths)?;
     let wrong_index = || damaged("its index is wrong");

@@ -8,6 +8,7 @@ mod bucket;
 mod build;
 pub(crate) mod cache;
 mod cache_files;
+mod claim;
 mod download;
 mod entry;
 mod folder;

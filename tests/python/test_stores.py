@@ -21,7 +21,7 @@ import pytest
 from moto.core import DEFAULT_ACCOUNT_ID
 from moto.s3.models import get_canned_acl, s3_backends
 from moto.server import ThreadedMotoServer
-from proxy import Proxy, Server
+from proxy import Mock, Proxy, Server
 from reading import Reader
 
 SECRET, TOKEN = "dummy-secret-key", "dummy-session-token"
@@ -142,6 +142,49 @@ def test_a_listing_of_over_a_thousand_keys(reader, bucket, proxy):
     assert any("continuation-token" in path for _, path, *_ in proxy.requests)
     glob = "t/k=[12]/10*.parquet"
     assert reader.output(f"'{bucket.url}/{glob}'") == reader.output(f"'{glob}'")
+
+
+def test_keys_that_are_no_paths_matter_only_if_they_are_read(reader, bucket):
+    for number, key in enumerate(["t/a.csv", "t/b &<%2F.csv", "t/x//c.csv", "t/y/../z/d.txt"]):
+        bucket.put(key, b"x\n%d\n" % number)
+    bucket.put("t/x//README", b"not data")
+    assert reader.columns(f"'{bucket.url}/t/*.csv'") == {"x": [0, 1]}
+    message = reader.error(f"'{bucket.url}/t/**/*.csv'")
+    assert f"cannot use {bucket.url}/t/x//c.csv" in message and "plain key" in message
+
+
+def test_the_marker_of_an_empty_folder_is_no_file(reader, bucket):
+    bucket.put("t/a.parquet", written(pq.write_table, pa.table({"x": [1]})))
+    bucket.put("t/b.parquet/", b"")
+    bucket.put("t/empty/", b"")
+    for path in ["t", "t/*.parquet"]:
+        assert reader.columns(f"'{bucket.url}/{path}'") == {"x": [1]}
+        assert "warning" not in reader.messages
+    paths = reader.columns(f"SELECT path FROM read_files('{bucket.url}/t')")
+    assert paths == {"path": [f"{bucket.url}/t/a.parquet"]}
+
+
+@pytest.mark.parametrize(
+    ("tokens", "problem"),
+    [("aaaaaaaa", "repeats a page"), ("abababab", "repeats a page"), ("", "is cut short")],
+)
+def test_a_listing_that_cannot_be_finished_is_an_error(reader, tokens, problem):
+    pages = iter([f"<NextContinuationToken>{it}</NextContinuationToken>" for it in tokens] or [""])
+
+    def answer(request):
+        if (token := next(pages, None)) is None:
+            return 403, {}, ""
+        return (
+            200,
+            {},
+            f"<ListBucketResult><IsTruncated>true</IsTruncated>{token}</ListBucketResult>",
+        )
+
+    with Mock(answer) as server:
+        reader.env["AWS_ENDPOINT_URL"] = server.url
+        assert f"cannot list s3://bucket/t/: the server's listing {problem}" in reader.error(
+            "'s3://bucket/t/'"
+        )
 
 
 def begun(reader, proxy, url):
@@ -316,3 +359,52 @@ def test_ranks_share_one_snapshot_in_a_store(reader, bucket, proxy):
     bucket.put("cache/mine.txt", b"not the loader's")
     reader.run("cache", "clear", cache)
     assert bucket.keys("cache/") == ["cache/mine.txt"]
+
+
+def refusal(status, code, message=""):
+    document = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>"
+    return status, f'<?xml version="1.0" encoding="UTF-8"?>\n \n{document}'.encode()
+
+
+@pytest.mark.parametrize(
+    ("method", "target", "fault"),
+    [
+        ("POST", "uploadId=", refusal(200, "InternalError")),
+        ("PUT", "partNumber=", refusal(400, "RequestTimeout")),
+        ("PUT", ".snapshot", refusal(409, "ConditionalRequestConflict")),
+    ],
+    ids=["InternalError", "RequestTimeout", "ConditionalRequestConflict"],
+)
+def test_a_write_that_s3_asks_for_again_is_made_again(reader, bucket, proxy, method, target, fault):
+    proxy.choose_fault = lambda request, attempt: (
+        fault if request[0] == method and target in request[1] and attempt == 1 else None
+    )
+    sql = "SELECT value AS id, value * 2 AS x FROM range(600000)"
+    reader.run("prepare", "-c", sql, "--cache", f"{bucket.url}/cache")
+    assert proxy.faults[fault]
+    assert reader.output(sql, "--cache", f"{bucket.url}/cache") == reader.output(sql)
+    assert len({path for _, path, *_ in proxy.requests if "uploads" in path}) == 1
+    assert "warning" not in reader.messages
+
+
+def test_the_words_of_a_refusal_cause_no_retry(reader, proxy):
+    fault = refusal(400, "InvalidRequest", "status code: 503, SlowDown, RequestTimeout")
+    proxy.choose_fault = lambda request, attempt: fault if attempt == 1 else "403"
+    assert "the server answered 400 (InvalidRequest)" in reader.error("'s3://bucket/t/'")
+    assert len(proxy.requests) == 1
+
+
+def test_a_snapshot_copied_over_another_in_a_store_is_not_served(reader, bucket):
+    cache, queries = (
+        f"{bucket.url}/cache",
+        [f"SELECT value + {n} AS x FROM range(3)" for n in (0, 7)],
+    )
+    reader.output(queries[0], "--cache", cache)
+    first = bucket.keys("cache/")
+    reader.output(queries[1], "--cache", cache)
+    second = next(key for key in bucket.keys("cache/") if key not in first)
+    for key in first:
+        body = bucket.client.get_object(Bucket=bucket.name, Key=key)["Body"].read()
+        bucket.put(second.partition(".")[0] + "." + key.partition(".")[2], body)
+    assert reader.columns(queries[1], "--cache", cache) == {"x": [7, 8, 9]}
+    assert "built under another name" in reader.messages
