@@ -1,6 +1,6 @@
 """Sources and a cache on Azurite, Microsoft's emulator of Azure, behind the proxy that fails.
 
-They run if `azurite-blob` is on PATH, where `npm install --global azurite` puts it.
+`scripts/test` installs it, and puts `azurite-blob` on PATH.
 """
 
 import base64
@@ -18,10 +18,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from proxy import Proxy
+from proxy import Mock, Proxy, proxied_by, serve
 from reading import Reader
-
-pytestmark = pytest.mark.skipif(not shutil.which("azurite-blob"), reason="Azurite is not installed")
 
 ACCOUNT, KEY = "dummy", base64.b64encode(b"dummy-account-key").decode()
 
@@ -37,6 +35,7 @@ def signed_query():
 
 @pytest.fixture(scope="module")
 def azurite():
+    assert shutil.which("azurite-blob"), "Azurite is not on PATH: run these through scripts/test"
     flags = ["--blobHost", "127.0.0.1", "--blobPort", "0", "--inMemoryPersistence", "--silent"]
     with subprocess.Popen(
         ["azurite-blob", *flags, "--disableTelemetry"],
@@ -90,15 +89,17 @@ def proxy(azurite):
     proxy.close()
 
 
-@pytest.fixture(params=["key", "signature", "connection string"])
+@pytest.fixture(params=["key", "signature", "connection string", "signed connection string"])
 def reader(program, tmp_path, proxy, request):
     endpoint = f"{proxy.url}/{ACCOUNT}"
     account = {"AZURE_STORAGE_ACCOUNT_NAME": ACCOUNT, "AZURE_STORAGE_ENDPOINT": endpoint}
     connection = f"AccountName={ACCOUNT};AccountKey={KEY};BlobEndpoint={endpoint};"
+    signed = f"BlobEndpoint={endpoint}/;SharedAccessSignature={signed_query()}"
     env = {
         "key": account | {"AZURE_STORAGE_ACCOUNT_KEY": KEY},
         "signature": account | {"AZURE_STORAGE_SAS_TOKEN": signed_query()},
         "connection string": account | {"AZURE_STORAGE_CONNECTION_STRING": connection},
+        "signed connection string": {"AZURE_STORAGE_CONNECTION_STRING": signed},
     }
     return Reader(program, tmp_path, env[request.param] | {"HOME": str(tmp_path)})
 
@@ -122,6 +123,27 @@ def test_a_blob_that_is_overwritten_is_an_error(reader, container, proxy):
     container.put("t.parquet", {"x": [1]})
     proxy.choose_fault = overwrite_before_the_first_read
     assert f"{container.url}/t.parquet was changed" in reader.error(f"'{container.url}/t.parquet'")
+
+
+@pytest.mark.parametrize("reader", ["key"], indirect=True)
+def test_a_glob_takes_the_blob_that_is_named_as_its_start(reader, container):
+    container.put("d/train.parquet", {"x": [1]})
+    container.put("d/train.parquet-more.parquet", {"x": [2]})
+    assert reader.columns(f"'{container.url}/d/train.parquet*'") == {"x": [1, 2]}
+    container.send("/d/x//other?", b"not data")
+    assert reader.columns(f"'{container.url}/d/*.parquet'") == {"x": [1, 2]}
+
+
+def test_the_suffix_of_a_connection_string_names_the_host(program, tmp_path):
+    def answer(request):
+        return (403, {}, "") if request.method == "CONNECT" else serve(request, b"x\n1\n")
+
+    fields = f"AccountName={ACCOUNT};AccountKey={KEY};EndpointSuffix=cloud.invalid"
+    with Mock(answer) as server:
+        connection = {"AZURE_STORAGE_CONNECTION_STRING": f"DefaultEndpointsProtocol=http;{fields}"}
+        reader = Reader(program, tmp_path, connection | proxied_by(server))
+        assert reader.columns("'az://c/t.csv'") == {"x": [1]}
+    assert {it.path for it in server.requests} == {"http://dummy.blob.cloud.invalid/c/t.csv"}
 
 
 # Azurite answers 500 to a delete that comes with a signature.
