@@ -36,7 +36,10 @@ impl Window {
     pub(super) fn large_partition(&self, part: StoredRows, driver: &Driver) -> Result<Relation> {
         const STREAMED_ROWS: usize = 256;
         let order = SortKey::of_operands(&self.order)?;
-        let sorted = part.into_relation(driver.tuning().partition_bytes).sorted(&order, driver)?;
+        // Threads share the sort even of a partition that is only just too large.
+        let most = if order.is_empty() { usize::MAX } else { part.footprint().div_ceil(4) };
+        let unsorted = part.into_relation(driver.tuning().partition_bytes.min(most));
+        let sorted = unsorted.sorted(&order, driver)?;
         let is_paged = |it: &WindowCall| it.of_partition.is_none() && streamed(it).is_none();
         let mut rows = sorted.clone();
         for functions in self.functions.chunk_by(|a, b| is_paged(a) && is_paged(b)) {
