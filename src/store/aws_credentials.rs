@@ -17,6 +17,7 @@ use aws_credential_types::Credentials;
 use aws_credential_types::credential_fn::provide_credentials_fn;
 use aws_credential_types::provider::error::CredentialsError;
 use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
+use aws_runtime::env_config::file::EnvConfigFiles;
 use aws_smithy_http_client::proxy::ProxyConfig;
 use aws_smithy_http_client::tls::Provider;
 use aws_smithy_http_client::tls::rustls_provider::CryptoMode;
@@ -40,7 +41,7 @@ const HELP: &str = "check the AWS profile, or the variables of the web identity 
 
 pub(super) enum AwsOrigin {
     /// Its keys, role, single sign-on or credential process.
-    Profile(String),
+    Profile(String, EnvConfigFiles),
     WebIdentity,
     Container,
 }
@@ -66,8 +67,9 @@ impl AwsCredentialSource {
             .with_retry_config(RetryConfig::standard().with_max_attempts(LOAD_ATTEMPTS))
             .with_http_client(http);
         let provider = match &self.origin {
-            AwsOrigin::Profile(name) => SharedCredentialsProvider::new(
+            AwsOrigin::Profile(name, files) => SharedCredentialsProvider::new(
                 (ProfileFileCredentialsProvider::builder().configure(&config).profile_name(name))
+                    .profile_files(files.clone())
                     .with_custom_provider("Ec2InstanceMetadata", self.instance(&config)?)
                     .build(),
             ),

@@ -141,7 +141,7 @@ impl Config {
         let container =
             ["aws_container_credentials_relative_uri", "aws_container_credentials_full_uri"];
         let origin = if profile.has_credentials() {
-            AwsOrigin::Profile(name.into())
+            AwsOrigin::Profile(name.into(), profile.1.clone())
         } else if !is_chosen && self.has(&["aws_web_identity_token_file", "aws_role_arn"]) {
             AwsOrigin::WebIdentity
         } else if !is_chosen && self.has_any(&container) {

@@ -5,6 +5,7 @@ It is also the program's proxy, so a request for any other host ends there.
 
 import json
 import re
+import textwrap
 from urllib.parse import parse_qs
 
 import pytest
@@ -108,6 +109,15 @@ def test_keys_in_variables_come_before_a_profile_unless_the_spec_names_it(reader
         assert "/mars-1/" in aws.requests[0].headers["Authorization"]
 
 
+@pytest.mark.parametrize(("one", "other"), [("profile lab", "lab"), ("lab", "profile lab")])
+def test_indented_settings_under_either_heading(reader, aws, one, other):
+    reader.write(".aws/config", f"[{one}]\n # note\n  s3 =\n    endpoint_url = {aws.url}/s3\n")
+    reader.write(".aws/credentials", f"[{other}]\n{textwrap.indent(KEYS, '    ')}")
+    del reader.env["AWS_ENDPOINT_URL_S3"]
+    assert reader.columns(f"read_csv({TABLE}, profile => 'lab')") == COLUMNS
+    assert set(aws.signers()) == {"dummy-own"}
+
+
 def use_a_role(reader, source="source_profile = own"):
     reader.write(".aws/config", f"[default]\nrole_arn = {ROLE}\n{source}\n[profile own]\n{KEYS}")
 
@@ -188,10 +198,11 @@ def test_the_first_version_of_the_metadata_service(reader, aws):
     [
         ("[profile other]\n", 'profile "lab" is not in ~/.aws'),
         ("[profile lab]\nregion = mars-1\n", 'profile "lab" has no credentials'),
-        ("[profile lab]\naws_secret_access_key hush\n", "config on line 2"),
+        ("[profile lab]\naws_secret_access_key hush\n", "config: error parsing on line 2"),
+        (f"[profile lab]\nservices = onw\n{KEYS}[services own]\n", "add [services onw]"),
         (f"[profile lab]\nrole_arn = {ROLE}\nsource_profile = gone\n", "`gone` was not defined"),
     ],
-    ids=["absent", "empty", "malformed", "no source"],
+    ids=["absent", "empty", "malformed", "no services", "no source"],
 )
 def test_a_profile_that_cannot_serve_is_an_error_before_any_request(reader, aws, text, problem):
     reader.write(".aws/config", text)

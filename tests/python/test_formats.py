@@ -316,3 +316,9 @@ def test_a_shard_of_nulls_takes_the_type_of_the_others(reader, values):
 def test_a_field_after_an_index(reader, item):
     reader.write("t.jsonl", '{"n": 1, "a": [{"s": {"n": 5}, "l": [{"n": 5}]}]}')
     assert reader.columns(f"SELECT {item} AS x FROM 't.jsonl' t") == {"x": [5]}
+
+
+def test_parquet_inside_gzip_is_named(reader):
+    pq.write_table(pa.table({"a": [1]}), file := io.BytesIO())
+    reader.write("t.parquet.gz", gzip.compress(file.getvalue()))
+    assert "packed with gzip" in reader.error("'t.parquet.gz'")

@@ -76,6 +76,10 @@ impl Footer {
             [.., b'P', b'A', b'R', b'E'] => {
                 return Err(Error::data(format!("{file} is encrypted, which is not supported")));
             }
+            _ if handle.read(0..file.bytes.min(2), "the start")? == [0x1f, 0x8b][..] => {
+                return Err(Error::data(format!("{file} is packed with gzip as a whole"))
+                    .with_help("unpack it, since Parquet is read from its end"));
+            }
             _ => return Err(file.damaged("it does not end as a Parquet file does")),
         };
         let start =
