@@ -20,6 +20,7 @@ TABLES = """WITH
     lists AS (SELECT k, array_agg(v ORDER BY v DESC) AS vs FROM orders GROUP BY k)
 """.replace("(FROM", "(SELECT * FROM")
 BY_DAY = "SELECT d, count(*) OVER (ORDER BY d {} RANGE BETWEEN {} AND {}) AS n FROM days"
+DELAYS = "(VALUES (INTERVAL '1 day'), (INTERVAL '1 millisecond')) delays(delay)"
 ROLLING = "SELECT i, {} OVER (ORDER BY i ROWS 2 PRECEDING) AS y FROM prices"
 
 QUERIES = [
@@ -114,6 +115,9 @@ def test_an_order_after_unnest_uses_all_its_keys():
             " FROM range(3)",
             "INTERVAL",
         ),
+        (f"SELECT DATE '2020-01-01' + delay AS d FROM {DELAYS}", "a part of a day"),
+        (f"SELECT delay + DATE '2020-01-01' AS d FROM {DELAYS}", "a part of a day"),
+        (f"SELECT to_timestamp_seconds(0) - delay AS t FROM {DELAYS}", "a part of a second"),
     ],
 )
 def test_what_has_no_one_answer_is_refused(query, cause):

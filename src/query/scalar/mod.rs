@@ -1,6 +1,7 @@
 //! Corrections to DataFusion's compiled expressions: overflow is an error, floats compare as SQL
 //! says, each item of a list has its own draw, and large values are charged before they are built.
 
+mod interval;
 mod lambda;
 mod size;
 mod step;
@@ -72,6 +73,14 @@ fn correction(node: &ExprNode, schema: &Schema, draws: &[usize]) -> Result<Optio
     if let Some(binary) = node.downcast_ref::<BinaryExpr>() {
         use Operator::*;
         return Ok(match binary.op() {
+            Plus | Minus => {
+                let (left, right) = (binary.left(), binary.right());
+                let left = interval::checked(left, right, schema)?;
+                let right = interval::checked(right, binary.left(), schema)?;
+                Some(Arc::new(
+                    BinaryExpr::new(left, *binary.op(), right).with_fail_on_overflow(true),
+                ))
+            }
             op if op.is_numerical_operators() => {
                 Some(Arc::new(binary.clone().with_fail_on_overflow(true)))
             }
