@@ -8,6 +8,7 @@ mod batch;
 mod build;
 #[cfg(feature = "candle")]
 mod candle;
+mod chunking;
 #[cfg(feature = "cluster")]
 mod cluster;
 mod epoch;

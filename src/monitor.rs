@@ -19,7 +19,15 @@ const MOST_OF_A_KIND: usize = 50;
 /// Give one to [`Builder::monitor`](crate::Builder::monitor) to watch the files being inspected,
 /// before there is a loader to ask.
 #[derive(Clone, Debug, Default)]
-pub struct Monitor(Arc<MonitorState>, Arc<WarningFilter>);
+pub struct Monitor(Arc<MonitorState>, Arc<WarningFilter>, Ground);
+
+/// Work in the background has stages of its own.
+#[derive(Clone, Copy, Debug, Default)]
+enum Ground {
+    #[default]
+    Fore,
+    Back,
+}
 
 /// Each loader's own, since several may share a monitor.
 #[derive(Debug, Default)]
@@ -32,8 +40,10 @@ struct WarningFilter {
 #[derive(Debug, Default)]
 struct MonitorState {
     stopped: AtomicBool,
-    rows: AtomicU64,
-    stages: Mutex<Stages>,
+    /// By [`Ground`].
+    rows: [AtomicU64; 2],
+    stages: [Mutex<Stages>; 2],
+    tasks: Mutex<Option<TaskCounts>>,
     warnings: Mutex<Warnings>,
 }
 
@@ -41,6 +51,15 @@ struct MonitorState {
 struct Stages {
     current: Option<(&'static str, Instant)>,
     seconds: BTreeMap<&'static str, f64>,
+}
+
+#[derive(Debug)]
+struct TaskCounts {
+    total: usize,
+    /// Those whose output was there from the start, and so say nothing of the pace.
+    found: usize,
+    done: usize,
+    since: Instant,
 }
 
 #[derive(Debug, Default)]
@@ -59,17 +78,27 @@ pub struct Progress {
     pub rows: u64,
     /// Seconds since the stage began.
     pub seconds: f64,
+    /// While a stage of the build runs, the share of it that is done. Under the progressive
+    /// shuffle that goes on behind [`stage`](Self::stage).
+    pub built_share: Option<f64>,
+    /// An estimate of the seconds that the rest of it will take.
+    pub seconds_left: Option<f64>,
 }
 
 impl Monitor {
     /// What the loader is doing now.
     pub fn progress(&self) -> Progress {
-        let current = self.0.stages.lock().current;
-        current.map_or_else(Progress::default, |(stage, since)| Progress {
-            stage,
-            rows: self.rows(),
-            seconds: since.elapsed().as_secs_f64(),
-        })
+        let mut progress = Progress::default();
+        if let Some((stage, since)) = self.stages().lock().current {
+            (progress.stage, progress.rows) = (stage, self.rows());
+            progress.seconds = since.elapsed().as_secs_f64();
+        }
+        if let Some(TaskCounts { total, found, done, since }) = *self.0.tasks.lock() {
+            let pace = (done > 0).then(|| since.elapsed().as_secs_f64() / done as f64);
+            progress.built_share = Some((found + done) as f64 / total as f64);
+            progress.seconds_left = pace.map(|pace| pace * (total - found - done) as f64);
+        }
+        progress
     }
 
     /// The warnings since the last call. Each is also logged through `tracing`.
@@ -91,7 +120,28 @@ impl Monitor {
 
     /// A handle on the same monitor, whose warnings follow `policy`.
     pub(crate) fn with_policy(&self, policy: Policy) -> Self {
-        Self(Arc::clone(&self.0), Arc::new(WarningFilter { policy, refused: OnceLock::new() }))
+        let filter = WarningFilter { policy, refused: OnceLock::new() };
+        Self(Arc::clone(&self.0), Arc::new(filter), self.2)
+    }
+
+    /// A handle for a build that runs while batches are made.
+    pub(crate) fn in_background(&self) -> Self {
+        Self(Arc::clone(&self.0), Arc::clone(&self.1), Ground::Back)
+    }
+
+    fn stages(&self) -> &Mutex<Stages> {
+        &self.0.stages[self.2 as usize]
+    }
+
+    /// Shows how many of a stage's `total` tasks are done, unless an outer stage is shown. The
+    /// output of `found` of them is there already.
+    pub(crate) fn count_tasks(&self, total: usize, found: usize) -> TaskCounter {
+        let mut tasks = self.0.tasks.lock();
+        let is_shown = tasks.is_none() && total > found.max(1);
+        if is_shown {
+            *tasks = Some(TaskCounts { total, found, done: 0, since: Instant::now() });
+        }
+        TaskCounter(is_shown.then(|| Arc::clone(&self.0)))
     }
 
     /// Under `strict`, the work fails at its next [`check_warnings`](Self::check_warnings).
@@ -128,11 +178,11 @@ impl Monitor {
 
     /// Since a stage was last entered or left.
     pub(crate) fn rows(&self) -> u64 {
-        self.0.rows.load(Ordering::Relaxed)
+        self.0.rows[self.2 as usize].load(Ordering::Relaxed)
     }
 
     pub(crate) fn add_rows(&self, rows: usize) {
-        self.0.rows.fetch_add(rows as u64, Ordering::Relaxed);
+        self.0.rows[self.2 as usize].fetch_add(rows as u64, Ordering::Relaxed);
     }
 
     /// Shows `stage`, and counts time under it, until the result is dropped.
@@ -142,17 +192,19 @@ impl Monitor {
     }
 
     pub(crate) fn seconds_by_stage(&self) -> BTreeMap<&'static str, f64> {
-        let stages = self.0.stages.lock();
-        let mut seconds = stages.seconds.clone();
-        if let Some((stage, since)) = stages.current {
-            *seconds.entry(stage).or_default() += since.elapsed().as_secs_f64();
+        let mut seconds = BTreeMap::new();
+        for stages in self.0.stages.iter().map(Mutex::lock) {
+            let current = stages.current.map(|(it, since)| (it, since.elapsed().as_secs_f64()));
+            for (stage, more) in stages.seconds.clone().into_iter().chain(current) {
+                *seconds.entry(stage).or_default() += more;
+            }
         }
         seconds
     }
 
     fn switch(&self, stage: Option<&'static str>) -> Option<&'static str> {
-        let mut stages = self.0.stages.lock();
-        self.0.rows.store(0, Ordering::Relaxed);
+        let mut stages = self.stages().lock();
+        self.0.rows[self.2 as usize].store(0, Ordering::Relaxed);
         let next = stage.map(|stage| (stage, Instant::now()));
         let (ended, since) = std::mem::replace(&mut stages.current, next)?;
         *stages.seconds.entry(ended).or_default() += since.elapsed().as_secs_f64();
@@ -168,5 +220,22 @@ pub(crate) struct StageTimer {
 impl Drop for StageTimer {
     fn drop(&mut self) {
         self.monitor.switch(self.outer);
+    }
+}
+
+pub(crate) struct TaskCounter(Option<Arc<MonitorState>>);
+
+impl TaskCounter {
+    pub fn add_one(&self) {
+        let Some(state) = &self.0 else { return };
+        if let Some(tasks) = &mut *state.tasks.lock() {
+            tasks.done = (tasks.done + 1).min(tasks.total - tasks.found);
+        }
+    }
+}
+
+impl Drop for TaskCounter {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|state| *state.tasks.lock() = None);
     }
 }

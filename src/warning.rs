@@ -51,6 +51,9 @@ warnings! {
     CsvHeader "csv_header",
     CsvSpaces "csv_spaces",
     ImageDepth "image_depth",
+    NewerFiles "newer_files",
+    LateStart "late_start",
+    CacheSize "cache_size",
 }
 
 /// What the settings `allow` and `strict` ask for.

@@ -1,5 +1,6 @@
 """A loader's arguments, in a form that pickles and can be opened again in another process."""
 
+import datetime
 import os
 import re
 from collections.abc import Mapping
@@ -28,6 +29,9 @@ class Arguments:
         self.params = _named("params", params)
         self.tables = [(name, _table(name, table)) for name, table in _named("tables", tables)]
         self.settings = {name: value for name, value in settings.items() if value is not None}
+        if isinstance(as_of := self.settings.get("as_of"), datetime.datetime):
+            # To Python, one with no zone is local time.
+            self.settings["as_of"] = as_of.astimezone(datetime.timezone.utc)
 
     def open(self, defaults: Mapping[str, int], progress: Progress) -> _native.Loader:
         spec = self.spec

@@ -72,7 +72,8 @@ class Loader:
         self._opened_with: dict[str, int] | None = None
         self._converters: dict[str, Convert] = {}
         self._progress = Progress(False)
-        self._is_closed = False
+        self._is_closed = self._has_compared_files = False
+        self._files_error: str | None = None
         self._pass_seconds = 0.0
         # Held while waiting for the loader's threads, so that no fork comes in between.
         self._lock = threading.RLock()
@@ -91,7 +92,10 @@ class Loader:
             return _Pass(self)
 
     def __len__(self) -> int:
-        """The batches that the next pass gives, on every rank. This builds the snapshot."""
+        """The batches that the next pass gives, on every rank.
+
+        This builds the snapshot, unless the shuffle is progressive and Parquet states the rows.
+        """
         # Lightning takes the length once, for every epoch.
         return self._whole_steps(self.epoch) if Fit.calling() else self._steps_left()
 
@@ -139,7 +143,7 @@ class Loader:
             raise StateError(
                 f"this is not a loader's state: {cause}\nhelp: pass what state_dict() gave"
             ) from None
-        self._current().resume(text)
+        self._wait(lambda native, show: native.resume(text, show))
         self._loaded_state, self._pace.has_loaded = text, True
 
     def prepare(self) -> int:
@@ -187,6 +191,14 @@ class Loader:
         if epoch != self.epoch:
             self._loaded_state = None
         native.set_epoch(epoch)
+
+    def _compare_files(self) -> None:
+        """Once, and not before the loader is used, since a loaded state can change its files."""
+        if not self._has_compared_files and _ranks.has_group():
+            self._files_error = _ranks.compare_files(self._current().job_and_files())
+            self._has_compared_files = True
+        if self._files_error:
+            raise StateError(self._files_error)
 
     def _steps_left(self) -> int:
         return _known(self._wait(_native.Loader.steps))
@@ -236,7 +248,7 @@ class Loader:
         self._progress = Progress(shows)
         native = self._arguments.open(self._defaults, self._progress)
         if self._loaded_state is not None:
-            native.resume(self._loaded_state)
+            native.resume(self._loaded_state, self._progress)
         if self._epoch is not None:
             native.set_epoch(self._epoch)
         return native
@@ -285,6 +297,7 @@ class _Pass(Iterator[Batch]):
         with loader._lock:
             self._native = loader._current()
             check_not_dealt(self._native.division()[0])
+            loader._compare_files()
             self._epoch: _native.Epoch | None = self._native.start()
         self._process = os.getpid()
         # The rows of the last batch, and how many of them are not copies.

@@ -33,7 +33,15 @@ class Progress:
         self._due: float | None = None
         self._width = 0
 
-    def __call__(self, stage: str, rows: int, seconds: float, messages: list[str]) -> None:
+    def __call__(
+        self,
+        stage: str,
+        rows: int,
+        seconds: float,
+        built: tuple[float, float | None] | None,
+        messages: list[str],
+    ) -> None:
+        """`built` is the share of the build's stage that is done, and the seconds left of it."""
         if messages:
             self.clear()
             warn(messages)
@@ -43,6 +51,10 @@ class Progress:
         if self._enabled and stage and now >= self._due:
             self._due = now + _REDRAW_SECONDS
             counts = f", {rows:,} rows, {rows / max(seconds, 1e-3):,.0f} rows/s" if rows else ""
+            if built:
+                share, left = built
+                counts += f", {int(100 * share)}% done"
+                counts += "" if left is None else f", about {left:.0f} s left"
             self._draw(f"sql_loader: {stage}, {seconds:.0f} s{counts}")
 
     def clear(self) -> None:

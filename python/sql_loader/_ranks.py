@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -12,6 +13,9 @@ from ._errors import SettingError
 Place: TypeAlias = tuple[int, int]
 # What the launcher said, and the place that a trainer gave the process instead.
 Override: TypeAlias = tuple[Place | None, Place]
+
+# How many loaders of each job this process has compared.
+_compared: Counter[int] = Counter()
 
 
 def data_loader_worker() -> Any:
@@ -45,10 +49,39 @@ def _place(override: Override | None) -> Place | None:
     return override[1] if override and override[0] == found else found
 
 
-def launched() -> Place | None:
+def _distributed() -> Any:
     # A process that has not imported torch has no process group, so torch is never imported here.
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
+    module = sys.modules.get("torch.distributed")
+    return module if module and module.is_available() and module.is_initialized() else None
+
+
+def has_group() -> bool:
+    """A worker must not speak through the connection that it has inherited."""
+    return _distributed() is not None and not data_loader_worker()
+
+
+def compare_files(job_and_files: tuple[int, int] | None) -> str | None:
+    """What is wrong, if another rank sees other files.
+
+    It goes through the group's store and no collective, so a rank with no loader holds up none.
+    """
+    if job_and_files is None:
+        return None
+    (job, files), distributed = job_and_files, _distributed()
+    _compared[job] += 1
+    key, rank = f"sql_loader/{job}/{_compared[job]}", distributed.get_rank()
+    store = distributed.distributed_c10d._get_default_store()
+    first, theirs = store.compare_set(key, "", f"{rank} {files}").decode().split()
+    if theirs == str(files):
+        return None
+    return (
+        f"ranks {first} and {rank} see different files, so they would share some rows and miss "
+        "others\nhelp: give every rank the same as_of, a time before the job started"
+    )
+
+
+def launched() -> Place | None:
+    if distributed := _distributed():
         return distributed.get_rank(), distributed.get_world_size()
     rank, world = _number("RANK"), _number("WORLD_SIZE")
     if rank is not None and world is not None:

@@ -129,8 +129,13 @@ impl Loader {
         Ok(self.get()?.state().to_json())
     }
 
-    fn resume(&self, state: &str) -> PyResult<()> {
-        self.get()?.resume(&State::from_json(state).map_err(raise)?).map_err(raise)
+    fn resume(&self, state: &str, show: &Bound<PyAny>) -> PyResult<()> {
+        let state = State::from_json(state).map_err(raise)?;
+        self.wait_for(show, move |loader| loader.resume(&state))
+    }
+
+    fn job_and_files(&self) -> PyResult<Option<(u128, u64)>> {
+        self.get()?.job_and_files().map_err(raise)
     }
 
     fn tensors(&self) -> PyResult<String> {

@@ -10,11 +10,12 @@ use crate::error::{InternalError, raise};
 
 pub const SLICE: Duration = Duration::from_millis(50);
 
-/// Runs Python's signal handlers, and calls `show(stage, rows, seconds, warnings)`.
+/// Runs Python's signal handlers, and calls `show(stage, rows, seconds, built, warnings)`.
 pub fn between_slices(monitor: &Monitor, show: &Bound<PyAny>) -> PyResult<()> {
     show.py().check_signals()?;
     let progress = monitor.progress();
-    show.call1((progress.stage, progress.rows, progress.seconds, monitor.take_warnings()))?;
+    let built = progress.built_share.map(|share| (share, progress.seconds_left));
+    show.call1((progress.stage, progress.rows, progress.seconds, built, monitor.take_warnings()))?;
     Ok(())
 }
 

@@ -1,5 +1,7 @@
 //! What was cut and what was padded.
 
+use std::cell::Cell;
+
 use serde::{Deserialize, Serialize};
 
 /// What padding did to a batch.
@@ -40,7 +42,30 @@ pub(crate) struct Cuts {
     pub is_partial: bool,
 }
 
+thread_local! {
+    static CUT_ON_THIS_THREAD: Cell<Cuts> = Cell::default();
+}
+
 impl Cuts {
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            by_pack: self.by_pack + other.by_pack,
+            by_max_length: self.by_max_length + other.by_max_length,
+            is_partial: self.is_partial || other.is_partial,
+        }
+    }
+
+    /// Counts them for the task that this thread runs. A function is not told which that is.
+    pub fn note(self) {
+        CUT_ON_THIS_THREAD.set(CUT_ON_THIS_THREAD.get().plus(self));
+    }
+
+    /// Runs `task`, and also gives what it has noted.
+    pub fn during<T>(task: impl FnOnce() -> T) -> (T, Self) {
+        CUT_ON_THIS_THREAD.take();
+        (task(), CUT_ON_THIS_THREAD.take())
+    }
+
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }

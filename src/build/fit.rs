@@ -8,15 +8,15 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::Build;
 use super::tables::{LoadTable, TableContents};
-use crate::batch::Cuts;
 use crate::error::Result;
 use crate::functions::Need;
 use crate::functions::fitted::{self, Saved};
 use crate::memory::{Kind, system};
 use crate::plan::{NeedNode, text_digest};
-use crate::query::Lowering;
-use crate::snapshot::cache::{self, REVISION};
-use crate::snapshot::{Arrangement, SnapshotRequest};
+use crate::query::{Lowering, Reuse};
+use crate::rows::Target;
+use crate::snapshot::cache::{REVISION, revised};
+use crate::snapshot::{Arrangement, Snapshot, SnapshotRequest, VERSION};
 use crate::source::Partitioning;
 use crate::task::{Driver, TaskContext};
 
@@ -87,7 +87,7 @@ impl Build {
                 (Need::Fitted(state), _) => TableContents::Learned(state.learned()?.clone()),
                 (Need::Loaded(_), Some(view)) => {
                     self.broadcast(&all[node].after, driver)?;
-                    TableContents::Rows(Some(self.lowering(driver).relation(view)?))
+                    TableContents::Rows(Some(self.lowering(driver, &Ok).relation(view)?))
                 }
                 (Need::Loaded(_), None) => TableContents::Rows(None),
             };
@@ -101,9 +101,9 @@ impl Build {
         Ok(())
     }
 
-    fn lowering<'a>(&'a self, driver: &'a Driver) -> Lowering<'a> {
+    fn lowering<'a>(&'a self, driver: &'a Driver, reuse: Reuse<'a>) -> Lowering<'a> {
         let partitioning = Partitioning::Whole { stored_bytes: driver.tuning().partition_bytes };
-        Lowering::new(&self.plan.compiler, driver, partitioning)
+        Lowering::new(&self.plan.compiler, driver, partitioning, reuse)
     }
 
     /// If `node` is a state, has it learn, along with the others of its level.
@@ -124,6 +124,8 @@ impl Build {
         alike.sort_by_key(|(_, state)| &state.name);
         let (nodes, states): (Vec<_>, Vec<_>) =
             alike.into_iter().map(|(node, state)| (node, Arc::clone(state))).unzip();
+        let shards = self.shard_cache(context)?;
+        let reuse = |rows| self.reuse(rows, shards.as_ref(), context);
         let rows = |driver: &Driver| {
             let after: Vec<_> =
                 nodes.iter().flat_map(|&node| needs.nodes[node].after.clone()).collect();
@@ -134,23 +136,34 @@ impl Build {
                     .states
                     .iter()
                     .filter_map(|state| nodes.iter().position(|node| node == state));
-                passes.push((self.lowering(driver).relation(&pass.plan)?, owners.collect()));
+                let rows = reuse(self.lowering(driver, &reuse).relation(&pass.plan)?)?;
+                passes.push((rows, owners.collect()));
             }
-            let counts =
-                self.lowering(driver).over(&needs.summing, fitted::observe(&states, passes))?;
+            let counts = self
+                .lowering(driver, &Ok)
+                .over(&needs.summing, fitted::observe(&states, passes))?;
             fitted::reduce_states(&states, counts, driver)
         };
         // In a cache, what was learned is a small snapshot of its own.
         let key = format!("fitted {} {:?}", needs.identity(&nodes), context.tuning.order_key());
         let key = xxh3_128(key.as_bytes());
+        let cache = self.settings.cache().filter(|it| !it.holds(VERSION, revised(key), context));
         let request = SnapshotRequest {
-            key: self.settings.cache.as_ref().map_or(key, |dir| cache::key_in(dir, key, context)),
+            key: revised(key),
+            earlier_key: cache.and_then(|cache| Some(cache.find_earlier(key, key, context)?.0)),
             spec: &format!("{} (fitted)", self.spec_name),
             schema: &fitted::learned_schema(),
             arrangement: Arrangement::Ordered,
         };
+        let build = |target: &Target| {
+            let driver = &self.driver(request.key, context)?;
+            let rows = rows(driver)?;
+            Snapshot::empty(request.schema, request.arrangement, &rows.widths)?
+                .build(rows, target, driver)
+        };
+        let target = &Target::Temporary(Kind::Query);
         let (learned, _) =
-            self.open_or_build(&request, Kind::Query, context, &rows, &Cuts::default)?;
+            self.open_or_build(&request, target, shards.as_ref(), context, &build)?;
         fitted::adopt(&states, &Arc::new(learned), context)
     }
 }

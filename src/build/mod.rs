@@ -2,7 +2,10 @@
 //! query, into the snapshot.
 
 mod fit;
+mod growing;
+mod progressive;
 mod query;
+mod reuse;
 mod tables;
 
 use std::path::PathBuf;
@@ -10,15 +13,13 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use crate::batch::Cuts;
 use crate::error::Result;
-use crate::memory::Kind;
 use crate::plan::Plan;
-use crate::query::Relation;
 use crate::rows::Target;
-use crate::snapshot::{Snapshot, SnapshotRequest, cache};
+use crate::snapshot::{ShardCache, ShardCounts, Snapshot, SnapshotRequest};
 use crate::spec::Settings;
 use crate::task::{Driver, LocalRunner, Runner, TaskContext};
+use growing::ProgressiveBuild;
 pub(crate) use tables::{FUNCTION_TABLES, FunctionTables};
 
 /// Other machines that can run a build's stages.
@@ -39,6 +40,17 @@ pub(crate) struct Build {
     save_to: Mutex<Option<PathBuf>>,
     /// A hash of the folder that `save_fitted` wrote, once it has.
     saved_digest: OnceLock<String>,
+    /// Locked for as long as it takes to build.
+    snapshot: Mutex<Option<BuiltSnapshot>>,
+    progressive: Mutex<Option<Arc<ProgressiveBuild>>>,
+    shard_counts: Mutex<ShardCounts>,
+}
+
+#[derive(Clone)]
+pub(crate) struct BuiltSnapshot {
+    pub snapshot: Arc<Snapshot>,
+    /// This process has made some of its rows, and not found them all in the cache.
+    pub is_new: bool,
 }
 
 impl Build {
@@ -58,6 +70,9 @@ impl Build {
             cluster,
             save_to: Mutex::new(settings.save_fitted.clone()),
             saved_digest: OnceLock::new(),
+            snapshot: Mutex::default(),
+            progressive: Mutex::default(),
+            shard_counts: Mutex::default(),
         }
     }
 
@@ -70,36 +85,50 @@ impl Build {
         Driver::new(Arc::clone(&self.local) as _, context)
     }
 
-    /// Opens the snapshot that `request` describes, or builds it from `rows`. Says whether it
-    /// built.
+    /// For the stages of the snapshot `key`.
+    fn driver(&self, key: u128, context: &TaskContext) -> Result<Driver> {
+        match &self.cluster {
+            Some(cluster) => Ok(Driver::new(cluster.runner(&self.plan, key, context)?, context)),
+            None => Ok(self.local_driver(context)),
+        }
+    }
+
+    /// The shards that this process has built, and those that it has found.
+    pub fn shard_counts(&self) -> [u64; 2] {
+        let ShardCounts { built, reused, .. } = *self.shard_counts.lock();
+        [built, reused]
+    }
+
+    /// A cluster's executors write their rows as parts of the whole.
+    fn shard_cache(&self, context: &TaskContext) -> Result<Option<ShardCache>> {
+        let cache = self.settings.cache().filter(|_| self.cluster.is_none());
+        cache.map(|cache| ShardCache::new(&cache, self.settings.threads, context)).transpose()
+    }
+
+    /// Opens the snapshot that `request` describes, or has `build` make it, with what it keeps in
+    /// `shards`. With no cache, it goes to `target`.
     fn open_or_build(
         &self,
         request: &SnapshotRequest,
-        kind: Kind,
+        target: &Target,
+        shards: Option<&ShardCache>,
         context: &TaskContext,
-        rows: &dyn Fn(&Driver) -> Result<Relation>,
-        cuts: &dyn Fn() -> Cuts,
+        build: &dyn Fn(&Target) -> Result<Snapshot>,
     ) -> Result<(Snapshot, bool)> {
-        let build = |target: &Target| {
-            let driver = match &self.cluster {
-                Some(cluster) => {
-                    Driver::new(cluster.runner(&self.plan, request.key, context)?, context)
-                }
-                None => self.local_driver(context),
-            };
-            let mut snapshot = Snapshot::build(
-                rows(&driver)?,
-                request.schema,
-                request.arrangement,
-                target,
-                &driver,
-            )?;
-            snapshot.cuts = cuts();
+        let Some(cache) = self.settings.cache() else { return Ok((build(target)?, true)) };
+        let opened = cache.open_or_build(request, context, &|target| {
+            let mut snapshot = build(target)?;
+            if let Some(shards) = shards {
+                snapshot.made_from = shards.keys();
+                snapshot.cuts = snapshot.cuts.plus(shards.counts().reused_cuts);
+            }
             Ok(snapshot)
-        };
-        match &self.settings.cache {
-            Some(dir) => cache::open_or_build(dir, request, context, &build),
-            None => Ok((build(&Target::Temporary(kind))?, true)),
+        })?;
+        if let Some(shards) = shards {
+            let (mut all, own) = (self.shard_counts.lock(), shards.counts());
+            (all.built, all.reused) = (all.built + own.built, all.reused + own.reused);
+            shards.release();
         }
+        cache.settle(context).map(|()| opened)
     }
 }

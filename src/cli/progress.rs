@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use indicatif::{HumanCount, ProgressBar, ProgressStyle};
+use indicatif::{HumanCount, HumanDuration, ProgressBar, ProgressStyle};
 use sql_loader::{Builder, Loader, Monitor};
 
 use crate::{Failure, guard, words};
@@ -102,6 +102,12 @@ impl Display {
             let rate = progress.rows as f64 / progress.seconds.max(1e-3);
             parts.extend((step == 0).then(|| words::count(progress.rows, "row", "rows")));
             parts.push(format!("{} rows/s", HumanCount(rate as u64)));
+        }
+        if let Some(share) = progress.built_share {
+            let left = progress.seconds_left.map(|it| HumanDuration(Duration::from_secs_f64(it)));
+            let left = left.map(|left| format!(", about {left} left")).unwrap_or_default();
+            let what = if step == 0 { "done" } else { "of the build done" };
+            parts.push(format!("{:.0}% {what}{left}", (100.0 * share).floor()));
         }
         if let (Some(resident), Some(limit)) = (guard::resident_bytes(), guard::limit_bytes()) {
             parts.push(format!("memory {} of {} MiB", resident >> 20, limit >> 20));

@@ -29,6 +29,11 @@ pub fn prepare(spec: Builder, stats_file: Option<&Path>, display: &Display) -> R
     display.finish();
     display.say(match stats.cache_hit {
         true => format!("the cache already holds this snapshot: {rows}, {size}"),
+        false if stats.shards_reused > 0 => format!(
+            "built a snapshot of {rows}, {size}, in {seconds:.2} s; {} of its {} shards were in the cache",
+            stats.shards_reused,
+            stats.shards_reused + stats.shards_built
+        ),
         false => format!("built a snapshot of {rows}, {size}, in {seconds:.2} s"),
     });
     stats_file.map_or(Ok(()), |path| write_stats(path, &loader, seconds, &Seen::default()))

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use sql_loader::half::{bf16, f16};
-use sql_loader::{Batch, Builder, DType, Stats, Tensor, Text};
+use sql_loader::{Batch, Builder, DType, Loader, Stats, Tensor, Text};
 
 use crate::progress::Display;
 use crate::{Failure, histogram, print, words};
@@ -19,10 +19,21 @@ const INNER_LISTS: usize = 3;
 const TEXT_CHARACTERS: usize = 100;
 
 pub fn show(spec: Builder, display: &Display) -> Result<(), Failure> {
-    let loader = display.build(spec.count_lengths())?;
-    let mut batches = loader.epoch(loader.epochs().start)?;
-    let batch = batches.next().transpose()?;
-    let page = batch.map(|batch| render(&batch));
+    let first_batch = |loader: &Loader| {
+        let mut batches = loader.epoch(loader.epochs().start)?;
+        let batch = batches.next().transpose()?;
+        Ok::<_, Failure>((batch.map(|batch| render(&batch, loader.is_preview())), batches))
+    };
+    let spec = spec.count_lengths();
+    let mut loader = display.build(spec.clone().preview())?;
+    let mut first = first_batch(&loader);
+    // A filter may leave nothing of the sample.
+    if loader.is_preview() && !matches!(first, Ok((Some(_), _))) {
+        loader.close();
+        loader = display.build(spec)?;
+        first = first_batch(&loader);
+    }
+    let (page, mut batches) = first?;
     let (started, mut rows) = (Instant::now(), loader.stats().rows);
     if !loader.stats().list_lengths.is_empty() {
         // An error further on ends the sample, and is for a real run to report.
@@ -53,11 +64,17 @@ fn render_lengths(stats: &Stats) -> String {
     page
 }
 
-fn render(batch: &Batch) -> String {
+fn render(batch: &Batch, is_preview: bool) -> String {
     let of_texts: HashSet<_> =
         batch.texts().flat_map(|text| text.tensors()).map(|tensor| tensor.name()).collect();
-    let mut page =
-        format!("The first batch has {}.\n", words::count(batch.rows() as u64, "row", "rows"));
+    let rows = words::count(batch.rows() as u64, "row", "rows");
+    let mut page = match is_preview {
+        true => format!(
+            "This batch of {rows} is not the run's real first batch. Its rows, and any guessed types and\n\
+             fitted values, come from the start of a few files. --steps 1 --out DIR writes the real one.\n"
+        ),
+        false => format!("The first batch has {rows}.\n"),
+    };
     for tensor in batch.tensors() {
         let text = batch
             .texts()

@@ -17,7 +17,7 @@ use super::steps::NumberedPlan;
 use crate::build::Cluster;
 use crate::error::{Error, Result};
 use crate::plan::Plan;
-use crate::snapshot::CacheFiles;
+use crate::snapshot::{CacheFiles, random_number};
 use crate::task::{AnyStage, Runner, TaskContext, TaskOutput};
 
 /// Executors may be starting along with the client.
@@ -33,7 +33,7 @@ pub(crate) struct ClusterClient {
 
 impl ClusterClient {
     pub fn new(address: &str, spec: SentSpec) -> Self {
-        Self { address: address.into(), spec, loader: CacheFiles::random_number() }
+        Self { address: address.into(), spec, loader: random_number() }
     }
 }
 
@@ -44,7 +44,7 @@ impl Cluster for ClusterClient {
         key: u128,
         context: &TaskContext,
     ) -> Result<Arc<dyn Runner>> {
-        let build = CacheFiles::random_number();
+        let build = random_number();
         let scheduler = Connection::open(wait_for_an_executor(&self.address, context)?, build)?;
         let files =
             BuildFiles::new(&CacheFiles::open(&self.spec.cache, key, &context.pool)?, key, build);

@@ -15,7 +15,7 @@ use crate::build::{FUNCTION_TABLES, FunctionTables};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{show_bytes, system};
 use crate::plan::Plan;
-use crate::snapshot::CacheFiles;
+use crate::snapshot::{CacheFiles, random_number};
 use crate::task::{
     AnyStage, CancelToken, LocalRunner, Memo, Runner, TaskContext, Threads, guarded,
     reserve_scratch, thread,
@@ -215,7 +215,7 @@ impl TaskServer {
         // The client has given those of planning itself.
         context.monitor.take_warnings();
         Ok(PlanSession {
-            id: CacheFiles::random_number(),
+            id: random_number(),
             tables: FunctionTables::new(&plan.plan, threads.count),
             local: LocalRunner::new(threads.count),
             latest: Mutex::default(),

@@ -42,7 +42,7 @@ impl BuildFiles {
 
     /// The first writer wins, so reports that are gathered twice have one outcome.
     pub fn write(&self, file: BuildFile, bytes: Vec<u8>, cancel: &CancelToken) -> Result<()> {
-        self.cache.write(&self.name(file), bytes.into(), false, cancel)
+        self.cache.dir.write(&self.name(file), bytes.into(), false, cancel)
     }
 
     pub fn read(&self, file: BuildFile, cancel: &CancelToken) -> Result<Bytes> {
@@ -50,8 +50,8 @@ impl BuildFiles {
     }
 
     fn read_named(&self, name: &str, cancel: &CancelToken) -> Result<Bytes> {
-        self.cache.read(name, cancel)?.ok_or_else(|| {
-            let location = self.cache.location(name);
+        self.cache.dir.read(name, cancel)?.ok_or_else(|| {
+            let location = self.cache.dir.location(name);
             Error::setting(format!("cannot see {location} in the cache")).with_help(
                 "the client and every executor must have one cache, at the same path or URL: name a shared folder or a bucket",
             )
@@ -59,12 +59,12 @@ impl BuildFiles {
     }
 
     pub fn announce(&self, cancel: &CancelToken) -> Result<()> {
-        self.cache.write(&self.companion(ANNOUNCEMENT), Bytes::new(), false, cancel)
+        self.cache.dir.write(&self.companion(ANNOUNCEMENT), Bytes::new(), false, cancel)
     }
 
     /// Before the build's files are removed, so that an executor removes what it writes later.
     pub fn withdraw(&self) {
-        let _ = self.cache.remove(&[self.companion(ANNOUNCEMENT)], &CancelToken::for_cleanup());
+        let _ = self.cache.dir.remove(&[self.companion(ANNOUNCEMENT)], &CancelToken::for_cleanup());
     }
 
     pub fn check_announced(&self, cancel: &CancelToken) -> Result<()> {
@@ -79,14 +79,14 @@ impl BuildFiles {
         cancel: &CancelToken,
     ) -> Result<()> {
         let name = self.companion(&format!("rows{stage}-{executor:x}"));
-        self.cache.write(&name, rows.to_string().into(), true, cancel)
+        self.cache.dir.write(&name, rows.to_string().into(), true, cancel)
     }
 
     /// The rows that the executors have said they handled in `stage`.
     pub fn progress(&self, stage: usize, cancel: &CancelToken) -> Result<u64> {
-        let files = self.cache.items(&self.companion(&format!("rows{stage}-")), cancel)?;
+        let files = self.cache.dir.items(&self.companion(&format!("rows{stage}-")), cancel)?;
         let counts = files.into_iter().map(|file| {
-            let text = self.cache.read(&file.name, cancel)?.unwrap_or_default();
+            let text = self.cache.dir.read(&file.name, cancel)?.unwrap_or_default();
             Ok(String::from_utf8_lossy(&text).parse::<u64>().unwrap_or(0))
         });
         counts.sum()

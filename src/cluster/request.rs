@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::plan::Pins;
 use crate::value::Value;
 
 /// All that an executor needs to make the client's plan.
@@ -19,6 +20,7 @@ pub(crate) struct SentSpec {
     pub cache: PathBuf,
     /// What `now()` gives, in nanoseconds.
     pub started: i64,
+    pub pins: Pins,
 }
 
 /// One stage to run. The stage itself lies in the cache, since it can be large.

@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::schedule::Division;
 use crate::error::{Error, Result};
-use crate::source::Inode;
+use crate::source::{Inode, KeptFiles};
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const MAX_STATE_BYTES: usize = 16 << 20;
 
 /// Where a run stopped: a position, never rows. It counts the batches that were delivered, not
@@ -21,16 +21,23 @@ pub struct State {
     /// The settings that decide the order of an epoch, which a resumed run cannot change.
     order: BTreeMap<String, String>,
     #[serde(flatten)]
-    origin: Origin,
+    pub(crate) origin: Origin,
     /// A hash of the snapshot's rows, if there was one.
     pub(crate) rows: Option<String>,
     /// The revision of results that those rows have.
     #[serde(default)]
     pub(crate) revision: u32,
+    /// The version of the snapshot's format, whose order those rows have.
+    #[serde(default = "first_format")]
+    pub(crate) format: u32,
     /// A hash of the fitted state that the run learned and saved, so that it can resume by loading
     /// it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) saved_fitted: Option<String>,
+}
+
+fn first_format() -> u32 {
+    1
 }
 
 /// The entry of `order` for a fitted state that is loaded.
@@ -85,6 +92,25 @@ pub(crate) struct SourceStamp {
     /// For a table of local files.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub inodes: Option<Inode>,
+    /// Tells these files from those that land later.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kept: Option<KeptFiles>,
+}
+
+impl Origin {
+    /// The tables of files, in the order that the spec names them.
+    pub fn file_tables(&self) -> impl Iterator<Item = &SourceStamp> {
+        self.sources.iter().filter(|source| source.files > 0)
+    }
+
+    /// Whether both list the same names and sizes.
+    pub fn has_files_of(&self, other: &Self) -> bool {
+        self.file_tables().map(|it| &it.listing).eq(other.file_tables().map(|it| &it.listing))
+    }
+
+    pub fn kept_files(&self) -> Vec<Option<KeptFiles>> {
+        self.file_tables().map(|source| source.kept.clone()).collect()
+    }
 }
 
 impl State {
@@ -118,9 +144,9 @@ impl State {
         }
         let json = json.trim_start_matches('\u{feff}');
         let VersionOnly { version } = serde_json::from_str(json).map_err(|cause| wrong(&cause))?;
-        if version != VERSION {
+        if !(1..=VERSION).contains(&version) {
             return Err(Error::state(format!(
-                "the state has version {version}, and this release reads version {VERSION}"
+                "the state has version {version}, and this release reads up to version {VERSION}"
             ))
             .with_help("use the release that wrote it, or a later one"));
         }
@@ -132,18 +158,17 @@ impl State {
         order: BTreeMap<String, String>,
         origin: Origin,
         rows: Option<String>,
-        revision: u32,
+        [revision, format]: [u32; 2],
     ) -> Self {
-        Self { version: VERSION, place, order, origin, rows, revision, saved_fitted: None }
+        Self { version: VERSION, place, order, origin, rows, revision, format, saved_fitted: None }
     }
 
-    /// Checks that this saved state belongs to the run that gives `now`. If files were touched but
-    /// kept their sizes, gives the error to raise should their rows turn out to differ.
-    pub(crate) fn check_against(&self, now: &Self) -> Result<Option<Error>> {
-        let changed = |what: String| {
-            Error::state(format!("the state cannot be resumed: {what}"))
-                .with_help("resume with what it was saved from, or start afresh with --epoch")
-        };
+    pub(crate) fn is_of_version_1(&self) -> bool {
+        self.version == 1
+    }
+
+    /// Checks that this saved state belongs to the run that gives `now`, but for its files.
+    pub(crate) fn check_run(&self, now: &Self) -> Result<()> {
         let sane = |segment: &Segment| {
             (1..=1 << 16).contains(&segment.division.world)
                 && (1..=1 << 30).contains(&segment.division.batch)
@@ -153,6 +178,7 @@ impl State {
             .stream
             .map_or(0, |(_, cursor)| cursor.step.max(cursor.partition).max(cursor.row));
         if !self.place.taken.iter().all(sane)
+            || !(1..=2).contains(&self.format)
             || self.place.epoch.max(self.step()).max(far) > 1 << 56
         {
             return Err(changed("its position is not one that a run can reach".into()));
@@ -175,6 +201,13 @@ impl State {
         if self.origin.sources.len() != now.origin.sources.len() {
             return Err(changed("the spec reads other tables".into()));
         }
+        Ok(())
+    }
+
+    /// Checks its files too. If they were touched but kept their sizes, gives the error to raise
+    /// should their rows turn out to differ.
+    pub(crate) fn check_against(&self, now: &Self) -> Result<Option<Error>> {
+        self.check_run(now)?;
         let mut touched = None;
         for (then, now) in self.origin.sources.iter().zip(&now.origin.sources) {
             if then.read.is_some() && then.read == now.read {
@@ -197,6 +230,11 @@ impl State {
             other => Ok(other),
         }
     }
+}
+
+fn changed(what: String) -> Error {
+    Error::state(format!("the state cannot be resumed: {what}"))
+        .with_help("resume with what it was saved from, or start afresh with --epoch")
 }
 
 fn first_difference<'a>(

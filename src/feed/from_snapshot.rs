@@ -34,15 +34,16 @@ impl SnapshotFeed {
         let room = (context.pool.budget().pool_bytes / 3 / context.tuning.run_bytes)
             .saturating_sub(1)
             .max(1);
+        let step = start.step - share.first_step;
         Self {
             share: Arc::clone(share),
-            step: start.step,
+            step,
             slots: BTreeMap::new(),
-            stretch: share.schedule.stretch(share.rank, start.step.min(share.schedule.steps)),
+            stretch: share.schedule.stretch(share.rank, step.min(share.schedule.steps)),
             windows_ahead: if reads_ahead { effort.threads.div_ceil(2).min(room) } else { 0 },
             most_windows: room + 1,
             downloads: (share.windows.snapshot().is_in_a_store())
-                .then(|| Downloads::new(share, start.step, effort.reads_ahead, context)),
+                .then(|| Downloads::new(share, step, effort.reads_ahead, context)),
         }
     }
 
@@ -78,7 +79,8 @@ impl Feed for SnapshotFeed {
             self.slots.retain(|&window, _| window >= last.window);
         }
         let gather = Box::new(move |context: &TaskContext| gather(share, step, parts, context));
-        Ok(Some(Job { gather, next: Cursor { step: self.step, ..Cursor::default() } }))
+        let step = self.share.first_step + self.step;
+        Ok(Some(Job { gather, next: Cursor { step, ..Cursor::default() } }))
     }
 
     /// This is asked before the batch that enters a window is claimed. A thread that would wait for

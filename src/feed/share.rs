@@ -13,11 +13,13 @@ use crate::rows::{Codec, LoadedRows};
 use crate::snapshot::{Download, Windows};
 use crate::task::TaskContext;
 
-/// One rank's part of one epoch.
+/// One rank's part of one epoch, or of one round of it.
 pub(crate) struct Share {
     pub windows: Windows,
     pub schedule: Schedule,
     pub rank: u64,
+    /// The steps of the epoch that come before those of `schedule`.
+    pub first_step: u64,
     /// The columns to deliver, which are all but the tag.
     pub columns: Vec<usize>,
     pub bytes_read: Arc<AtomicU64>,

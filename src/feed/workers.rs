@@ -25,13 +25,15 @@ pub(crate) struct Timers {
     pub filling: AtomicU64,
 }
 
-/// Fills `queue` from `start` to the end of the epoch.
+/// Fills `queue` from `start` to the end of the feed. If memory is short even for one batch,
+/// `relieve` is asked to end whatever else is using it, and says whether there was anything.
 pub(crate) fn run(
     open: &dyn Fn(Cursor, Effort) -> Result<Box<dyn Feed>>,
     mut start: Cursor,
     (late, batcher): (&Exprs, &Batcher),
     (queue, timers): (&Queue, &Timers),
     threads: usize,
+    relieve: &dyn Fn() -> Result<bool>,
     context: &TaskContext,
 ) -> Result<()> {
     // A worker here needs far less than one that runs the query.
@@ -58,13 +60,19 @@ pub(crate) fn run(
         queue.rewind();
         // The earliest failure is the one that a single thread would have met.
         let Some((_, (cursor, error))) = attempt.failures.lock().pop_first() else { return Ok(()) };
-        if error.kind() != ErrorKind::Memory || !effort.reads_ahead {
+        drop(attempt);
+        if error.kind() != ErrorKind::Memory {
+            return Err(error);
+        } else if effort.reads_ahead {
+            tracing::debug!(%error, "going on with less in hand");
+            effort =
+                Effort { threads: effort.threads.div_ceil(2), reads_ahead: effort.threads > 1 };
+        } else if relieve()? {
+            effort = Effort { threads, reads_ahead: true };
+        } else {
             return Err(error);
         }
-        tracing::debug!(%error, "going on with less in hand");
-        effort = Effort { threads: effort.threads.div_ceil(2), reads_ahead: effort.threads > 1 };
         start = cursor;
-        drop(attempt);
         system::trim_heap();
     }
 }

@@ -51,6 +51,11 @@ impl Call {
         self.kernel.need()
     }
 
+    /// Whether it takes far longer than reading its rows does.
+    pub fn is_costly(&self) -> bool {
+        self.definition.name.trim_start_matches('_').starts_with("tokenize")
+    }
+
     pub fn draws(&self) -> bool {
         self.kernel.draws()
     }

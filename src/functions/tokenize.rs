@@ -16,6 +16,7 @@ use super::kernel::{Kernel, Need};
 use super::lists;
 use super::signature::{Parameter, Takes, Timing, parameter};
 use super::tokenizer::{Detail, EncodeOptions, TextEncoder, Tokenizer, Tokens};
+use crate::batch::Cuts;
 use crate::error::{Error, Result};
 use crate::rows::{compact, item_of};
 
@@ -127,6 +128,7 @@ impl Tokenize {
         };
         let tokens = self.tokenizer.encode_rows(columns[0].len(), bytes, &encode)?;
         self.cut_tokens.fetch_add(tokens.cut as u64, Relaxed);
+        Cuts { by_max_length: tokens.cut as u64, ..Cuts::default() }.note();
         self.arrays(tokens, columns[0].logical_nulls())
     }
 

@@ -16,7 +16,7 @@ use crate::memory::{Fault, Pool, Spill};
 use crate::monitor::Monitor;
 use crate::plan::{CallersTable, Extensions, Plan};
 use crate::source::MemoryTable;
-use crate::spec::{Params, Script, Settings, SpecText, with_settings};
+use crate::spec::{Params, Script, Settings, Shuffle, SpecText, with_settings};
 use crate::task::{CancelToken, TaskContext, on_own_thread};
 use crate::value::Value;
 
@@ -168,6 +168,14 @@ impl Builder {
         self
     }
 
+    /// For `loader show`: where the real first batch would take long, and the query is row-wise, it
+    /// runs on a little of a few files.
+    #[doc(hidden)]
+    pub fn preview(mut self) -> Self {
+        self.extensions.samples = true;
+        self
+    }
+
     /// Parses the spec, finds its files and plans it. The query does not run yet.
     pub fn build(mut self) -> Result<Loader> {
         self.extensions.started = Some(chrono::Utc::now());
@@ -183,8 +191,11 @@ impl Builder {
                 );
             }
         };
-        let core = on_own_thread(|| self.plan(&text))
-            .map_err(|error| error.quoting(&text.name, &text.sql))?;
+        let core = on_own_thread(|| match self.extensions.samples {
+            true => self.plan_preview(&text),
+            false => self.plan(&text),
+        })
+        .map_err(|error| error.quoting(&text.name, &text.sql))?;
         Ok(Loader(Arc::new(Owner(Arc::new(core)))))
     }
 
@@ -200,31 +211,92 @@ impl Builder {
     }
 
     fn plan(&self, text: &SpecText) -> Result<Core> {
-        let (script, params, settings) = self.resolve(text)?;
-        let in_settings = params.take_used();
-        #[cfg(feature = "cluster")]
-        let cluster = self.cluster_client(text, &settings)?;
-        #[cfg(not(feature = "cluster"))]
-        let cluster = None;
+        let (script, params, mut settings) = self.resolve(text)?;
+        if self.extensions.samples {
+            // A sample is of no use to another run or rank.
+            (settings.cache, settings.cluster, settings.save_fitted) = (None, None, None);
+            (settings.rank, settings.world, settings.steps_per_epoch) = (0, 1, None);
+            (settings.shuffle, settings.refresh) = (Shuffle::Global, false);
+        } else if settings.refresh && settings.world > 1 && settings.cache.is_none() {
+            return Err(Error::setting("with refresh, several ranks need a cache in which to agree on each epoch's files")
+                .with_help("name one that they share with --cache, under the global or the progressive shuffle"));
+        }
         let monitor = self.monitor.clone().unwrap_or_default().with_policy(settings.policy());
         let (pool, cancel) =
             (self.pool(&settings, &monitor), CancelToken::default().watching(&monitor));
         let context = TaskContext { pool, cancel, monitor, tuning: settings.tuning };
-        let stage = context.monitor.enter("planning");
+        let build = self.plan_build(text, (script, params), &settings, &context)?;
+
+        // The process may change its folder before the spec is planned again.
+        let base = std::path::absolute(text.base.join(".")).unwrap_or_else(|_| text.base.clone());
+        let (builder, fixed, same) =
+            (self.clone(), SpecText { base, ..text.clone() }, settings.clone());
+        let replan = move |pins, context: &TaskContext| {
+            let mut builder = builder.clone();
+            builder.extensions.pins = pins;
+            let (script, params, _) = builder.resolve(&fixed)?;
+            builder.plan_build(&fixed, (script, params), &same, context)
+        };
+        Core::new(text.clone(), settings, build, Box::new(replan), context)
+    }
+
+    fn plan_build(
+        &self,
+        text: &SpecText,
+        (script, params): (Script, Params),
+        settings: &Settings,
+        context: &TaskContext,
+    ) -> Result<Build> {
+        let in_settings = params.take_used();
+        #[cfg(feature = "cluster")]
+        let cluster = self.cluster_client(text, settings)?;
+        #[cfg(not(feature = "cluster"))]
+        let cluster = None;
+        let _stage = context.monitor.enter("planning");
         let plan = Plan::new(
             script,
             text,
             &params,
-            &settings,
+            settings,
             &self.extensions,
-            &context,
+            context,
             settings.threads,
         )?;
         params.refuse_unused(plan.params.keys().chain(in_settings.keys()))?;
-        context.monitor.check_warnings()?;
-        drop(stage);
-        let build = Build::new(plan, &settings, &text.name, cluster);
-        Core::new(text.clone(), settings, build, context)
+        let build = Build::new(plan, settings, &text.name, cluster);
+        build.warn_of_survey(context);
+        context.monitor.check_warnings().map(|()| build)
+    }
+
+    fn plan_preview(&self, text: &SpecText) -> Result<Core> {
+        /// Opening more takes too long for a look.
+        const FEW_FILES: usize = 256;
+        let mut real = self.clone();
+        real.extensions.samples = false;
+        let Ok(sample) = self.plan(text) else { return real.plan(text) };
+        let (plan, (_, _, settings)) = (sample.plan()?, real.resolve(text)?);
+        let sampled: Vec<_> = plan.tables().map(|it| it.1).filter(|it| it.is_sample()).collect();
+        let looks_rows_up = plan.needs.nodes.iter().any(|node| node.view.is_some());
+        if sampled.is_empty() || plan.blocking.is_some() || looks_rows_up {
+            return real.plan(text);
+        }
+        let opens_quickly =
+            sampled.iter().all(|it| !it.is_surveyed() && it.listed_files() <= FEW_FILES);
+        let is_plain = plan.needs.states().next().is_none() || settings.fitted.is_some();
+        let streams = !plan.ending.shuffled && settings.world == 1 && settings.epochs == 1;
+        let starts_at_once = is_plain
+            && match settings.shuffle {
+                Shuffle::Streaming => true,
+                Shuffle::Progressive if plan.waits_for_all.is_none() => settings.epoch == 0,
+                _ => streams && settings.cache.is_none(),
+            };
+        if opens_quickly && (starts_at_once || settings.cache.is_some()) {
+            let real = real.plan(text)?;
+            if starts_at_once || real.build()?.is_cached(&real.context) {
+                return Ok(real);
+            }
+        }
+        Ok(sample)
     }
 
     pub(super) fn pool(&self, settings: &Settings, monitor: &Monitor) -> Arc<Pool> {

@@ -9,16 +9,19 @@ use parking_lot::{Mutex, MutexGuard, RwLock};
 use super::counters::{Closed, Counters};
 use super::turns::Turns;
 use crate::batch::TensorInfo;
-use crate::build::Build;
-use crate::epoch::{Batching, Cursor, Division, Origin, Place, Schedule, Segment, State};
+use crate::build::{Build, BuiltSnapshot};
+use crate::epoch::{Cursor, Division, Origin, Place, Segment, State};
 use crate::error::{Error, Result};
-use crate::feed::{Queue, Share, StreamedRows};
+use crate::feed::{Queue, StreamedRows};
 use crate::memory::system;
-use crate::plan::Plan;
-use crate::snapshot::{Arrangement, Buckets, Snapshot, Windows};
+use crate::plan::{Pins, Plan};
+use crate::snapshot::{Lease, Snapshot};
 use crate::spec::{Settings, Shuffle, SpecText};
 use crate::task::{CancelToken, TaskContext, on_own_thread};
 use crate::warning::Warning;
+
+/// Plans the spec again, with the files that are there now.
+pub(super) type Replan = Box<dyn Fn(Pins, &TaskContext) -> Result<Build> + Send>;
 
 pub(super) struct Core {
     pub text: SpecText,
@@ -31,36 +34,60 @@ pub(super) struct Core {
     pub passes: Mutex<Vec<EpochThread>>,
     /// What the query gave each open pass that has no snapshot, so that a pause does not lose it.
     pub results: Mutex<BTreeMap<u64, Option<StreamedRows>>>,
+    /// `None` once closed. Locked by whoever changes the files that are read.
+    pub listing: Mutex<Option<Listing>>,
     /// `None` once closed.
     build: RwLock<Option<Arc<Build>>>,
-    origin: Origin,
-    /// Hashes of the tokenizers and fitted state that the functions read.
-    function_files: BTreeMap<String, String>,
-    /// The revision of results that the rows have.
-    revision: u32,
-    /// Locked for as long as the snapshot takes to build.
-    snapshot: Mutex<Option<Arc<Snapshot>>>,
     /// Read-locked by each call that works on the caller's thread, so that `close` can wait for it.
     calls: RwLock<()>,
+}
+
+pub(super) struct Listing {
+    pub replan: Replan,
+    /// The epoch that the files were listed for.
+    pub epoch: u64,
+    /// What tells the other ranks which files those are, once they have been compared.
+    pub announced: Option<Option<Lease>>,
 }
 
 pub(super) struct Position {
     pub place: Place,
     /// `place` came from a saved state, so its epoch starts there rather than at its beginning.
     pub resumed: bool,
+    pub planned: PlanStamp,
     /// The hash of the snapshot's rows: our own or, until that is built, a saved state's.
-    rows: Option<String>,
+    pub rows: Option<String>,
     /// What to do if the two differ.
-    if_rows_differ: Option<OtherRows>,
+    pub if_rows_differ: Option<OtherRows>,
     /// The files were touched since the state was saved, so only the rows can tell.
     pub must_compare_rows: bool,
     pub turns: Turns,
 }
 
-enum OtherRows {
+/// What a state says of the plan, which is still asked for after the plan is freed.
+pub(super) struct PlanStamp {
+    pub key: u128,
+    pub origin: Origin,
+    /// Hashes of the tokenizers and fitted state that the functions read.
+    function_files: BTreeMap<String, String>,
+    pub revision: u32,
+    pub format: u32,
+}
+
+impl PlanStamp {
+    pub fn of(plan: &Plan) -> Result<Self> {
+        let Plan { key, revision, format, .. } = *plan;
+        let function_files = plan.function_files.clone();
+        Ok(Self { key, origin: plan.origin()?, function_files, revision, format })
+    }
+}
+
+pub(super) enum OtherRows {
     Refuse(Error),
     /// The state is from before results were corrected, which is reason enough.
     Warn,
+    /// The state is of version 1, and a join or an aggregate may give its rows in another order.
+    StartAgain,
 }
 
 pub(super) struct EpochThread {
@@ -74,6 +101,7 @@ impl Core {
         text: SpecText,
         settings: Settings,
         build: Build,
+        replan: Replan,
         context: TaskContext,
     ) -> Result<Self> {
         let plan = Arc::clone(&build.plan);
@@ -84,6 +112,7 @@ impl Core {
             position: Mutex::new(Position {
                 place,
                 resumed: false,
+                planned: PlanStamp::of(&plan)?,
                 rows: None,
                 if_rows_differ: None,
                 must_compare_rows: false,
@@ -92,11 +121,8 @@ impl Core {
             counters: Counters::default(),
             passes: Mutex::default(),
             results: Mutex::default(),
-            origin: plan.origin()?,
-            function_files: plan.function_files.clone(),
-            revision: plan.revision,
+            listing: Mutex::new(Some(Listing { replan, epoch: settings.epoch, announced: None })),
             build: RwLock::new(Some(Arc::new(build))),
-            snapshot: Mutex::default(),
             calls: RwLock::default(),
             settings,
             context,
@@ -109,6 +135,16 @@ impl Core {
 
     pub fn plan(&self) -> Result<Arc<Plan>> {
         Ok(Arc::clone(&self.build()?.plan))
+    }
+
+    /// Goes on with another plan of the same spec.
+    pub fn replace_build(&self, build: Build, planned: PlanStamp) -> Result<()> {
+        let mut position = self.position.lock();
+        let old = self.build.write().as_mut().map(|own| std::mem::replace(own, Arc::new(build)));
+        (position.planned, position.rows) = (planned, None);
+        (position.if_rows_differ, position.must_compare_rows) = (None, false);
+        drop(position);
+        old.map(drop).ok_or_else(Error::closed)
     }
 
     /// Adds the line of the spec that `error` points at.
@@ -132,20 +168,24 @@ impl Core {
         }
     }
 
-    pub fn has_snapshot(&self) -> bool {
-        self.snapshot.try_lock().is_none_or(|snapshot| snapshot.is_some())
-    }
-
-    pub fn snapshot(&self, context: &TaskContext) -> Result<Arc<Snapshot>> {
+    /// Builds or opens it, and checks it against a state that was resumed.
+    pub fn snapshot(&self, build: &Build, context: &TaskContext) -> Result<Arc<Snapshot>> {
         if self.settings.shuffle == Shuffle::Streaming {
             return Err(Error::setting("the streaming shuffle has no snapshot to prepare"));
         }
-        let mut slot = context.cancel.lock(&self.snapshot)?;
-        let snapshot = match &*slot {
-            Some(snapshot) => Arc::clone(snapshot),
-            None => Arc::clone(slot.insert(Arc::new(self.build_snapshot(context)?))),
-        };
+        let (BuiltSnapshot { snapshot, is_new }, is_first) = build.snapshot(context)?;
+        if is_first {
+            match is_new {
+                // What the readers freed would otherwise stay resident beside the epoch's windows.
+                true => system::trim_heap(),
+                false => build.plan.warn_of_cached_time(&context.monitor),
+            }
+            self.note_snapshot(&snapshot, is_new, build.shard_counts());
+        }
         let (mut position, rows) = (self.position.lock(), snapshot.digest());
+        if position.planned.key != build.plan.key {
+            return Ok(snapshot);
+        }
         let differ = position.rows.as_ref().is_some_and(|saved| *saved != rows);
         match position.if_rows_differ.as_ref().filter(|_| differ) {
             Some(OtherRows::Refuse(error)) => return Err(error.clone()),
@@ -155,6 +195,7 @@ impl Core {
                  the run goes on from its step, so the rest of this epoch may repeat or miss rows; \
                  to avoid that, start the epoch afresh with --epoch",
             ),
+            Some(OtherRows::StartAgain) => self.start_again(&mut position),
             None => {}
         }
         context.monitor.check_warnings()?;
@@ -163,17 +204,13 @@ impl Core {
         Ok(snapshot)
     }
 
-    fn build_snapshot(&self, context: &TaskContext) -> Result<Snapshot> {
-        let build = self.build()?;
-        let (snapshot, is_new) = build.snapshot(context)?;
-        if is_new {
-            // What the readers freed would otherwise stay resident beside the epoch's windows.
-            system::trim_heap();
-        } else {
-            build.plan.warn_of_cached_time(&context.monitor);
-        }
-        self.note_snapshot(&snapshot, is_new);
-        Ok(snapshot)
+    pub fn start_again(&self, position: &mut Position) {
+        let epoch = position.place.epoch;
+        position.place = Place { epoch, ..Place::default() };
+        self.context.monitor.warn(Warning::EarlierRevision, format_args!(
+            "the state is from an earlier release, whose rows for this query may not be the same or \
+             come in the same order, so the run goes back to the start of epoch {epoch}"
+        ));
     }
 
     pub fn set_epoch(&self, epoch: u64) -> Result<()> {
@@ -218,60 +255,14 @@ impl Core {
         )
     }
 
-    /// This rank's share of what `earlier` segments have left of `epoch`.
-    pub fn share(&self, epoch: u64, earlier: &[Segment], context: &TaskContext) -> Result<Share> {
-        let (plan, snapshot, settings) = (self.plan()?, self.snapshot(context)?, &self.settings);
-        let buckets = plan.bucket.map(|(column, _)| {
-            let (fixed, multiple) = plan.batcher.outer_padding(column);
-            Buckets {
-                batch: settings.batch,
-                max_tokens: settings.max_tokens,
-                fixed: fixed.map(|length| length as u64),
-                multiple: multiple as u64,
-            }
-        });
-        let windows = Windows::new(&snapshot, settings.seed, epoch, buckets, context)?;
-        let ends = windows.batch_ends(settings.threads, context)?;
-        let in_turn = matches!(snapshot.arrangement, Arrangement::Ordered | Arrangement::Grouped);
-        let batching = Batching { in_turn, ends: ends.as_deref() };
-
-        let end = plan
-            .ending
-            .limit
-            .map_or(u64::MAX, |limit| limit.saturating_add(plan.ending.offset))
-            .min(snapshot.rows());
-        let mut left: Vec<_> = std::iter::once(plan.ending.offset.min(end)..end).collect();
-        for segment in earlier {
-            left = Schedule::new(left, segment.division, batching)?.left_after(segment.steps);
-        }
-        Ok(Share {
-            schedule: Schedule::new(left, self.division(), batching)?,
-            windows,
-            rank: settings.rank as u64,
-            columns: (0..plan.stored.fields().len()).collect(),
-            bytes_read: Arc::clone(&self.counters.snapshot_bytes_read),
-        })
-    }
-
-    pub fn steps(
-        &self,
-        epoch: u64,
-        (earlier, start): (Vec<Segment>, Cursor),
-        context: &TaskContext,
-    ) -> Result<Option<u64>> {
-        let steps = match self.settings.shuffle {
-            Shuffle::Streaming => self.settings.steps_per_epoch,
-            Shuffle::Global => Some(self.share(epoch, &earlier, context)?.schedule.steps),
-        };
-        Ok(steps.map(|steps| steps.saturating_sub(start.step)))
-    }
-
     pub fn state(&self) -> State {
         let settings = &self.settings;
         let streams = settings.shuffle == Shuffle::Streaming;
+        let shuffle =
+            Shuffle::WORDS.iter().find(|it| it.1 == settings.shuffle && it.1 != Shuffle::Global);
         let order = [
             ("seed", Some(settings.seed.to_string())),
-            ("shuffle", streams.then(|| "streaming".into())),
+            ("shuffle", shuffle.map(|(word, _)| (*word).into())),
             ("bucket_by", settings.bucket_by.clone()),
             ("pack", settings.pack.map(|length| length.to_string())),
             ("max_tokens", settings.max_tokens.map(|tokens| tokens.to_string())),
@@ -288,48 +279,13 @@ impl Core {
         ];
         let mut order: BTreeMap<_, _> =
             order.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect();
-        order.extend(self.function_files.clone());
         let saved_fitted = self.build().ok().and_then(|build| build.saved_digest());
-        let Position { place, rows, .. } = &*self.position.lock();
-        let mut state =
-            State::new(place.clone(), order, self.origin.clone(), rows.clone(), self.revision);
+        let Position { place, rows, planned, .. } = &*self.position.lock();
+        order.extend(planned.function_files.clone());
+        let (origin, versions) = (planned.origin.clone(), [planned.revision, planned.format]);
+        let mut state = State::new(place.clone(), order, origin, rows.clone(), versions);
         state.saved_fitted = saved_fitted;
         state
-    }
-
-    pub fn resume(&self, state: &State) -> Result<()> {
-        let touched = state.check_against(&self.state())?;
-        let Settings { rank, world, .. } = self.settings;
-        if let (Some((saved_rank, _)), Some(segment)) =
-            (state.place.stream, state.place.taken.last())
-            && (saved_rank, segment.division.world) != (rank as u64, world as u64)
-        {
-            let saved_world = segment.division.world;
-            return Err(Error::state(format!("the state is of rank {saved_rank} of {saved_world}, and this is rank {rank} of {world}"))
-                .with_help("within an epoch of the streaming shuffle, each rank resumes from its own state, on the same world"));
-        }
-        let must_compare_rows = touched.is_some();
-        // Within an epoch, other rows would be lost or repeated, even if no file has changed.
-        let if_rows_differ = touched.map(OtherRows::Refuse).or((state.step() > 0).then(|| {
-            if state.revision < self.revision {
-                return OtherRows::Warn;
-            }
-            let error = Error::state("the state cannot be resumed: the query now gives other rows");
-            OtherRows::Refuse(error.with_help(
-                "if it calls now() or a function of your own, keep its rows with --cache",
-            ))
-        }));
-        let mut position = self.position.lock();
-        position.turns.disown();
-        *position = Position {
-            place: state.place.clone(),
-            resumed: true,
-            rows: state.rows.clone(),
-            if_rows_differ,
-            must_compare_rows,
-            turns: std::mem::take(&mut position.turns),
-        };
-        Ok(())
     }
 
     pub fn end_threads(&self) {
@@ -347,7 +303,8 @@ impl Core {
         self.end_threads();
         let _no_calls = self.calls.write();
         let results = std::mem::take(&mut *self.results.lock());
-        let held = (self.build.write().take(), self.snapshot.lock().take(), results);
+        let listing = self.listing.lock().take();
+        let held = (self.build.write().take(), listing, results);
         if held.0.is_some() {
             // A plan is freed by recursion, which may be deeper than the caller's stack.
             let _ = on_own_thread(|| {

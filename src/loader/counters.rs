@@ -67,6 +67,8 @@ pub(super) struct DeliveryCounts {
     pub waited_seconds: BTreeMap<&'static str, f64>,
     pub snapshot_bytes: u64,
     pub cache_hit: bool,
+    /// Built here, and found.
+    pub shards: [u64; 2],
     pub warned_of_hoarding: bool,
     pub warned_of_pack: bool,
 }

@@ -10,7 +10,9 @@ use std::time::{Duration, Instant};
 use super::Loader;
 use super::core::{Core, EpochThread};
 use super::counters::MAKING_BATCHES;
+use super::rounds::Round;
 use crate::batch::Batch;
+use crate::build::Build;
 use crate::epoch::{Cursor, Place, Segment};
 use crate::error::{Error, Result};
 use crate::feed::{
@@ -37,12 +39,21 @@ pub struct Epoch {
     earlier: Vec<Segment>,
     /// The batch that the caller gets next.
     next: Cursor,
-    /// The step at which the epoch ends, once that is known.
-    end: Arc<OnceLock<u64>>,
-    /// The epoch began without a snapshot, so after a pause it goes on without one.
-    unstored: Arc<AtomicBool>,
+    known: Arc<KnownOfEpoch>,
     real_rows: usize,
     finished: bool,
+}
+
+/// What its threads have found out, which outlasts a pause.
+#[derive(Default)]
+struct KnownOfEpoch {
+    /// The key of the plan whose rows it gives.
+    key: OnceLock<u128>,
+    /// The step at which it ends.
+    end: OnceLock<u64>,
+    /// It began without a snapshot, so it goes on without one.
+    unstored: AtomicBool,
+    has_counted_dropped: AtomicBool,
 }
 
 impl Epoch {
@@ -58,8 +69,7 @@ impl Epoch {
             number,
             earlier,
             next,
-            end: Arc::default(),
-            unstored: Arc::default(),
+            known: Arc::default(),
             real_rows: 0,
             finished: false,
         };
@@ -79,8 +89,7 @@ impl Epoch {
         let producer = EpochProducer {
             core: Arc::clone(core),
             queue: Arc::clone(&queue),
-            end: Arc::clone(&self.end),
-            unstored: Arc::clone(&self.unstored),
+            known: Arc::clone(&self.known),
             id: self.id,
             number: self.number,
             earlier: self.earlier.clone(),
@@ -124,7 +133,7 @@ impl Epoch {
 
     /// The step at which the epoch ends, if the loader knows it yet.
     pub fn steps(&self) -> Option<u64> {
-        self.end.get().copied()
+        self.known.end.get().copied()
     }
 
     /// The rows of the last batch that are not copies made by `last = pad`. They come first.
@@ -155,6 +164,7 @@ impl Epoch {
         let taken = taken.and_then(|taken| self.context.monitor.check_warnings().map(|()| taken));
         let mut outcome = match taken {
             Ok(Taken::NotYet) => return Poll::Pending,
+            Ok(Taken::Batch(_)) if self.is_outdated() => Err(outdated()),
             Ok(Taken::Batch(made)) => return Poll::Ready(Some(Ok(self.deliver(made)))),
             Ok(Taken::End(outcome)) => outcome,
             Err(stopped) => Err(stopped),
@@ -174,6 +184,14 @@ impl Epoch {
         }
         self.finish();
         Poll::Ready(outcome.err().map(|error| Err(self.loader.core().placed(error))))
+    }
+
+    /// A state would then describe its place among other rows.
+    fn is_outdated(&self) -> bool {
+        self.known
+            .key
+            .get()
+            .is_some_and(|&key| key != self.loader.core().position.lock().planned.key)
     }
 
     fn deliver(&mut self, mut made: Made) -> Batch {
@@ -270,12 +288,16 @@ impl futures::Stream for BatchStream {
     }
 }
 
+fn outdated() -> Error {
+    Error::state("the loader has gone on to other files since this loop began")
+        .with_help("start a new loop")
+}
+
 /// The thread behind an epoch.
 struct EpochProducer {
     core: Arc<Core>,
     queue: Arc<Queue>,
-    end: Arc<OnceLock<u64>>,
-    unstored: Arc<AtomicBool>,
+    known: Arc<KnownOfEpoch>,
     id: u64,
     number: u64,
     earlier: Vec<Segment>,
@@ -284,45 +306,63 @@ struct EpochProducer {
 
 impl EpochProducer {
     fn run(&self, context: &TaskContext) -> Result<()> {
-        let (core, plan) = (&self.core, self.core.plan()?);
+        let (core, build) = (&self.core, &self.core.build_for(self.number, context)?);
+        let plan = &build.plan;
+        if *self.known.key.get_or_init(|| plan.key) != plan.key {
+            return Err(outdated());
+        }
         if core.settings.epochs > 1 || self.number > 0 {
             plan.warn_of_fixed_draw(&context.monitor);
         }
         let late = plan.late.clone().seeded(core.settings.seed, Some(self.number));
-        let deliver = |open: &dyn Fn(Cursor, Effort) -> Result<Box<dyn Feed>>, stage| {
-            core.build()?.prepare_batches(context)?;
+        let deliver = |open: &dyn Fn(Cursor, Effort) -> Result<Box<dyn Feed>>,
+                       start,
+                       relieve: &dyn Fn() -> Result<bool>,
+                       stage| {
+            build.prepare_batches(context)?;
             let _stage = context.monitor.enter(stage);
-            feed::run(
-                open,
-                self.start,
-                (&late, &plan.batcher),
-                (&self.queue, &core.counters.timers),
-                core.settings.threads,
-                context,
-            )
+            let (making, to) = ((&late, &plan.batcher), (&*self.queue, &core.counters.timers));
+            feed::run(open, start, making, to, core.settings.threads, relieve, context)
         };
-        if let Some(partitions) = self.unstored_partitions(context)? {
-            partitions.steps.map(|steps| self.end.set(steps));
+        if let Some(partitions) = self.unstored_partitions(build, context)? {
+            partitions.steps.map(|steps| self.known.end.set(steps));
             return deliver(
                 &|start, effort| {
                     Ok(Box::new(PartitionFeed::new(&partitions, start, effort, context)))
                 },
+                self.start,
+                &|| Ok(false),
                 "streaming batches",
             );
         }
-        let share = Arc::new(core.share(self.number, &self.earlier, context)?);
-        if self.end.set(share.schedule.steps).is_ok() {
-            core.counters.dropped_rows.fetch_add(share.schedule.dropped, Ordering::Relaxed);
-        }
-        deliver(
-            &|start, effort| Ok(Box::new(SnapshotFeed::new(&share, start, effort, context))),
-            MAKING_BATCHES,
-        )
+        core.stated_steps(build, &self.earlier)?.map(|steps| self.known.end.set(steps));
+        core.each_round(build, (self.number, &self.earlier), context, &mut |round| {
+            let Round { share, is_last, relieve } = round;
+            let (share, step) = (Arc::new(share), self.start.step);
+            let end = share.first_step + share.schedule.steps;
+            if is_last && !self.known.has_counted_dropped.swap(true, Ordering::Relaxed) {
+                let _ = self.known.end.set(end);
+                core.counters.dropped_rows.fetch_add(share.schedule.dropped, Ordering::Relaxed);
+            }
+            if step >= end && !is_last {
+                return Ok(());
+            }
+            deliver(
+                &|start, effort| Ok(Box::new(SnapshotFeed::new(&share, start, effort, context))),
+                Cursor { step: step.max(share.first_step), ..self.start },
+                relieve,
+                MAKING_BATCHES,
+            )
+        })
     }
 
     /// The query's partitions, if this epoch needs no snapshot.
-    fn unstored_partitions(&self, context: &TaskContext) -> Result<Option<StreamedRows>> {
-        let (core, plan, settings) = (&self.core, self.core.plan()?, &self.core.settings);
+    fn unstored_partitions(
+        &self,
+        build: &Build,
+        context: &TaskContext,
+    ) -> Result<Option<StreamedRows>> {
+        let (core, plan, settings) = (&self.core, &build.plan, &self.core.settings);
         if let Some(Some(partitions)) = core.results.lock().get(&self.id) {
             return Ok(Some(partitions.clone()));
         }
@@ -330,22 +370,23 @@ impl EpochProducer {
         let once = !plan.ending.shuffled
             && settings.world == 1
             && settings.epochs == 1
-            && settings.cache.is_none();
+            && settings.cache.is_none()
+            && settings.steps_per_epoch.is_none();
         let from_start = self.earlier.is_empty()
             && self.start == Cursor::default()
             && !core.position.lock().must_compare_rows;
         // A second pass shows that there will be more, so it stores the rows.
         if !(streams
-            || self.unstored.load(Ordering::Relaxed)
+            || self.known.unstored.load(Ordering::Relaxed)
             || once
                 && from_start
-                && !core.has_snapshot()
+                && !build.has_snapshot()
                 && !core.counters.streamed.swap(true, Ordering::Relaxed))
         {
             return Ok(None);
         }
-        self.unstored.store(true, Ordering::Relaxed);
-        let (mut rows, mut lap) = (core.build()?.unstored_rows(context)?, 0);
+        self.known.unstored.store(true, Ordering::Relaxed);
+        let (mut rows, mut lap) = (build.unstored_rows(context)?, 0);
         if streams {
             let endless = settings.steps_per_epoch.is_some();
             (rows, lap) = streaming_shuffle(

@@ -3,10 +3,13 @@
 mod builder;
 mod core;
 mod counters;
+mod files;
 mod iterate;
 #[cfg(feature = "cluster")]
 mod on_cluster;
 mod report;
+mod resume;
+mod rounds;
 mod turns;
 mod typed;
 
@@ -83,21 +86,35 @@ impl Loader {
 
     /// How many batches [`epoch`](Self::epoch) would give. Every rank gets the same number.
     ///
-    /// This blocks until the snapshot is built. It is `None` only for the streaming shuffle
+    /// This blocks until the snapshot is built, unless the shuffle is progressive and the files or
+    /// `steps_per_epoch` tell. It is `None` only for the streaming shuffle
     /// without `steps_per_epoch`.
     pub fn steps(&self, epoch: u64) -> Result<Option<u64>> {
-        self.core().blocking(|core, context| core.steps(epoch, core.start_of(epoch), context))
+        self.core().blocking(|core, context| core.steps(epoch, true, context))
     }
 
     /// Like [`steps`](Self::steps), but for the whole epoch, wherever a resumed state stands.
     pub fn whole_steps(&self, epoch: u64) -> Result<Option<u64>> {
-        self.core().blocking(|core, context| core.steps(epoch, Default::default(), context))
+        self.core().blocking(|core, context| core.steps(epoch, false, context))
     }
 
     /// The settings `world` and `batch`, which the Python package reports to trainers.
     #[doc(hidden)]
     pub fn division(&self) -> (usize, usize) {
         (self.core().settings.world, self.core().settings.batch)
+    }
+
+    /// For several ranks that read files: hashes of their job and of those files, which the Python
+    /// package compares through a process group.
+    #[doc(hidden)]
+    pub fn job_and_files(&self) -> Result<Option<(u128, u64)>> {
+        self.core().blocking(|core, _| core.job_and_files())
+    }
+
+    /// Whether [`Builder::preview`] has left rows out.
+    #[doc(hidden)]
+    pub fn is_preview(&self) -> bool {
+        self.core().plan().is_ok_and(|plan| plan.tables().any(|(_, table)| table.is_sample()))
     }
 
     /// Gives a warning of the Python package's, by its name, under `allow` and `strict`.
@@ -111,7 +128,10 @@ impl Loader {
 
     /// Builds the snapshot, or opens it from the cache, and gives its number of rows.
     pub fn prepare(&self) -> Result<u64> {
-        self.core().blocking(|core, context| Ok(core.snapshot(context)?.rows()))
+        self.core().blocking(|core, context| {
+            let epoch = core.position.lock().place.epoch;
+            Ok(core.snapshot(&*core.build_for(epoch, context)?, context)?.rows())
+        })
     }
 
     /// Where the run stands, after the last batch that was delivered.
@@ -128,14 +148,16 @@ impl Loader {
     /// Goes to where `state` stopped, which may have been on another number of ranks.
     ///
     /// Fails, naming what changed, if the state is from another spec, other parameters, another
-    /// seed or changed files.
+    /// seed or changed files. Files that have landed since are left out.
     ///
     /// ```
     /// use sql_loader::{Loader, State};
     ///
-    /// let open = || Loader::builder().spec("SELECT * FROM range(10) ORDER BY
-    /// random()").batch(4).build(); let first = open()?; first.epoch(0)?.next(); let saved =
-    /// first.state().to_json();
+    /// let sql = "SELECT * FROM range(10) ORDER BY random()";
+    /// let open = || Loader::builder().spec(sql).batch(4).build();
+    /// let first = open()?;
+    /// first.epoch(0)?.next();
+    /// let saved = first.state().to_json();
     ///
     /// let second = open()?;
     /// second.resume(&State::from_json(&saved)?)?;
@@ -143,7 +165,7 @@ impl Loader {
     /// # Ok::<(), sql_loader::Error>(())
     /// ```
     pub fn resume(&self, state: &State) -> Result<()> {
-        self.core().resume(state)
+        self.core().blocking(|core, context| core.resume(state, context))
     }
 
     /// The tensors that every batch has.

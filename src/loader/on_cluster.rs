@@ -16,7 +16,7 @@ use crate::task::{CancelToken, TaskContext, Threads};
 /// The settings that each executor has for itself.
 const EXECUTOR_SETTINGS: [&str; 4] = ["memory", "threads", "spill_dir", "max_spill"];
 /// What only the client does, and a path that it sends in full.
-const NOT_SENT: [&str; 4] = ["cluster", "save_fitted", "cache", "fitted"];
+const NOT_SENT: [&str; 5] = ["cluster", "save_fitted", "cache", "cache_size", "fitted"];
 
 impl Builder {
     pub(super) fn cluster_client(
@@ -45,6 +45,7 @@ impl Builder {
             settings: given.iter().map(sent).collect(),
             cache: settings.cache.clone().unwrap_or_default(),
             started: self.extensions.started.and_then(|it| it.timestamp_nanos_opt()).unwrap_or(0),
+            pins: self.extensions.pins.clone(),
         };
         Ok(Some(Box::new(ClusterClient::new(address, spec))))
     }
@@ -76,6 +77,7 @@ pub(crate) fn plan_sent_spec(spec: &SentSpec, threads: &Threads) -> Result<(Plan
     builder.defaults = defaults.iter().map(|(name, sent)| (name.clone(), sent.value())).collect();
     builder.settings = settings.iter().map(|(name, sent)| (name.clone(), sent.value())).collect();
     builder.extensions.started = Some(DateTime::from_timestamp_nanos(*started));
+    builder.extensions.pins = spec.pins.clone();
     let text = SpecText { name: name.clone(), sql: sql.clone(), base: base.clone() };
     let (script, params, settings) = builder.resolve(&text)?;
     let monitor = Monitor::default().with_policy(settings.policy());

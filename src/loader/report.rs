@@ -55,6 +55,14 @@ pub struct Stats {
     pub snapshot_bytes_read: u64,
     /// Whether the snapshot came from the cache.
     pub cache_hit: bool,
+    /// The shards that this process built for it.
+    pub shards_built: u64,
+    /// Those that it found in the cache. There are none of either if it found the whole.
+    pub shards_reused: u64,
+    /// As in [`Progress`](crate::Progress), while a build runs.
+    pub built_share: Option<f64>,
+    /// As in [`Progress`](crate::Progress).
+    pub build_seconds_left: Option<f64>,
     /// Memory by kind, and spill.
     pub memory: MemoryReport,
 }
@@ -83,10 +91,10 @@ impl fmt::Display for Description {
 }
 
 impl Core {
-    pub fn note_snapshot(&self, snapshot: &Snapshot, is_new: bool) {
+    pub fn note_snapshot(&self, snapshot: &Snapshot, is_new: bool, shards: [u64; 2]) {
         let mut counts = self.counters.counts.lock();
         (counts.snapshot_bytes, counts.cache_hit) = (snapshot.bytes(), !is_new);
-        counts.cuts = snapshot.cuts;
+        (counts.cuts, counts.shards) = (snapshot.cuts, shards);
         if counts.cuts.by_pack > 0 {
             self.warn_of_pack(&mut counts);
         }
@@ -141,7 +149,7 @@ impl Core {
         }
         counts.first_batch.get_or_insert_with(|| self.counters.started.elapsed());
         // With no snapshot, the readers count the rows.
-        if counts.snapshot_bytes > 0 {
+        if counts.snapshot_bytes > 0 || self.settings.shuffle == Shuffle::Progressive {
             self.context.monitor.add_rows(made.real);
         }
         let batches = self.counters.held_batches();
@@ -179,7 +187,7 @@ impl Core {
             ("computing late columns", computing),
             ("filling tensors", filling),
         ];
-        let counts = self.counters.counts.lock();
+        let (progress, counts) = (self.context.monitor.progress(), self.counters.counts.lock());
         Stats {
             rows: counts.rows,
             batches: counts.batches,
@@ -199,6 +207,10 @@ impl Core {
             snapshot_bytes: counts.snapshot_bytes,
             snapshot_bytes_read: self.counters.snapshot_bytes_read.load(Ordering::Relaxed),
             cache_hit: counts.cache_hit,
+            shards_built: counts.shards[0],
+            shards_reused: counts.shards[1],
+            built_share: progress.built_share,
+            build_seconds_left: progress.seconds_left,
             memory: self.memory(),
         }
     }
@@ -221,9 +233,12 @@ impl Core {
             (_, _, true, true) => "Shuffle the rows that tie on the sort's keys".into(),
             _ => "Keep the order of the rows".into(),
         };
+        let early = "In epoch 0, start on the first rows that are stored";
+        let early = plan.is_progressive.then(|| early.into());
         let limit = plan.ending.limit.map(|limit| format!("Take {limit} rows"));
         let each_epoch = [order]
             .into_iter()
+            .chain(early)
             .chain(limit)
             .chain(plan.late_lines())
             .chain(["Fill the tensors".into()]);

@@ -17,6 +17,11 @@ impl Builder {
         self.max_spill(bytes)
     }
 
+    /// As [`cache_size`](Self::cache_size), in bytes.
+    pub fn cache_size_bytes(self, bytes: u64) -> Self {
+        self.cache_size(bytes)
+    }
+
     /// As [`last`](Self::last).
     pub fn last_mode(self, last: Last) -> Self {
         self.last(word_for(last, Last::WORDS))

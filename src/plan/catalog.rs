@@ -25,7 +25,7 @@ use super::{coercion, optimizer, outer_types};
 use crate::error::{Error, Result};
 use crate::functions::{self, CallEnvironment};
 use crate::query::{Input, InputKind};
-use crate::source::{FileTable, Series, SourceContext};
+use crate::source::{FileChoice, FileTable, KeptFiles, Series, SourceContext};
 use crate::spec::{Host, Params, TableRequest, replace_tables};
 
 pub(super) struct Catalog {
@@ -34,6 +34,9 @@ pub(super) struct Catalog {
     inputs: Vec<Arc<Input>>,
     pub shared: CallEnvironment,
     pub counts_lengths: bool,
+    pub choice: FileChoice,
+    /// For each table of files that is still to be opened.
+    kept_files: std::vec::IntoIter<Option<KeptFiles>>,
     pub scalars: HashMap<String, Arc<ScalarUDF>>,
     higher_order: HashMap<String, Arc<HigherOrderUDF>>,
     aggregates: HashMap<String, Arc<AggregateUDF>>,
@@ -99,6 +102,8 @@ impl Catalog {
             started: shared.started,
             shared,
             counts_lengths: extensions.counts_lengths,
+            choice: FileChoice { samples: extensions.samples, ..FileChoice::default() },
+            kept_files: extensions.pins.files.clone().into_iter(),
             scalars: by_name!(
                 SessionStateDefaults::default_scalar_functions(),
                 functions::all(),
@@ -126,10 +131,11 @@ impl Catalog {
             (self.tables.iter().map(|(name, input)| (input.identity.clone(), name.clone())))
                 .collect();
         let CallEnvironment { base, threads, monitor, tuning, .. } = &self.shared;
-        let source = SourceContext {
+        let mut source = SourceContext {
             pool: Arc::clone(&threads.pool),
             monitor: monitor.clone(),
             partition_bytes: tuning.partition_bytes,
+            choice: self.choice.clone(),
         };
         replace_tables(query, params, base, &mut |request| {
             let identity = match &request {
@@ -144,10 +150,11 @@ impl Catalog {
                 return Ok(name.clone());
             }
             let (label, kind) = match request {
-                TableRequest::Files(files) => (
-                    label(&files.paths),
-                    InputKind::Table(Arc::new(FileTable::open(&files, &source, threads)?)),
-                ),
+                TableRequest::Files(files) => {
+                    source.choice.kept = self.kept_files.next().flatten();
+                    let table = FileTable::open(&files, &source, threads)?;
+                    (label(&files.paths), InputKind::Table(Arc::new(table)))
+                }
                 TableRequest::Series { start, step, count } => {
                     ("a series".into(), InputKind::Table(Arc::new(Series { start, step, count })))
                 }

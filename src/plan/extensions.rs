@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use datafusion::logical_expr::{AggregateUDF, ScalarUDF, WindowUDF};
+use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
-use crate::source::{MemoryTable, ProviderTable, Table};
+use crate::source::{KeptFiles, MemoryTable, ProviderTable, Table};
 use crate::task::Threads;
 
 /// Tables and functions of the caller's own.
@@ -18,6 +19,18 @@ pub(crate) struct Extensions {
     pub counts_lengths: bool,
     /// What `now()` gives, if it is settled.
     pub started: Option<chrono::DateTime<chrono::Utc>>,
+    pub pins: Pins,
+    /// Large tables are only sampled, for a quick look.
+    pub samples: bool,
+}
+
+/// What a resumed run keeps as it was.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub(crate) struct Pins {
+    /// For each table of files, in the order that the spec names them.
+    pub files: Vec<Option<KeptFiles>>,
+    /// The version of the format whose order the rows are to have.
+    pub format: Option<u32>,
 }
 
 #[cfg(feature = "cluster")]

@@ -4,6 +4,7 @@ use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, LogicalPlan, Volatility};
 
 use crate::error::{Error, Result};
+use crate::functions::Call;
 use crate::query::{Input, InputKind, RANDOM};
 use crate::spec::{Ending, Settings, Shuffle};
 
@@ -12,7 +13,11 @@ pub(super) struct Facts {
     /// It calls `random()`, so its rows depend on the seed.
     pub draws: bool,
     /// The first step that needs more than one row at a time.
-    blocking: Option<&'static str>,
+    pub blocking: Option<&'static str>,
+    /// The first such step that is no join. A join to a small table goes row by row.
+    pub blocking_besides_joins: Option<&'static str>,
+    /// It tokenizes, which takes far longer than reading.
+    pub is_costly: bool,
     /// A function that differs from run to run, where it could change which rows exist.
     unsteady: Option<String>,
     /// Such a function, anywhere.
@@ -63,6 +68,9 @@ pub(super) fn inspect(plan: &LogicalPlan) -> Result<Facts> {
     visit_steps(plan, &mut |step| {
         at_top &= matches!(step, LogicalPlan::Projection(_));
         facts.blocking = facts.blocking.or(blocking_name(step));
+        if !matches!(step, LogicalPlan::Join(_)) {
+            facts.blocking_besides_joins = facts.blocking_besides_joins.or(blocking_name(step));
+        }
         if let LogicalPlan::Limit(limit) = step
             && !is_sorted(&limit.input)
         {
@@ -71,6 +79,7 @@ pub(super) fn inspect(plan: &LogicalPlan) -> Result<Facts> {
             );
         }
         visit_exprs(step, |expr| match expr {
+            _ if Call::of(expr).is_some_and(|(call, _)| call.is_costly()) => facts.is_costly = true,
             Expr::ScalarFunction(call) if call.name() == RANDOM => {
                 facts.draws = true;
                 facts.note("random() in the part that runs once is drawn from the seed, the same in every epoch".into());
@@ -167,8 +176,15 @@ impl Facts {
 
     pub fn check(&self, settings: &Settings, ending: &Ending) -> Result<()> {
         self.check_ranks(settings)?;
-        if settings.shuffle == Shuffle::Global {
-            return Ok(());
+        if settings.shuffle != Shuffle::Streaming {
+            let is_cut = ending.limit.is_some() || ending.offset > 0;
+            return match settings.steps_per_epoch.filter(|_| is_cut) {
+                Some(_) => Err(Error::setting(
+                    "steps_per_epoch and a last LIMIT both say how long an epoch is",
+                )
+                .with_help("leave out one or the other")),
+                None => Ok(()),
+            };
         }
         if let Some(step) = self.blocking {
             return Err(Error::setting(format!(

@@ -6,6 +6,7 @@ mod coercion;
 mod conversations;
 mod cut;
 mod dependencies;
+mod division;
 mod explain;
 mod extensions;
 mod host;
@@ -17,6 +18,7 @@ mod optimizer;
 mod origin;
 mod outer_types;
 mod packing;
+mod reuse;
 mod special_tokens;
 mod unnest;
 mod widths;
@@ -34,19 +36,19 @@ use crate::error::{Error, Result};
 use crate::functions::CallEnvironment;
 use crate::memory::{KIB, Kind, MIB, Pool, Reservation};
 use crate::monitor::Monitor;
-use crate::query::{Compiler, Exprs, Input, Lowering, Relation};
-use crate::snapshot::{Packing, cache};
+use crate::query::{Compiler, Exprs, Input, Lowering, Relation, Reuse};
+use crate::snapshot::{Cache, Packing, VERSION, cache};
 use crate::source::Partitioning;
 use crate::spec::{
-    Ending, OutputItem, Params, Rewriter, Script, Settings, SpecText, expand_mixes, expand_samples,
-    take_ending, take_items,
+    Ending, OutputItem, Params, Rewriter, Script, Settings, Shuffle, SpecText, expand_mixes,
+    expand_samples, take_ending, take_items,
 };
 use crate::task::{Driver, TaskContext};
 use crate::value::Value;
 use crate::warning::Warning;
 use catalog::Catalog;
-pub(crate) use extensions::{CallersTable, Extensions};
-pub(crate) use key::plan_key;
+pub(crate) use extensions::{CallersTable, Extensions, Pins};
+pub(crate) use key::{Fingerprint, plan_key};
 use needs::Needs;
 pub(crate) use needs::{NeedNode, text_digest};
 use packing::pack_columns;
@@ -78,8 +80,20 @@ pub(crate) struct Plan {
     changing: Option<String>,
     /// Equal for plans whose once-only halves give the same rows from the same files.
     pub key: u128,
-    /// The revision of results that `key` stands for.
+    /// That of a snapshot of version 1, which the cache has and which is to be read.
+    pub earlier_key: Option<u128>,
+    /// The revision of results that its rows have.
     pub revision: u32,
+    /// The version of the format whose order they have.
+    pub format: u32,
+    partitioning: Partitioning,
+    /// The first step that needs more than one row at a time, and the first that is no join.
+    pub blocking: Option<&'static str>,
+    pub blocking_besides_joins: Option<&'static str>,
+    /// Why no batch can come until all rows are stored, whatever the shuffle.
+    pub waits_for_all: Option<String>,
+    /// Its snapshot is read while it is built.
+    pub is_progressive: bool,
     /// It reads the spec as revision 0 did, only to open that snapshot.
     is_uncorrected: bool,
     pub spec_digest: u64,
@@ -106,6 +120,7 @@ impl Plan {
             context.tuning,
         );
         let mut catalog = Catalog::new(extensions, environment)?;
+        catalog.choice.as_of = settings.as_of;
         let mut rewriter = Rewriter::default();
         let last = script.definitions.len();
         for (index, query) in script.queries_mut().enumerate() {
@@ -114,33 +129,41 @@ impl Plan {
             expand_samples(query, params)?;
             rewriter.rewrite(query, index == last)?;
         }
-        let unbound = settings.cache.as_ref().map(|dir| (dir, script.clone()));
+        let (cache, wanted) = (settings.cache(), extensions.pins.format);
+        let unbound = cache.filter(|_| wanted != Some(VERSION)).map(|it| (it, script.clone()));
         let bind = |script, catalog: &mut _| {
             Self::bound(script, (ending, &items), params, settings, catalog)
         };
         let mut plan = bind(script, &mut catalog)?;
         let (used, own_key) = (params.take_used(), plan.key);
-        plan.key = cache::revised(own_key);
-        if let Some((dir, script)) = unbound {
+        let seed = plan.is_progressive.then_some(settings.seed);
+        let key_in = |format: u32| {
+            Fingerprint::default()
+                .add(format_args!("{:?}", (cache::revised(own_key), format, seed)))
+                .number()
+        };
+        plan.format = wanted.unwrap_or(VERSION);
+        // A state of version 1 belongs to such a snapshot, whatever else the cache has.
+        if let Some((cache, script)) = unbound
+            && !plan.is_progressive
+            && (wanted.is_some() || !cache.holds(VERSION, key_in(VERSION), context))
+        {
             let uncorrected = catalog.uncorrected(extensions);
-            let earlier = match uncorrected.filter(|_| !cache::holds(dir, plan.key, context)) {
-                Some(mut catalog) => {
-                    bind(script, &mut catalog).ok().filter(|earlier| earlier.key != own_key)
+            let first = uncorrected.and_then(|mut catalog| bind(script, &mut catalog).ok());
+            let first = first.filter(|first| first.key != own_key);
+            let first_key = first.as_ref().map_or(own_key, |first| first.key);
+            if let Some((key, revision)) = cache.find_earlier(own_key, first_key, context) {
+                if let Some(first) = first.filter(|_| revision == 0) {
+                    plan = Self { is_uncorrected: true, ..first };
                 }
-                None => None,
-            };
-            let earlier_key = earlier.as_ref().map_or(own_key, |earlier| earlier.key);
-            if cache::key_in(dir, earlier_key, context) == earlier_key {
-                let is_uncorrected = earlier.is_some();
-                plan = Self {
-                    key: earlier_key,
-                    revision: 0,
-                    is_uncorrected,
-                    ..earlier.unwrap_or(plan)
-                };
+                (plan.earlier_key, plan.revision, plan.format) = (Some(key), revision, 1);
             }
         }
-        Ok(Self { params: used, ..plan })
+        if plan.format == 1 && settings.shuffle != Shuffle::Streaming {
+            plan.partitioning =
+                Partitioning::Whole { stored_bytes: settings.tuning.partition_bytes };
+        }
+        Ok(Self { key: key_in(plan.format), params: used, ..plan })
     }
 
     /// `script`'s tables are open in `catalog`. The result has the plan's own key, and no
@@ -214,7 +237,16 @@ impl Plan {
         )?;
         let stored =
             cut.stored.fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
+        let waits_for_all = division::waits_for_all(&facts, &ending);
+        let is_progressive = settings.shuffle == Shuffle::Progressive && waits_for_all.is_none();
         Ok(Self {
+            partitioning: division::partitioning(&facts, &ending, settings, is_progressive),
+            blocking: facts.blocking,
+            blocking_besides_joins: facts.blocking_besides_joins,
+            waits_for_all,
+            is_progressive,
+            earlier_key: None,
+            format: VERSION,
             _memory: reserve_for(&once, late_exprs.len(), pool)?,
             repeats_draw: inspect::repeats_draw(&once)?,
             once,
@@ -263,7 +295,7 @@ impl Plan {
 
     /// Runs the joins, aggregates and sorts, and gives the rows that are left to stream. What their
     /// functions need must be ready.
-    pub fn run_once(&self, partitioning: Partitioning, driver: &Driver) -> Result<Relation> {
+    pub fn run_once(&self, reuse: Reuse, driver: &Driver) -> Result<Relation> {
         if self.is_uncorrected {
             return Err(Error::state(
                 "the snapshot that an earlier release stored is no longer in the cache",
@@ -272,12 +304,19 @@ impl Plan {
         }
         self.cut_tokens.store(0, Ordering::Relaxed);
         let _stage = driver.enter("running the query");
-        let mut rows = Lowering::new(&self.compiler, driver, partitioning).relation(&self.once)?;
+        let mut rows =
+            Lowering::new(&self.compiler, driver, self.partitioning, reuse).relation(&self.once)?;
         rows.widths = widths::widths(&self.once);
         match &self.packing {
-            Some(packing) => packing.run(rows, driver),
+            Some(packing) if self.is_progressive => packing.run(rows, true, driver),
+            Some(packing) => packing.run(reuse(rows)?, false, driver),
             None => Ok(rows),
         }
+    }
+
+    /// How many rows it gives, if that is known without running it.
+    pub fn stated_rows(&self) -> Option<u64> {
+        division::stated_rows(&self.once).filter(|_| self.packing.is_none())
     }
 
     /// Every optimized query that a build may run.
@@ -309,6 +348,10 @@ fn reserve_for(once: &LogicalPlan, outputs: usize, pool: &Arc<Pool>) -> Result<R
 }
 
 impl Settings {
+    pub fn cache(&self) -> Option<Cache> {
+        Some(Cache { path: self.cache.clone()?, most_bytes: self.cache_size })
+    }
+
     fn tensor_options(
         &self,
         has_labels: bool,

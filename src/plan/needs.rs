@@ -170,7 +170,7 @@ impl Needs {
     }
 
     fn check_settings(&self) -> Result<()> {
-        let Settings { fitted, save_fitted, shuffle, .. } = &self.settings;
+        let Settings { fitted, save_fitted, shuffle, refresh, .. } = &self.settings;
         match self.states().next() {
             None if fitted.is_some() || save_fitted.is_some() => {
                 Err(Error::setting("fitted and save_fitted are for a spec with a fitted function, and this one has none")
@@ -179,6 +179,10 @@ impl Needs {
             Some((_, state)) if *shuffle == Shuffle::Streaming && fitted.is_none() => {
                 Err(Error::setting(format!("the streaming shuffle starts at once, and {} must first see every row", state.label()))
                     .with_help("fit once with --shuffle global --save-fitted DIR, and then pass --fitted DIR"))
+            }
+            Some((_, state)) if *refresh && fitted.is_none() => {
+                Err(Error::setting(format!("with refresh, {} would learn again in each epoch, and its results would move under the model", state.label()))
+                    .with_help("fit once with --save-fitted DIR, and then pass --fitted DIR"))
             }
             _ => Ok(()),
         }
@@ -196,7 +200,7 @@ impl Needs {
         found.into_iter().collect()
     }
 
-    fn called_in(&self, plan: &LogicalPlan) -> Result<Vec<usize>> {
+    pub(super) fn called_in(&self, plan: &LogicalPlan) -> Result<Vec<usize>> {
         let mut calls = Vec::new();
         visit_steps(plan, &mut |step| calls_of(step).map(|found| calls.extend(found)))?;
         Ok(self.called_by(&calls))

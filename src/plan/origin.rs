@@ -8,7 +8,7 @@ use super::key::Fingerprint;
 use crate::epoch::{Origin, SourceStamp};
 use crate::error::Result;
 use crate::query::{Input, InputKind};
-use crate::source::{Inode, RowFilter, Table};
+use crate::source::{Inode, KeptFiles, RowFilter, Table};
 use crate::value::Value;
 
 impl Plan {
@@ -43,6 +43,19 @@ impl Plan {
         Ok(read)
     }
 
+    /// A hash of the names and sizes of the files that it reads, if it reads any.
+    pub fn files_digest(&self) -> Result<Option<u64>> {
+        let mut digest = None;
+        for input in &self.inputs {
+            let InputKind::Table(table) = &input.kind else { continue };
+            for (file, is_read) in table.files().iter().zip(self.files_read(input, &**table)?) {
+                let digest = digest.get_or_insert_with(Fingerprint::default);
+                is_read.then(|| digest.add(&file.name).add(file.bytes));
+            }
+        }
+        Ok(digest.map(|digest| digest.number() as u64))
+    }
+
     /// As hashes, so that it holds no secret.
     pub fn origin(&self) -> Result<Origin> {
         let mut sources = Vec::new();
@@ -72,6 +85,8 @@ impl Plan {
                     .iter()
                     .try_fold(Inode::default(), |all, it| Some(all.and(it.inode?)))
                     .filter(|_| !files.is_empty()),
+                kept: (!files.is_empty())
+                    .then(|| KeptFiles::of(files.iter().map(|it| (&*it.name, it.modified)))),
             });
         }
         // The program passes every parameter as text, so 5 and '5' are one value.

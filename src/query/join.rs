@@ -15,7 +15,7 @@ use super::exprs::Exprs;
 use super::join_output::{Join, JoinKind};
 use super::join_table::JoinTable;
 use super::keys::ExprKeys;
-use super::relation::{Flow, Operator, Relation, Sink};
+use super::relation::{Flow, Operator, Relation, Reuse, Sink};
 use super::repartition::{KeySlice, repartition};
 use super::stored::StoredRows;
 use crate::error::Result;
@@ -24,7 +24,13 @@ use crate::task::{Driver, Memo, TaskContext};
 use crate::wire;
 
 impl Join {
-    pub fn run(self, probe: Relation, build: Relation, driver: &Driver) -> Result<Relation> {
+    pub fn run(
+        self,
+        probe: Relation,
+        build: Relation,
+        reuse: Reuse,
+        driver: &Driver,
+    ) -> Result<Relation> {
         let (_stage, tuning) = (driver.enter("joining"), driver.tuning());
         let symmetric = matches!(self.output, JoinKind::Inner | JoinKind::Full);
         let (join, mut probe, mut build) =
@@ -46,14 +52,15 @@ impl Join {
                 // keeping.
                 let schema = Arc::clone(&build.schema);
                 let pick = Self { output: JoinKind::Semi, schema, ..join.clone().swapped() };
-                build = pick.broadcast(build, part.clone(), driver)?;
+                build = pick.broadcast(reuse(build)?, part.clone(), driver)?;
+                build.row_wise = None;
                 probe = part.into_relation(tuning.partition_bytes);
             }
         }
         if join.condition.probe_keys.schema.fields().is_empty() {
             join.nested_loop(&probe, &build, driver)
         } else {
-            join.partitioned(probe, build, driver)
+            join.partitioned(reuse(probe)?, reuse(build)?, driver)
         }
     }
 
@@ -81,7 +88,7 @@ impl Join {
             keys: probe_keys,
             is_null: false,
         });
-        self.run(probe, build, driver)
+        self.run(probe, build, &Ok, driver)
     }
 
     fn broadcast(
@@ -95,6 +102,7 @@ impl Join {
         if probe.pinned_bytes + bytes > 2 * driver.tuning().part_bytes {
             probe = probe.stored(driver)?;
         }
+        let row_wise = probe.row_wise.take();
         let mut joined = probe.then(&schema, |probe| BroadcastJoin {
             join: self,
             probe,
@@ -102,6 +110,7 @@ impl Join {
             table: Memo::default(),
         });
         joined.pinned_bytes += bytes;
+        joined.row_wise = row_wise;
         Ok(joined)
     }
 

@@ -12,7 +12,8 @@ use super::compile::{CompiledStep, Compiler, scalar_subqueries, scanned_columns}
 use super::compiled::StepBinding;
 use super::input::Input;
 use super::keys::ExprKeys;
-use super::relation::Relation;
+use super::relation::{Relation, Reuse};
+use super::row_wise::RowWise;
 use super::unnest::UnnestRows;
 use crate::error::{Error, Result};
 use crate::memory::system;
@@ -25,13 +26,19 @@ pub(crate) struct Lowering<'a> {
     compiler: &'a Compiler,
     driver: &'a Driver,
     partitioning: Partitioning,
+    reuse: Reuse<'a>,
     /// The results of `CREATE TABLE … AS`, by the address of their input.
     computed: HashMap<*const Input, Relation>,
 }
 
 impl<'a> Lowering<'a> {
-    pub fn new(compiler: &'a Compiler, driver: &'a Driver, partitioning: Partitioning) -> Self {
-        Self { compiler, driver, partitioning, computed: HashMap::new() }
+    pub fn new(
+        compiler: &'a Compiler,
+        driver: &'a Driver,
+        partitioning: Partitioning,
+        reuse: Reuse<'a>,
+    ) -> Self {
+        Self { compiler, driver, partitioning, reuse, computed: HashMap::new() }
     }
 
     /// `step` must be the plan's own and no copy, since other processes know it by its place there.
@@ -43,7 +50,7 @@ impl<'a> Lowering<'a> {
         {
             return self.computed(input, plan)?.select(scanned_columns(scan));
         }
-        match step {
+        let mut rows = match step {
             LogicalPlan::SubqueryAlias(alias) => self.relation(&alias.input),
             LogicalPlan::Subquery(subquery) => self.relation(&subquery.subquery),
             // Only the optimizer's barrier is one.
@@ -61,7 +68,9 @@ impl<'a> Lowering<'a> {
                 let inputs = inputs.collect::<Result<_>>()?;
                 self.apply(compiled, step, inputs)
             }
-        }
+        }?;
+        rows.row_wise.iter_mut().for_each(|row_wise| row_wise.step = step.clone());
+        Ok(rows)
     }
 
     /// Runs `step` over `rows`, in place of its own input.
@@ -89,16 +98,29 @@ impl<'a> Lowering<'a> {
     ) -> Result<Relation> {
         let (driver, schema, mut inputs) = (self.driver, step.schema().inner(), inputs.into_iter());
         let mut input = || inputs.next().ok_or_else(|| Error::internal("a step lacks an input"));
+        let reuse = self.reuse;
         let relation = match compiled {
-            CompiledStep::Scan(scan) => return Ok(Relation::of_scan(schema, scan)),
+            CompiledStep::Scan(scan) => {
+                let mut rows = Relation::of_scan(schema, scan.clone());
+                if let LogicalPlan::TableScan(own) = step {
+                    let scans = vec![(Arc::clone(&own.source), scan)];
+                    rows.row_wise = Some(RowWise { step: step.clone(), scans });
+                }
+                return Ok(rows);
+            }
             CompiledStep::Values(list) => return Relation::of_values(list, driver),
-            CompiledStep::Project(exprs) => return Ok(input()?.project(exprs)),
-            CompiledStep::Filter(predicate) => return Ok(input()?.filter(predicate)),
+            CompiledStep::Project(exprs) => {
+                return Ok(row_wise(input()?, step, |rows| rows.project(exprs)));
+            }
+            CompiledStep::Filter(predicate) => {
+                return Ok(row_wise(input()?, step, |rows| rows.filter(predicate)));
+            }
             CompiledStep::Unnest(unnesting) => {
-                return Ok(input()?.then(schema, |input| UnnestRows { input, unnesting }));
+                let unnest = |input| UnnestRows { input, unnesting };
+                return Ok(row_wise(input()?, step, |rows| rows.then(schema, unnest)));
             }
             CompiledStep::Sort { keys, fields, fetch } => {
-                let sorted = input()?.sorted_by(
+                let sorted = reuse(input()?)?.sorted_by(
                     fields,
                     ExprKeys { exprs: keys, as_declared: true },
                     fetch,
@@ -111,15 +133,18 @@ impl<'a> Lowering<'a> {
                 let (probe, build) = if join.build_first { (right, left) } else { (left, right) };
                 match is_null_aware {
                     true => join.run_null_aware(probe, &build, driver)?,
-                    false => join.run(probe, build, driver)?,
+                    false => join.run(probe, build, reuse, driver)?,
                 }
             }
-            CompiledStep::Aggregate { operands, aggregate, sets } => match sets {
-                Some(sets) => aggregate.run_sets(sets, &input()?.project(operands), driver)?,
-                None => aggregate.run(input()?.project(operands), driver)?,
-            },
+            CompiledStep::Aggregate { operands, aggregate, sets } => {
+                let rows = reuse(row_wise(input()?, step, |rows| rows.project(operands)))?;
+                match sets {
+                    Some(sets) => aggregate.run_sets(sets, &rows, driver)?,
+                    None => aggregate.run(rows, driver)?,
+                }
+            }
             CompiledStep::Window { operands, windows, output } => {
-                let rows = input()?.project(operands);
+                let rows = reuse(row_wise(input()?, step, |rows| rows.project(operands)))?;
                 windows
                     .into_iter()
                     .try_fold(rows, |rows, window| window.run(rows, driver))?
@@ -148,7 +173,7 @@ impl<'a> Lowering<'a> {
         if let Some(rows) = self.computed.get(&std::ptr::from_ref(input)) {
             return Ok(rows.clone());
         }
-        let rows = self.relation(plan)?;
+        let rows = (self.reuse)(self.relation(plan)?)?;
         let _stage = self.driver.enter("storing a table");
         Ok(self.computed.entry(input).or_insert(rows.stored(self.driver)?).clone())
     }
@@ -172,6 +197,23 @@ impl<'a> Lowering<'a> {
             pinned += input.pinned_bytes;
             inputs.push(input);
         }
-        Ok(Relation::concat(union.schema.inner(), inputs))
+        let scans = inputs.iter_mut().map(|input| Some(input.row_wise.take()?.scans));
+        let scans = scans.collect::<Option<Vec<_>>>().map(|scans| scans.concat());
+        let mut all = Relation::concat(union.schema.inner(), inputs);
+        all.row_wise =
+            scans.map(|scans| RowWise { step: LogicalPlan::Union(union.clone()), scans });
+        Ok(all)
     }
+}
+
+/// Applies an operator of `step` that makes each partition from the same one of `rows`.
+fn row_wise(
+    mut rows: Relation,
+    step: &LogicalPlan,
+    operator: impl FnOnce(Relation) -> Relation,
+) -> Relation {
+    let scans = rows.row_wise.take().map(|row_wise| row_wise.scans);
+    let mut rows = operator(rows);
+    rows.row_wise = scans.map(|scans| RowWise { step: step.clone(), scans });
+    rows
 }

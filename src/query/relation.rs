@@ -6,6 +6,7 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use serde::{Deserialize, Serialize};
 
+use super::row_wise::RowWise;
 use crate::error::{Error, Result};
 use crate::rows::{
     CHUNK_BYTES, CHUNK_ROWS, batch_bytes, batch_of, chunk_ranges, nullable, row_bytes,
@@ -18,6 +19,10 @@ pub(crate) type Sink<'a> = &'a mut dyn FnMut(RecordBatch) -> Flow;
 
 /// Whether rows are to go on coming. It is a `Result` only so that `?` passes a halt up.
 pub(crate) type Flow = Result<(), Halt>;
+
+/// Takes a relation that is about to be read whole, and gives the same chunks: from the cache, if
+/// keeping them there pays.
+pub(crate) type Reuse<'a> = &'a dyn Fn(Relation) -> Result<Relation>;
 
 pub(crate) enum Halt {
     /// The sink has all the rows that it wants.
@@ -56,6 +61,9 @@ pub(crate) struct Relation {
     pub pinned_bytes: usize,
     /// For a snapshot: the bytes that hold each column's whole numbers, where that is known.
     pub widths: Vec<u8>,
+    /// No operator passes this on by itself, so it is never out of date.
+    #[serde(skip)]
+    pub row_wise: Option<RowWise>,
     #[serde(with = "wire::shared")]
     operator: Arc<dyn Operator>,
 }
@@ -73,6 +81,7 @@ impl Relation {
             estimated_bytes,
             pinned_bytes: 0,
             widths: Vec::new(),
+            row_wise: None,
             operator: Arc::new(operator),
         }
     }
@@ -92,6 +101,13 @@ impl Relation {
     pub fn pipe<O: Operator + 'static>(self, operator: impl FnOnce(Self) -> O) -> Self {
         let schema = Arc::clone(&self.schema);
         self.then(&schema, operator)
+    }
+
+    /// For each partition, its number within its file if it has one, and else its own.
+    pub fn numbers_in_files(&self) -> Vec<usize> {
+        let Some(row_wise) = &self.row_wise else { return (0..self.partitions).collect() };
+        let scans = row_wise.scans.iter().map(|(_, scan)| scan);
+        scans.flat_map(|scan| (0..scan.partitions()).map(|it| scan.number_in_file(it))).collect()
     }
 
     /// Gives `sink` the rows of a partition, in chunks that are never empty and seldom large.

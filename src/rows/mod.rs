@@ -12,6 +12,7 @@ mod loaded;
 mod narrow;
 mod nested;
 mod plain;
+mod reader;
 mod remote;
 mod run;
 pub(crate) mod sent;
@@ -28,7 +29,8 @@ pub(crate) use file::{StoredFile, damaged};
 pub(crate) use in_place::Items;
 pub(crate) use loaded::LoadedRows;
 pub(crate) use plain::{plain_schema, plain_type};
-pub(crate) use remote::{PartId, RemotePart, Response};
+pub(crate) use reader::RunReader;
+pub(crate) use remote::{PartId, RemotePart, Response, fetch};
 pub(crate) use run::{BlockEnd, Run, Target};
 pub(crate) use size::{
     CHUNK_BYTES, CHUNK_ROWS, array_bytes, batch_bytes, chunk_ranges, decoded_batch_bytes,

@@ -14,13 +14,14 @@ use std::time::{Duration, SystemTime};
 use tempfile::TempPath;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::cache_files::{CacheFiles, FINISHED, PART, UNFINISHED, companion};
+use super::cache_dir::random_number;
+use super::cache_files::{FINISHED, PART, UNFINISHED, companion};
 use super::format::{self, HEADER_BYTES, Stored};
 use crate::rows::StoredFile;
 
 const BEAT: Duration = Duration::from_secs(20);
 /// Long enough for clocks that disagree, and for a mount that caches times.
-const SILENCE: Duration = Duration::from_secs(600);
+pub(super) const SILENCE: Duration = Duration::from_secs(600);
 /// What the last word of a draft's name starts with. The scope of its lock follows.
 const DRAFT: &str = "building-";
 
@@ -42,7 +43,7 @@ impl Claim {
     pub fn draft(&self) -> io::Result<SnapshotDraft> {
         // A builder that died while this one waited may have filled the disk.
         let _ = self.tidy();
-        let (number, scope) = (CacheFiles::random_number(), lock_scope(&self.lock).unwrap_or(0));
+        let (number, scope) = (random_number(), lock_scope(&self.lock).unwrap_or(0));
         let path = self.snapshot.with_extension(format!("{number:016x}.{DRAFT}{scope:016x}"));
         let file = File::create_new(&path)?;
         let name = TempPath::try_from_path(path)?;
@@ -105,17 +106,20 @@ impl SnapshotDraft {
 
     /// Says whether it became the snapshot. It does not if another was first, or it was removed.
     pub fn publish(self) -> io::Result<bool> {
-        let snapshot = &self.stored.path;
-        let Err(refused) = self.name.persist_noclobber(snapshot) else { return Ok(true) };
-        let is_late =
-            [ErrorKind::AlreadyExists, ErrorKind::NotFound].contains(&refused.error.kind());
-        if is_late || snapshot.exists() {
-            return Ok(false);
-        }
-        // The mount has neither exclusive renames nor hard links. At worst, this replaces a whole
-        // snapshot that was published in the same moment.
-        refused.path.persist(snapshot).map(|()| true).map_err(|refused| refused.error)
+        publish(self.name, &self.stored.path)
     }
+}
+
+/// Gives `draft` the name `path`. Says false if another was first, or the draft was removed.
+pub(super) fn publish(draft: TempPath, path: &Path) -> io::Result<bool> {
+    let Err(refused) = draft.persist_noclobber(path) else { return Ok(true) };
+    let is_late = [ErrorKind::AlreadyExists, ErrorKind::NotFound].contains(&refused.error.kind());
+    if is_late || path.exists() {
+        return Ok(false);
+    }
+    // The mount has neither exclusive renames nor hard links. At worst, this replaces a whole file
+    // that was published in the same moment.
+    refused.path.persist(path).map(|()| true).map_err(|refused| refused.error)
 }
 
 /// Whether `snapshot` has a draft whose builder may be alive. `held` is the lock of its claim.
@@ -136,12 +140,17 @@ pub(super) fn is_being_built(held: &StoredFile, snapshot: &Path) -> bool {
 }
 
 /// Names the processes that surely see the lock `held`: those on this mount of this running kernel.
-fn lock_scope(held: &StoredFile) -> Option<u64> {
+pub(super) fn lock_scope(held: &StoredFile) -> Option<u64> {
     // If it can be taken twice, locks here do nothing.
     let again = File::options().read(true).write(true).open(&held.path).ok()?;
     matches!(again.try_lock(), Err(TryLockError::WouldBlock)).then_some(())?;
+    mount_scope(&held.file)
+}
+
+/// What [`lock_scope`] is for `file`, if locks work there.
+pub(super) fn mount_scope(file: &File) -> Option<u64> {
     let boot = std::fs::read("/proc/sys/kernel/random/boot_id").ok()?;
-    Some(xxh3_64_with_seed(&boot, held.file.metadata().ok()?.dev()))
+    Some(xxh3_64_with_seed(&boot, file.metadata().ok()?.dev()))
 }
 
 /// A file named `KEY.NUMBER.WORD`.

@@ -13,9 +13,13 @@ use crate::task::TaskContext;
 
 impl Snapshot {
     pub fn is_in_a_store(&self) -> bool {
-        let first = self.runs().next().and_then(|run| run.remote_range(0..0));
-        first.is_some_and(|(part, _)| part.path().is_none())
+        self.runs().any(|run| is_in_a_store(run))
     }
+}
+
+/// The shards that this process has built are read from its own copy.
+fn is_in_a_store(run: &Run) -> bool {
+    run.remote_range(0..0).is_some_and(|(part, _)| part.path().is_none())
 }
 
 pub(crate) struct Download {
@@ -38,6 +42,7 @@ impl Download {
     pub fn fetch(&self, all: &Windows, context: &TaskContext) -> Result<&[(u32, Run)]> {
         let copies = self.copies.get_or_init(|| {
             let stretches = all.stretches(&self.windows).into_iter();
+            let stretches = stretches.filter(|(_, run, _)| is_in_a_store(run));
             let (firsts, spans): (Vec<_>, Vec<_>) =
                 stretches.map(|(first, run, blocks)| (first, (run, blocks))).unzip();
             Ok(firsts.into_iter().zip(Run::download(&spans, context)?).collect())
@@ -48,8 +53,9 @@ impl Download {
     /// As [`Windows::load`], for a window that this [`has`](Self::has).
     pub fn load(&self, window: usize, all: &Windows, context: &TaskContext) -> Result<LoadedRows> {
         let copies = self.fetch(all, context)?;
-        let spans = all.stretches(&[window]).into_iter().map(|(first, _, blocks)| {
-            (&copies[copies.partition_point(|copy| copy.0 <= first) - 1].1, blocks)
+        let spans = all.stretches(&[window]).into_iter().map(|(first, run, blocks)| {
+            let copy = || &copies[copies.partition_point(|copy| copy.0 <= first) - 1].1;
+            (if is_in_a_store(run) { copy() } else { run }, blocks)
         });
         all.load_from(window, &spans.collect::<Vec<_>>(), context)
     }

@@ -13,9 +13,9 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::Snapshot;
-use super::cache_files::{CacheFiles, FINISHED, UNFINISHED, is_key};
+use super::cache_files::{CacheFiles, FINISHED, UNFINISHED, split_name};
 use super::claim::{Claim, companions, is_being_built, lock, lock_alone};
-use super::entry::{BuildSnapshot, CacheEntry, SnapshotRequest, WAITING};
+use super::entry::{BuildSnapshot, CacheEntry, ListedSnapshot, SnapshotRequest, WAITING};
 use super::format::{self, MAGIC, SnapshotSource, Stored};
 use crate::error::{Error, ErrorKind, Result};
 use crate::rows::{StoredFile, Target};
@@ -24,45 +24,55 @@ use crate::warning::Warning;
 
 const POLL: Duration = Duration::from_millis(50);
 
+/// The published snapshot, if there is a sound one. A damaged one is withdrawn.
+pub(super) fn open(
+    dir: &Path,
+    files: &CacheFiles,
+    wanted: &SnapshotRequest,
+    context: &TaskContext,
+) -> Result<Option<Snapshot>> {
+    let path = dir.join(files.name(FINISHED));
+    while path.exists() {
+        context.cancel.check()?;
+        let locked = lock(&path, File::options().read(true), File::try_lock_shared);
+        let Some(stored) = locked.map_err(|cause| files.dir.unusable(cause))?.map(Arc::new) else {
+            // Another process is looking at whether it is in use.
+            std::thread::sleep(POLL);
+            continue;
+        };
+        let source = SnapshotSource {
+            stored: Stored::File(&stored.file),
+            file: Some(&stored),
+            files,
+            shard_end: None,
+            damaged: &|detail| stored.damaged(detail),
+        };
+        match format::open(&source, wanted, context) {
+            Err(error) if error.kind() == ErrorKind::State && !stored.is_at(&path) => {
+                let warning = format_args!("{}; building it again", error.message());
+                context.monitor.warn(Warning::DamagedCache, warning);
+            }
+            opened => return Ok(Some(leased(opened?, &stored))),
+        }
+    }
+    Ok(None)
+}
+
 pub(super) fn open_or_build(
     dir: &Path,
+    files: &CacheFiles,
     wanted: &SnapshotRequest,
     context: &TaskContext,
     build: BuildSnapshot,
 ) -> Result<(Snapshot, bool)> {
-    let files = CacheFiles::open(dir, wanted.key, &context.pool)?;
-    let open = |stored: &Arc<StoredFile>| {
-        let damaged = |detail: &str| stored.damaged(detail);
-        let source = SnapshotSource {
-            stored: Stored::File(&stored.file),
-            file: Some(stored),
-            files: &files,
-            damaged: &damaged,
-        };
-        format::open(&source, wanted, context).map(|snapshot| leased(snapshot, stored))
-    };
-    let path = dir.join(files.name(FINISHED));
-    let unusable = |cause| {
-        Error::io(format_args!("use {} as a cache", dir.display()), cause)
-            .with_help("name a writable folder, on a file system with locks, with --cache")
-    };
-    std::fs::create_dir_all(dir).map_err(unusable)?;
+    let (path, unusable) = (dir.join(files.name(FINISHED)), |cause| files.dir.unusable(cause));
+    files.dir.create()?;
     sweep(dir);
     let (mut waiting, mut has_built) = (None, false);
     loop {
         context.cancel.check()?;
-        if let Some(stored) =
-            lock(&path, File::options().read(true), File::try_lock_shared).map_err(unusable)?
-        {
-            match open(&Arc::new(stored)) {
-                Err(error) if error.kind() == ErrorKind::State && !path.exists() => {
-                    context.monitor.warn(
-                        Warning::DamagedCache,
-                        format_args!("{}; building it again", error.message()),
-                    );
-                }
-                opened => return opened.map(|snapshot| (snapshot, false)),
-            }
+        if let Some(snapshot) = open(dir, files, wanted, context)? {
+            return Ok((snapshot, false));
         }
         if !path.exists()
             && let Some(claim) = Claim::take(&path).map_err(unusable)?
@@ -104,10 +114,8 @@ fn leased(snapshot: Snapshot, file: &Arc<StoredFile>) -> Snapshot {
 /// The files in `dir` that have both our kind of name and our header.
 fn our_files(dir: &Path) -> io::Result<Vec<PathBuf>> {
     let is_ours = |path: &PathBuf| {
-        let (stem, extension) = path.file_name()?.to_str()?.split_once('.')?;
-        if !is_key(stem)
-            || ![FINISHED, UNFINISHED].contains(&extension)
-            || !path.symlink_metadata().ok()?.is_file()
+        let (_, extension) = split_name(path.file_name()?.to_str()?)?;
+        if ![FINISHED, UNFINISHED].contains(&extension) || !path.symlink_metadata().ok()?.is_file()
         {
             return None;
         }
@@ -124,7 +132,7 @@ fn our_files(dir: &Path) -> io::Result<Vec<PathBuf>> {
 }
 
 /// Removes what dead builders left, and the parts of snapshots that are gone.
-fn sweep(dir: &Path) {
+pub(super) fn sweep(dir: &Path) {
     let own = our_files(dir).unwrap_or_default();
     let locks = own.iter().filter(|path| is_lock(path)).map(|path| path.with_extension(FINISHED));
     let orphans = companions(dir).unwrap_or_default().into_iter().map(|it| it.snapshot);
@@ -133,20 +141,26 @@ fn sweep(dir: &Path) {
     untidy.iter().for_each(|snapshot| drop(Claim::take(snapshot)));
 }
 
+fn key_of(path: &Path) -> Option<u128> {
+    Some(split_name(path.file_name()?.to_str()?)?.0)
+}
+
 fn is_lock(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension == UNFINISHED)
 }
 
-/// The snapshots in `dir`. With `clears`, those that are not in use are removed.
-pub(super) fn visit_entries(dir: &Path, clears: bool) -> Result<Vec<CacheEntry>> {
+/// The snapshots in `dir`. Those whose key `removes` picks are removed, unless they are in use.
+pub(super) fn visit_entries(
+    dir: &Path,
+    removes: Option<&dyn Fn(u128) -> bool>,
+) -> Result<Vec<ListedSnapshot>> {
     use std::os::unix::fs::MetadataExt;
     let companions = companions(dir).unwrap_or_default();
     let visit = |path: &Path| {
         let file = File::open(path)?;
         let metadata = file.metadata()?;
-        let contents = format::read_manifest(Stored::File(&file))
-            .ok()
-            .map(|(manifest, _)| (manifest.spec, manifest.rows));
+        let manifest = format::read_manifest(Stored::File(&file)).ok().map(|it| it.0);
+        let key = key_of(path).unwrap_or_default();
         let held = match lock_alone(path) {
             Err(_) => lock(path, File::options().read(true), File::try_lock)?,
             Ok(held) => held,
@@ -158,10 +172,13 @@ pub(super) fn visit_entries(dir: &Path, clears: bool) -> Result<Vec<CacheEntry>>
         let in_use = match held {
             // A builder may be beyond the reach of this machine's locks.
             Some(lock) if is_lock(path) => is_being_built(&lock, &snapshot),
-            Some(_lock) if clears => std::fs::remove_file(path).map(|()| false)?,
+            Some(_lock) if removes.is_some_and(|removes| removes(key)) => {
+                std::fs::remove_file(path).map(|()| false)?
+            }
             held => held.is_none(),
         };
-        Ok(CacheEntry { path: path.into(), bytes, built: metadata.modified()?, contents, in_use })
+        let (path, built) = (path.into(), metadata.modified()?);
+        Ok(format::listed(key, CacheEntry { path, bytes, built, contents: None, in_use }, manifest))
     };
     let paths = our_files(dir).map_err(|cause| {
         Error::setting(format!("cannot list the cache {}: {cause}", dir.display()))
@@ -173,7 +190,7 @@ pub(super) fn visit_entries(dir: &Path, clears: bool) -> Result<Vec<CacheEntry>>
         }
     });
     let entries = entries.collect();
-    if clears {
+    if removes.is_some() {
         sweep(dir);
     }
     entries

@@ -1,5 +1,5 @@
 //! A snapshot as one file: a header, the runs, an index of their blocks, a manifest, a footer.
-//! Without the runs, which then lie in parts of their own, it is called a head.
+//! Without the runs, which then lie in parts or shards, it is called a head.
 //! `docs/formats.md` describes each.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,17 +10,20 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::cache_files::{CacheFiles, VERSION};
-use super::entry::SnapshotRequest;
-use super::{Arrangement, Snapshot, StoredRun};
+use super::cache_dir::CacheDir;
+use super::cache_files::{CacheFiles, ListedPart, SHARD, VERSION, shard_file, split_name};
+use super::entry::{CacheEntry, ListedSnapshot, SnapshotRequest};
+use super::{Arrangement, ShardPlace, Snapshot, StoredRun};
 use crate::batch::Cuts;
 use crate::error::{Error, Result};
 use crate::memory::{Kind, MIB};
-use crate::rows::{BlockEnd, Codec, Run, StoredFile};
+use crate::rows::{BlockEnd, Codec, Run, StoredFile, fetch};
 use crate::task::TaskContext;
 
 pub(super) const MAGIC: &[u8; 8] = b"SQLLSNAP";
 pub(super) const HEADER_BYTES: usize = 12;
+/// The header, the key, and where the head starts.
+pub(super) const SHARD_HEADER_BYTES: usize = HEADER_BYTES + 24;
 const FOOTER_BYTES: usize = 24;
 const MAX_MANIFEST_BYTES: u64 = 64 * MIB as u64;
 
@@ -29,13 +32,17 @@ pub(super) struct Manifest {
     /// What the spec was called, for `cache list`.
     pub spec: String,
     /// The key in its name when it was written. Earlier releases left it out.
-    key: Option<String>,
+    key: Option<HexKey>,
     pub rows: u64,
     types: Vec<String>,
     #[serde(default)]
     widths: Vec<u8>,
     #[serde(default, skip_serializing_if = "Cuts::is_empty")]
     cuts: Cuts,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    made_from: Vec<HexKey>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    partitions: Vec<HexKey>,
     sections: Vec<Vec<RunEntry>>,
     index_start: u64,
     index_hash: u64,
@@ -45,12 +52,48 @@ impl Manifest {
     pub fn parts(&self) -> BTreeSet<u64> {
         self.sections.iter().flatten().filter_map(|run| run.part).collect()
     }
+
+    fn shards(&self) -> BTreeSet<u128> {
+        self.sections.iter().flatten().filter_map(|run| Some(run.shard?.0)).collect()
+    }
+}
+
+/// `manifest` is `None` for one that is unfinished or damaged.
+pub(super) fn listed(key: u128, entry: CacheEntry, manifest: Option<Manifest>) -> ListedSnapshot {
+    let Some(manifest) = manifest else {
+        return ListedSnapshot { entry, key, reads: BTreeSet::new(), made_from: BTreeSet::new() };
+    };
+    let mut reads = manifest.shards();
+    reads.extend(manifest.partitions.iter().map(|key| key.0));
+    let made_from = manifest.made_from.iter().map(|key| key.0).collect();
+    let entry = CacheEntry { contents: Some((manifest.spec, manifest.rows)), ..entry };
+    ListedSnapshot { entry, key, reads, made_from }
+}
+
+#[derive(Clone, Copy, Deserialize, Serialize)]
+#[serde(into = "String", try_from = "String")]
+struct HexKey(u128);
+
+impl From<HexKey> for String {
+    fn from(key: HexKey) -> Self {
+        format!("{:032x}", key.0)
+    }
+}
+
+impl TryFrom<String> for HexKey {
+    type Error = std::num::ParseIntError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        u128::from_str_radix(&text, 16).map(Self)
+    }
 }
 
 #[derive(Deserialize, Serialize)]
 struct RunEntry {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     part: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    shard: Option<HexKey>,
     start: u64,
     blocks: u32,
     digest: u64,
@@ -62,8 +105,14 @@ pub(super) fn header() -> Vec<u8> {
     [&MAGIC[..], &VERSION.to_le_bytes()].concat()
 }
 
-fn key_text(wanted: &SnapshotRequest) -> String {
-    format!("{:032x}", wanted.key)
+pub(super) fn shard_header(key: u128, head_start: u64) -> Vec<u8> {
+    [&header()[..], &key.to_le_bytes(), &head_start.to_le_bytes()].concat()
+}
+
+/// Where the head starts, if `bytes` are the header of the shard `key`.
+pub(super) fn head_start(key: u128, bytes: &[u8]) -> Option<u64> {
+    let start = u64::from_le_bytes(*bytes.last_chunk()?);
+    (bytes == shard_header(key, start)).then_some(start)
 }
 
 fn types(codec: &Codec) -> Vec<String> {
@@ -91,17 +140,16 @@ pub(super) fn tail(
         for BlockEnd(bytes, rows) in run.tags.iter().chain([&run.rows]).flat_map(|run| run.ends()) {
             index.extend(bytes.to_le_bytes().into_iter().chain(rows.to_le_bytes()));
         }
-        let (part, start) = run
-            .rows
-            .stored_at()
-            .ok_or_else(|| Error::internal("a run of the cache is elsewhere"))?;
-        Ok(RunEntry {
-            part: part.or(own_part),
-            start,
-            blocks: run.rows.all().len() as u32,
-            digest: run.rows.digest,
-            tags_start: run.tags.as_ref().and_then(|tags| Some(tags.stored_at()?.1)),
-        })
+        let (part, start, tags_start) = match (run.in_shard, run.rows.stored_at()) {
+            (Some(place), _) => (None, place.start, place.tags_start),
+            (None, Some((part, start))) => {
+                let tags_start = run.tags.as_ref().and_then(|tags| Some(tags.stored_at()?.1));
+                (part.or(own_part), start, tags_start)
+            }
+            (None, None) => return Err(Error::internal("a run of the cache is elsewhere")),
+        };
+        let (shard, blocks) = (run.in_shard.map(|it| HexKey(it.key)), run.blocks.len() as u32);
+        Ok(RunEntry { part, shard, start, blocks, digest: run.rows.digest, tags_start })
     };
     let sections = snapshot
         .sections
@@ -110,11 +158,13 @@ pub(super) fn tail(
         .collect::<Result<_>>()?;
     let manifest = Manifest {
         spec: wanted.spec.into(),
-        key: Some(key_text(wanted)),
+        key: Some(HexKey(wanted.key)),
         rows: snapshot.rows(),
         types: types(&snapshot.codec),
         widths: snapshot.widths.clone(),
         cuts: snapshot.cuts,
+        made_from: snapshot.made_from.iter().copied().map(HexKey).collect(),
+        partitions: snapshot.partitions.iter().copied().map(HexKey).collect(),
         sections,
         index_start,
         index_hash: xxh3_64(&index),
@@ -161,7 +211,8 @@ impl Stored<'_> {
 pub(super) fn read_manifest(stored: Stored) -> Result<(Manifest, u64), String> {
     let (len, read) = (stored.len()?, |offset, len| stored.read(offset, len));
     let footer_start = len.checked_sub(FOOTER_BYTES as u64).ok_or("it is cut short")?;
-    if read(0, HEADER_BYTES as u64)? != header() {
+    let start = read(0, HEADER_BYTES as u64)?;
+    if !(1..=VERSION).any(|version| start == [&MAGIC[..], &version.to_le_bytes()].concat()) {
         return Err("its header is not that of this format".into());
     }
     let footer = read(footer_start, FOOTER_BYTES as u64)?;
@@ -186,17 +237,19 @@ pub(super) struct SnapshotSource<'a> {
     /// The file that holds the runs which are in no part.
     pub file: Option<&'a Arc<StoredFile>>,
     pub files: &'a CacheFiles,
+    /// If it is the head of a shard, where the runs of that end.
+    pub shard_end: Option<u64>,
     pub damaged: &'a dyn Fn(&str) -> Error,
 }
 
-pub(crate) fn open(
+pub(super) fn open(
     source: &SnapshotSource,
     wanted: &SnapshotRequest,
     context: &TaskContext,
 ) -> Result<Snapshot> {
     let SnapshotSource { stored, damaged, .. } = *source;
     let (manifest, manifest_start) = read_manifest(stored).map_err(|detail| damaged(&detail))?;
-    if manifest.key.as_ref().is_some_and(|key| *key != key_text(wanted)) {
+    if manifest.key.is_some_and(|key| key.0 != source.files.key()) {
         return Err(damaged("it was built under another name, for another query or other files"));
     }
     let arrangement = wanted.arrangement;
@@ -220,15 +273,25 @@ pub(crate) fn open(
         source.files.parts(&context.cancel)?
     };
 
+    let folder = source.files.dir.shards();
+    let shards = match source.shard_end {
+        Some(end) => [(wanted.key, (shard_file(&folder, wanted.key), end))].into(),
+        None => sound_shards(&folder, &manifest.shards(), context)?,
+    };
+
     let mut numbers = index.as_chunks::<4>().0.iter().map(|bytes| u32::from_le_bytes(*bytes));
     let mut run = |start: u64, entry: &RunEntry| {
         let ends: Option<Vec<_>> =
             (0..entry.blocks).map(|_| Some(BlockEnd(numbers.next()?, numbers.next()?))).collect();
         let within = |end: u64| ends.filter(|ends| is_sound(ends, end.saturating_sub(start)));
-        match (entry.part, source.file) {
-            (Some(part), _) => {
-                let (part, len) = parts.get(&part).ok_or_else(|| damaged("a part is missing"))?;
-                let ends = within(*len).ok_or_else(|| damaged("a part is cut short"))?;
+        let elsewhere = match (entry.shard, entry.part) {
+            (Some(HexKey(key)), _) => Some((shards.get(&key), "a shard")),
+            (None, part) => part.map(|part| (parts.get(&part), "a part")),
+        };
+        match (elsewhere, source.file) {
+            (Some((found, what)), _) => {
+                let (part, len) = found.ok_or_else(|| damaged(&format!("{what} is missing")))?;
+                let ends = within(*len).ok_or_else(|| damaged(&format!("{what} is cut short")))?;
                 Run::remote(part, start, ends, entry.digest, &context.pool)
             }
             (None, Some(file)) => {
@@ -246,7 +309,9 @@ pub(crate) fn open(
         if tags.as_ref().is_some_and(same_rows) != matches!(arrangement, Arrangement::Bucketed(_)) {
             return Err(wrong_index());
         }
-        Ok(StoredRun { rows, tags })
+        let place =
+            |HexKey(key)| ShardPlace { key, start: entry.start, tags_start: entry.tags_start };
+        Ok(StoredRun { in_shard: entry.shard.map(place), ..StoredRun::new(rows, tags) })
     };
     let sections = manifest
         .sections
@@ -254,13 +319,35 @@ pub(crate) fn open(
         .map(|runs| runs.iter().map(&mut stored_run).collect())
         .collect::<Result<_>>()?;
     Ok(Snapshot {
-        codec,
-        arrangement,
         cuts: manifest.cuts,
-        widths: manifest.widths,
+        made_from: manifest.made_from.iter().map(|key| key.0).collect(),
+        partitions: manifest.partitions.iter().map(|key| key.0).collect(),
         sections,
-        _lease: None,
+        ..Snapshot::of(codec, arrangement, manifest.widths)
     })
+}
+
+/// Those of the shards `keys` that are there, and were not copied over another's name.
+fn sound_shards(
+    folder: &CacheDir,
+    keys: &BTreeSet<u128>,
+    context: &TaskContext,
+) -> Result<BTreeMap<u128, ListedPart>> {
+    if keys.is_empty() {
+        return Ok(BTreeMap::new());
+    }
+    let found = folder.items("", &context.cancel)?.into_iter().filter_map(|item| {
+        let (key, _) = split_name(&item.name).filter(|it| it.1 == SHARD && keys.contains(&it.0))?;
+        (item.bytes > SHARD_HEADER_BYTES as u64)
+            .then(|| (key, (shard_file(folder, key), item.bytes)))
+    });
+    let (found, mut sound): (Vec<_>, _) = (found.collect(), BTreeMap::new());
+    let headers = found.iter().map(|(_, (file, _))| (&**file, 0..SHARD_HEADER_BYTES as u64));
+    fetch(headers, &context.pool, &context.cancel, |index, _, bytes| {
+        sound.extend(head_start(found[index].0, bytes).map(|_| found[index].clone()));
+        Ok(())
+    })?;
+    Ok(sound)
 }
 
 /// Whether each block has rows, and more bytes than rows, and all lie within `room`.

@@ -15,7 +15,9 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::windows::Windows;
+use super::writer::RunWriter;
 use super::{Arrangement, Snapshot};
+use crate::batch::Cuts;
 use crate::error::{Error, Result};
 use crate::memory::Kind;
 use crate::query::{Flow, Operator, Relation, Sink};
@@ -65,29 +67,31 @@ impl Packing {
         (losses.tokens.values().sum(), !losses.unfinished.is_empty())
     }
 
-    pub fn run(&self, rows: Relation, driver: &Driver) -> Result<Relation> {
-        let widths = rows.widths[..self.names.len()].to_vec();
+    /// With `by_partition`, a shuffled sequence has the rows of only one partition, so that it need
+    /// not wait for the others.
+    pub fn run(&self, mut rows: Relation, by_partition: bool, driver: &Driver) -> Result<Relation> {
+        let (widths, row_wise) = (rows.widths[..self.names.len()].to_vec(), rows.row_wise.take());
         *self.losses.lock() =
             Losses { unfinished: (0..rows.partitions).collect(), ..Losses::default() };
         let mut rows =
             rows.then(&self.rows, |input| CountCutTokens { input, packing: self.clone() });
         rows.widths = widths.clone();
-        let mut sequences = match self.shuffled {
-            true => self.shuffled_sequences(rows, driver)?,
-            false => rows.then(&self.stored, |input| PackInOrder { input, packing: self.clone() }),
+        let packing = self.clone();
+        let mut sequences = match (self.shuffled, by_partition) {
+            (true, true) => rows.then(&self.stored, |input| PackPartition { input, packing }),
+            (true, false) => self.shuffled_sequences(rows, driver)?,
+            (false, _) => rows.then(&self.stored, |input| PackInOrder { input, packing }),
         };
-        sequences.widths = widths;
+        (sequences.widths, sequences.row_wise) = (widths, row_wise.filter(|_| by_partition));
         Ok(sequences)
     }
 
     fn shuffled_sequences(&self, rows: Relation, driver: &Driver) -> Result<Relation> {
-        let target = Target::Temporary(Kind::Shuffle);
-        let shuffled =
-            Arc::new(Snapshot::build(rows, &self.rows, Arrangement::Shuffled, &target, driver)?);
-        let (rows, bytes) = (shuffled.rows(), shuffled.bytes());
+        let like = Snapshot::empty(&self.rows, Arrangement::Shuffled, &rows.widths)?;
+        let shuffled = Arc::new(like.build(rows, &Target::Temporary(Kind::Shuffle), driver)?);
+        let bytes = shuffled.bytes();
         let operator = PackWindows { shuffled, packing: self.clone(), windows: Memo::default() };
-        let windows = operator.windows(&driver.context)?;
-        let partitions = rows.checked_sub(1).map_or(0, |last| windows.containing(last) + 1);
+        let partitions = operator.windows(&driver.context)?.count();
         Ok(Relation::new(&self.stored, partitions, bytes, operator))
     }
 
@@ -169,6 +173,7 @@ impl Operator for CountCutTokens {
             sink(batch)
         })?;
         packing.losses.lock().unfinished.remove(&partition);
+        Cuts { by_pack: lost, ..Cuts::default() }.note();
         Ok(())
     }
 }
@@ -208,34 +213,7 @@ struct PackWindows {
 #[typetag::serde]
 impl Operator for PackWindows {
     fn run(&self, partition: usize, context: &TaskContext, sink: Sink) -> Flow {
-        let (windows, packing) = (self.windows(context)?, &self.packing);
-        let mut loaded = windows.load(partition, context)?;
-        let _memory = context.pool.reserve(
-            Kind::Shuffle,
-            loaded.starts.len() * 48,
-            "packing a window of rows",
-        )?;
-        let mut lengths = Vec::with_capacity(loaded.starts.len());
-        loaded
-            .chunks()
-            .try_for_each(|chunk| packing.lengths(&chunk?).map(|more| lengths.extend(more)))?;
-        let mut placed: Vec<_> = best_fit(&lengths, packing.length)
-            .zip(&loaded.starts)
-            .filter_map(|(at, &start)| Some((at?, start)))
-            .collect();
-        placed.sort_by_key(|&(sequence, _)| sequence);
-        loaded.starts = placed.iter().map(|&(_, start)| start).collect();
-        let sequences: Vec<_> = placed.chunk_by(|a, b| a.0 == b.0).collect();
-        let bytes = sequences
-            .iter()
-            .map(|rows| rows.iter().map(|&(_, start)| loaded.row_at(start).len()).sum());
-        let mut first = 0;
-        chunk_ranges(bytes).into_iter().try_for_each(|chunk| {
-            let sizes: Vec<_> = sequences[chunk].iter().map(|rows| rows.len()).collect();
-            let range = first..first + sizes.iter().sum::<usize>();
-            first = range.end;
-            sink(packing.joined(&loaded.decode(range)?, &sizes)?)
-        })
+        pack_window(&self.packing, &*self.windows(context)?, partition, context, sink)
     }
 }
 
@@ -244,6 +222,61 @@ impl PackWindows {
     fn windows(&self, context: &TaskContext) -> Result<Arc<Windows>> {
         self.windows.get_or_make(|| Windows::new(&self.shuffled, 0, 0, None, context))
     }
+}
+
+/// Shuffles the rows of each partition, and packs them.
+#[derive(Deserialize, Serialize)]
+struct PackPartition {
+    input: Relation,
+    packing: Packing,
+}
+
+#[typetag::serde]
+impl Operator for PackPartition {
+    fn run(&self, partition: usize, context: &TaskContext, sink: Sink) -> Flow {
+        let like = Snapshot::empty(&self.packing.rows, Arrangement::Shuffled, &self.input.widths)?;
+        let writer = RunWriter::new(&like, &Target::Temporary(Kind::Shuffle));
+        let runs = writer.partition(&self.input, partition, 0, context)?;
+        let windows = Windows::new(&Arc::new(like.with_sections([runs])), 0, 0, None, context)?;
+        (0..windows.count())
+            .try_for_each(|it| pack_window(&self.packing, &windows, it, context, sink))
+    }
+}
+
+fn pack_window(
+    packing: &Packing,
+    windows: &Windows,
+    window: usize,
+    context: &TaskContext,
+    sink: Sink,
+) -> Flow {
+    let mut loaded = windows.load(window, context)?;
+    let _memory = context.pool.reserve(
+        Kind::Shuffle,
+        loaded.starts.len() * 48,
+        "packing a window of rows",
+    )?;
+    let mut lengths = Vec::with_capacity(loaded.starts.len());
+    loaded
+        .chunks()
+        .try_for_each(|chunk| packing.lengths(&chunk?).map(|more| lengths.extend(more)))?;
+    let mut placed: Vec<_> = best_fit(&lengths, packing.length)
+        .zip(&loaded.starts)
+        .filter_map(|(at, &start)| Some((at?, start)))
+        .collect();
+    placed.sort_by_key(|&(sequence, _)| sequence);
+    loaded.starts = placed.iter().map(|&(_, start)| start).collect();
+    let sequences: Vec<_> = placed.chunk_by(|a, b| a.0 == b.0).collect();
+    let bytes = sequences
+        .iter()
+        .map(|rows| rows.iter().map(|&(_, start)| loaded.row_at(start).len()).sum());
+    let mut first = 0;
+    chunk_ranges(bytes).into_iter().try_for_each(|chunk| {
+        let sizes: Vec<_> = sequences[chunk].iter().map(|rows| rows.len()).collect();
+        let range = first..first + sizes.iter().sum::<usize>();
+        first = range.end;
+        sink(packing.joined(&loaded.decode(range)?, &sizes)?)
+    })
 }
 
 /// Changes the lists of a column that is a list or a struct of them. A null struct's are null.

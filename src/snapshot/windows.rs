@@ -40,15 +40,15 @@ pub(super) struct BlockIndex {
 impl BlockIndex {
     pub fn new<'a>(runs: impl Iterator<Item = &'a StoredRun>) -> Self {
         let runs: Vec<_> = runs.cloned().collect();
-        let firsts = runs.iter().scan(0, |next, run| {
-            Some(std::mem::replace(next, *next + run.rows.all().len() as u32))
-        });
+        let firsts = runs
+            .iter()
+            .scan(0, |next, run| Some(std::mem::replace(next, *next + run.blocks.len() as u32)));
         Self { firsts: firsts.collect(), runs }
     }
 
     fn find(&self, block: u32) -> (&StoredRun, Range<usize>) {
         let run = self.firsts.partition_point(|&first| first <= block) - 1;
-        let within = (block - self.firsts[run]) as usize;
+        let within = self.runs[run].blocks.start + (block - self.firsts[run]) as usize;
         (&self.runs[run], within..within + 1)
     }
 
@@ -77,7 +77,7 @@ impl BlockIndex {
 }
 
 pub(super) fn window_count(runs: &[StoredRun], tuning: &Tuning) -> usize {
-    let footprint: usize = runs.iter().map(|run| run.rows.footprint_in(run.rows.all())).sum();
+    let footprint: usize = runs.iter().map(StoredRun::footprint).sum();
     // No more than the runs, so that the many groups of a section with one run stay in one window.
     footprint.div_ceil(tuning.run_bytes).clamp(1, runs.len().max(1))
 }
@@ -102,13 +102,13 @@ impl Windows {
         buckets: Option<Buckets>,
         context: &TaskContext,
     ) -> Result<Self> {
-        let blocks: usize = snapshot.runs().map(|run| run.all().len()).sum();
+        let blocks: usize = snapshot.stored_runs().map(|run| run.blocks.len()).sum();
         let memory = context.pool.reserve(
             Kind::Shuffle,
             blocks * size_of::<u64>(),
             "the order of an epoch's blocks",
         )?;
-        let index = BlockIndex::new(snapshot.sections.iter().flatten());
+        let index = BlockIndex::new(snapshot.stored_runs());
         let rows_of = |block: u32| {
             let (run, blocks) = index.find(block);
             run.rows.rows_in(blocks) as u64
@@ -119,7 +119,7 @@ impl Windows {
         } else {
             let mut first = 0;
             for (number, runs) in snapshot.sections.iter().enumerate() {
-                let counts = runs.iter().map(|run| run.rows.all().len());
+                let counts = runs.iter().map(|run| run.blocks.len());
                 let mut dealt = deal(
                     counts.clone(),
                     window_count(runs, &context.tuning),
@@ -145,6 +145,11 @@ impl Windows {
 
     pub fn snapshot(&self) -> &Snapshot {
         &self.snapshot
+    }
+
+    /// The windows up to the last that has rows.
+    pub fn count(&self) -> usize {
+        self.snapshot.rows().checked_sub(1).map_or(0, |last| self.containing(last) + 1)
     }
 
     pub fn containing(&self, position: u64) -> usize {

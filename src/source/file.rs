@@ -13,8 +13,9 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::choice::FileChoice;
 use crate::error::{Error, Result};
-use crate::memory::{Kind, Pool, Reservation};
+use crate::memory::{Kind, MIB, Pool, Reservation};
 use crate::monitor::Monitor;
 use crate::store::{Blocks, ObjectReader, ObjectVersion, RemoteFile, SmallFile, changed};
 use crate::task::{CancelToken, Threads};
@@ -26,6 +27,7 @@ pub(crate) struct SourceContext {
     pub monitor: Monitor,
     /// The stored bytes that one thread reads in a row.
     pub partition_bytes: usize,
+    pub choice: FileChoice,
 }
 
 /// The folder that a path starts from. Each text is empty or ends with `/`.
@@ -48,6 +50,8 @@ pub(super) struct SourceFile {
     pub name: Box<str>,
     pub bytes: u64,
     pub version: Box<str>,
+    /// In microseconds.
+    pub modified: i64,
     pub inode: Option<Inode>,
 }
 
@@ -100,6 +104,11 @@ impl SourceFile {
         &self.root.context.monitor
     }
 
+    /// If only a sample of its table is read, how much of its text that is.
+    pub fn sample_bytes(&self) -> Option<u64> {
+        self.root.context.choice.samples.then_some(MIB as u64)
+    }
+
     pub fn location(&self) -> String {
         format!("{}{}", self.root.location, self.name)
     }
@@ -115,6 +124,7 @@ impl SourceFile {
             name: self.table_name(),
             bytes: self.bytes,
             version: self.version.to_string(),
+            modified: self.modified,
             inode: self.inode,
         }
     }
@@ -335,5 +345,6 @@ pub(crate) struct FileStamp {
     pub bytes: u64,
     /// Times of change, or an ETag.
     pub version: String,
+    pub modified: i64,
     pub inode: Option<Inode>,
 }

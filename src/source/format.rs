@@ -70,6 +70,25 @@ pub(super) trait Format: Send + Sync {
         true
     }
 
+    /// If the files state how many rows they have.
+    fn rows(&self) -> Option<u64> {
+        None
+    }
+
+    /// Whether a read parses all of a file's text, whatever the columns.
+    fn is_parsed(&self) -> bool {
+        false
+    }
+
+    /// Whether opening the table reads all of it.
+    fn is_surveyed(&self) -> bool {
+        false
+    }
+
+    /// All that decides the `wanted` values of a file, besides its bytes, the options and their
+    /// types. Stored rows are known by it, so it must hold whatever other files have a say in.
+    fn reading(&self, index: usize, file: &SourceFile, wanted: &ScanRequest) -> String;
+
     fn splits(&self, index: usize, file: &SourceFile, partitioning: Partitioning)
     -> Vec<FileSplit>;
 
@@ -100,6 +119,12 @@ impl FileSplit {
         Self { file: index, group: 0, range: 0..u64::MAX, stored_bytes: file.bytes, decoded_bytes }
     }
 
+    /// The start of a text file, if only a sample of its table is read.
+    pub fn sample(index: usize, file: &SourceFile, start: u64) -> Option<Self> {
+        let bytes = file.sample_bytes()?;
+        Some(Self { range: start..start + bytes, ..Self::whole(index, file, bytes) })
+    }
+
     /// Cuts the range evenly, into as many splits as `partitioning` asks for.
     pub fn divide(self, partitioning: Partitioning) -> Vec<Self> {
         let (Range { start, end }, (size, target)) =
@@ -120,12 +145,8 @@ impl FileSplit {
 
     /// Its size, and the size of a partition, in the bytes that `partitioning` goes by.
     pub fn measure(&self, partitioning: Partitioning) -> (u64, u64) {
-        match partitioning {
-            Partitioning::Whole { stored_bytes } => (self.stored_bytes, stored_bytes.max(1) as u64),
-            Partitioning::Slices { decoded_bytes } => {
-                (self.decoded_bytes, decoded_bytes.max(1) as u64)
-            }
-        }
+        let size = if partitioning.slices() { self.decoded_bytes } else { self.stored_bytes };
+        (size, partitioning.bytes().max(1) as u64)
     }
 }
 
@@ -134,6 +155,8 @@ pub(super) struct ScanRequest {
     pub table: SchemaRef,
     pub schema: SchemaRef,
     pub filter: Option<PruningPredicate>,
+    /// The scan comes back to each part of a file many times, for a little of it.
+    pub revisits: bool,
 }
 
 impl ScanRequest {

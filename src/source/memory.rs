@@ -46,6 +46,10 @@ impl Table for MemoryTable {
         Arc::clone(&self.schema)
     }
 
+    fn rows(&self) -> Option<u64> {
+        Some(self.batches.iter().map(|batch| batch.num_rows() as u64).sum())
+    }
+
     fn scan(
         &self,
         columns: &[usize],

@@ -1,13 +1,16 @@
 //! Tables: what a query reads, in partitions that the data alone fixes.
 //!
 //! Every kind implements [`Table`]. For files, `list` finds them, a format in `formats` works out
-//! their schemas and reads one split of one file, and `file_table` gathers splits into partitions
+//! their schemas and reads one split of one file, and `file_scan` gathers splits into partitions
 //! and gives every batch the table's types and a bounded size.
 
 mod cells;
+mod choice;
 mod chunk;
 mod conform;
 mod file;
+mod file_group;
+mod file_scan;
 mod file_table;
 mod format;
 pub(crate) mod formats;
@@ -27,7 +30,9 @@ mod tests;
 mod text;
 mod trace;
 
+pub(crate) use choice::{FileChoice, KeptFiles};
 pub(crate) use file::{Inode, SourceContext};
+pub(crate) use file_group::{FileGroup, ScannedFiles};
 pub(crate) use file_table::FileTable;
 pub(crate) use memory::MemoryTable;
 pub(crate) use partitioning::Partitioning;

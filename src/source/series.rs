@@ -26,6 +26,10 @@ impl Table for Series {
         Arc::new(Schema::new(vec![Field::new("value", DataType::Int64, false)]))
     }
 
+    fn rows(&self) -> Option<u64> {
+        Some(self.count)
+    }
+
     fn scan(
         &self,
         columns: &[usize],

@@ -13,6 +13,7 @@ use datafusion::physical_expr::{PhysicalExpr, create_physical_expr};
 
 use super::chunk::Batches;
 use super::file::FileStamp;
+use super::file_group::ScannedFiles;
 use super::partitioning::Partitioning;
 use super::schema::Disagreements;
 use super::trace::Places;
@@ -33,6 +34,26 @@ pub(crate) trait Table: Send + Sync {
 
     /// Whether [`scan`](Self::scan) has any use for a filter.
     fn takes_filters(&self) -> bool {
+        false
+    }
+
+    /// How many rows it has, if that is known without reading them.
+    fn rows(&self) -> Option<u64> {
+        None
+    }
+
+    /// Whether it has only some of its rows, as [`FileChoice`](super::FileChoice) asked.
+    fn is_sample(&self) -> bool {
+        false
+    }
+
+    /// How many files its paths name, of which a sample has only a few.
+    fn listed_files(&self) -> usize {
+        0
+    }
+
+    /// Whether all of it must be read to learn its types, or where its rows start.
+    fn is_surveyed(&self) -> bool {
         false
     }
 
@@ -84,6 +105,20 @@ pub(crate) trait Scan: Send + Sync {
 
     /// A rough size of the decoded rows, to choose the small side of a join.
     fn estimated_bytes(&self) -> u64;
+
+    /// A partition's number, counted from the first of its file where files are kept apart.
+    fn number_in_file(&self, partition: usize) -> usize {
+        partition
+    }
+
+    fn reads_files(&self) -> bool {
+        false
+    }
+
+    /// `None` unless it [`reads_files`](Self::reads_files).
+    fn files(&self) -> Option<ScannedFiles> {
+        None
+    }
 
     /// Reads one partition. It may be read again, and from any thread.
     fn open(&self, partition: usize, cancel: &CancelToken) -> Result<Batches>;

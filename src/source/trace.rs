@@ -61,6 +61,7 @@ impl Places {
             table: Arc::new(Schema::new(table.inner.fields())),
             schema: Arc::new(Schema::empty()),
             filter: None,
+            revisits: false,
         };
         let mut before = 0;
         for split in table.inner.splits(index as usize, file, partitioning) {
@@ -100,6 +101,18 @@ impl Format for Traced {
 
     fn opens_files(&self, wanted: &ScanRequest) -> bool {
         self.inner.opens_files(wanted)
+    }
+
+    fn rows(&self) -> Option<u64> {
+        self.inner.rows()
+    }
+
+    fn is_parsed(&self) -> bool {
+        self.inner.is_parsed()
+    }
+
+    fn reading(&self, index: usize, file: &SourceFile, wanted: &ScanRequest) -> String {
+        self.inner.reading(index, file, wanted)
     }
 
     fn splits(

@@ -3,6 +3,8 @@
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
+use arrow::compute::kernels::cast_utils::string_to_datetime;
+
 use super::params::{Assignment, Params};
 use crate::batch::{DType, Nulls};
 use crate::epoch::Last;
@@ -66,16 +68,27 @@ macro_rules! with_settings {
                 |value| local(value).map(Some);
             /// A folder to write what the fitted functions learned to, as JSON and Parquet.
             save_fitted(impl Into<Value>) "DIR" "none" caller: Option<PathBuf> = None, path;
-            /// `global`, or `streaming`: approximate, starts at once, writes nothing; for row-wise
-            /// queries only.
+            /// `global`; `progressive`, which starts at once and builds the snapshot behind the
+            /// training; or `streaming`, which is approximate and writes nothing.
             shuffle(&str) "WORD" "global" anyone: Shuffle = Shuffle::Global,
                 |value| choice(value, Shuffle::WORDS);
-            /// With the streaming shuffle, the batches that each rank takes in an epoch. Several
-            /// ranks need it.
+            /// With the progressive or streaming shuffle, the batches that each rank takes in an
+            /// epoch. Several streaming ranks need it.
             steps_per_epoch(u64) "N" "until the rows end" anyone: Option<u64> = None,
                 |value| count(value, 1..=1 << 48).map(Some);
             /// A folder or URL that keeps the snapshot between runs and shares it between ranks.
             cache(impl Into<Value>) "DIR" "none" caller: Option<PathBuf> = None, path_or_url;
+            /// The most that `cache` may hold. What was used least recently goes first.
+            cache_size(impl Into<Value>) "SIZE" "no bound" caller: Option<u64> = None,
+                |value| size(value).map(Some);
+            /// Leaves out the files that were modified after this time, which is in UTC unless it
+            /// names a zone.
+            as_of(impl Into<Value>) "TIME" "none" anyone: Option<i64> = None,
+                |value| time(value).map(Some);
+            /// When a run takes in files that have landed since it began: `never`, or at each
+            /// `epoch`.
+            refresh(&str) "WORD" "never" anyone: bool = false,
+                |value| choice(value, &[("never", false), ("epoch", true)]);
             /// The scheduler of a cluster, which builds the snapshot into `cache`.
             cluster(&str) "HOST:PORT" "none" caller: Option<String> = None,
                 |value| text(value).map(Some);
@@ -108,6 +121,8 @@ pub enum Shuffle {
     Global,
     /// Approximately, at once, and with nothing written.
     Streaming,
+    /// At once, from the first parts of a snapshot that is built meanwhile.
+    Progressive,
 }
 
 impl Last {
@@ -120,8 +135,11 @@ impl Nulls {
 }
 
 impl Shuffle {
-    pub(crate) const WORDS: &[(&str, Self)] =
-        &[("global", Self::Global), ("streaming", Self::Streaming)];
+    pub(crate) const WORDS: &[(&str, Self)] = &[
+        ("global", Self::Global),
+        ("progressive", Self::Progressive),
+        ("streaming", Self::Streaming),
+    ];
 }
 
 pub(crate) const FLOAT_WORDS: &[(&str, DType)] =
@@ -139,7 +157,7 @@ pub struct Setting {
     pub default: &'static str,
     /// What it does.
     pub help: &'static str,
-    /// Whether a spec is refused if it sets it. These name places to write.
+    /// Whether a spec is refused if it sets it. These say where to write, or what to remove.
     pub caller_only: bool,
 }
 
@@ -246,12 +264,12 @@ impl Settings {
             ),
             (
                 self.pack.is_some() && streaming,
-                "pack needs the global shuffle",
+                "pack needs the global shuffle, or the progressive one",
                 "leave out one or the other",
             ),
             (
-                self.steps_per_epoch.is_some() && !streaming,
-                "steps_per_epoch is for the streaming shuffle",
+                self.steps_per_epoch.is_some() && self.shuffle == Shuffle::Global,
+                "steps_per_epoch is for the streaming shuffle and the progressive one",
                 "to shorten each epoch, add LIMIT after ORDER BY random()",
             ),
             (
@@ -265,13 +283,28 @@ impl Settings {
                 "name a shared folder or a bucket with --cache",
             ),
             (
+                self.cluster.is_some() && self.shuffle == Shuffle::Progressive,
+                "a cluster builds the whole snapshot before the first batch, so it cannot be progressive",
+                "use --shuffle global, or let the ranks share the build through --cache",
+            ),
+            (
+                self.cache_size.is_some() && self.cache.is_none(),
+                "cache_size needs a cache",
+                "name one with --cache",
+            ),
+            (
+                self.refresh && self.as_of.is_some(),
+                "as_of leaves out the files that refresh would take in",
+                "leave out one or the other",
+            ),
+            (
                 streaming && self.cache.is_some(),
                 "the streaming shuffle has no snapshot to cache",
                 "leave out one or the other",
             ),
             (
                 streaming && self.bucket_by.is_some(),
-                "bucket_by needs the global shuffle",
+                "bucket_by needs the global shuffle, or the progressive one",
                 "leave out one or the other",
             ),
             (
@@ -359,6 +392,16 @@ fn size(value: &Value) -> Parsed<u64> {
     size.map(|size| size.as_u64())
         .filter(|&bytes| bytes < 10u64.pow(18))
         .ok_or_else(|| "a size such as 512MiB or 2GB".into())
+}
+
+/// In microseconds since 1970.
+fn time(value: &Value) -> Parsed<i64> {
+    let text = value.as_text().map_or_else(|| value.to_string(), |text| text.trim().into());
+    // Fewer seconds are more likely a date with no dashes.
+    let seconds = text.parse::<f64>().ok().filter(|seconds| (1e8..1e11).contains(seconds));
+    let written = || string_to_datetime(&chrono::Utc, &text).ok().map(|it| it.timestamp_micros());
+    (seconds.map(|seconds| (seconds * 1e6).round() as i64).or_else(written))
+        .ok_or_else(|| "a time such as 2026-03-01T06:00:00+01:00, or seconds since 1970".into())
 }
 
 fn memory(value: &Value) -> Parsed<usize> {

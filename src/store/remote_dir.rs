@@ -52,6 +52,10 @@ impl RemoteDir {
         })
     }
 
+    pub fn subfolder(&self, name: &str) -> Self {
+        Self { folder: format!("{}{name}/", self.folder), ..self.clone() }
+    }
+
     pub fn url(&self, name: &str) -> String {
         self.store.url(&format!("{}{name}", self.folder))
     }

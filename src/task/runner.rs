@@ -37,8 +37,10 @@ impl LocalRunner {
 
 impl Runner for LocalRunner {
     fn run(&self, stage: &dyn AnyStage, context: &TaskContext) -> Result<Vec<Box<dyn TaskOutput>>> {
+        let counter = context.monitor.count_tasks(stage.task_count(), 0);
         context.threads(self.threads).map(stage.task_count(), |task, threads| {
-            stage.run_task(task, &context.with_cancel(threads.cancel.clone()))
+            let context = context.with_cancel(threads.cancel.clone());
+            stage.run_task(task, &context).inspect(|_| counter.add_one())
         })
     }
 

@@ -47,6 +47,32 @@ def test_lists_with_and_without_a_late_gap(reader, seed):
     assert_same(reader.columns("'t.parquet'"), leaves(table))
 
 
+@pytest.mark.parametrize("shuffle", ["streaming", "progressive"])
+@pytest.mark.parametrize("seed", range(6))
+def test_slices_of_numbers_with_and_without_a_late_null(reader, seed, shuffle):
+    random = np.random.default_rng(seed)
+    columns = {"id": np.arange(ROWS), "word": random.integers(99, size=ROWS).astype(str)}
+    for kind in ("int32", "int64", "float32", "float64", "uint32", "int16"):
+        late_null = np.arange(ROWS) == random.integers(ROWS // 2, ROWS)
+        columns[f"few_{kind}"] = random.integers(9, size=ROWS).astype(kind)
+        columns[f"many_{kind}"] = random.integers(2**15, size=ROWS).astype(kind)
+        columns[f"holed_{kind}"] = pa.array(columns[f"many_{kind}"], mask=late_null)
+    table = pa.table(columns)
+    table = table.cast(table.schema.set(0, pa.field("id", "int64", nullable=False)))
+    options = {
+        "data_page_version": ["1.0", "2.0"][seed % 2],
+        "data_page_size": [300, 5000, 1 << 20][seed % 3],
+        "use_dictionary": seed < 4,
+        "use_byte_stream_split": ["many_float32"] if seed == 5 else False,
+        "dictionary_pagesize_limit": 20_000,
+    }
+    pq.write_table(table, reader.folder / "t.parquet", ROWS // 2, **options)
+    flags = ["--shuffle", shuffle, "--tuning", "run_bytes=500000,partition_bytes=500000"]
+    found = reader.columns("SELECT * FROM 't.parquet' ORDER BY random()", *flags)
+    order = np.argsort(found["id"])
+    assert_same({name: [it[at] for at in order] for name, it in found.items()}, leaves(table))
+
+
 def test_whole_numbers_at_the_edge_of_each_width(reader):
     edges = [0, 255, 256, 65_535, 65_536, 2**32 - 1, 2**32, -1]
     columns = {f"n{at}": [1, edge, None] for at, edge in enumerate(edges)}
@@ -66,7 +92,7 @@ def test_narrow_numbers_make_a_smaller_snapshot(reader):
     for statistics in (True, False):
         pq.write_table(table, reader.folder / "t.parquet", write_statistics=statistics)
         assert reader.columns("'t.parquet'", "--cache", statistics) == table.to_pydict()
-        sizes += [path.stat().st_size for path in (reader.folder / str(statistics)).iterdir()]
+        sizes += [path.stat().st_size for path in reader.folder.glob(f"{statistics}/*/*.shard")]
     assert sizes[0] < 2.2 * ROWS and sizes[1] > 9 * ROWS
 
 
@@ -199,3 +225,16 @@ def test_a_null_among_stored_numbers_is_an_error_unless_its_tensor_is_left_out(r
     assert child.returncode == 1 and f'"{odd}"' in reader.messages and "null" in reader.messages
     (batch,) = batches_in(reader.run("-c", sql, "--tensors", "id", "--out", "-"))
     assert sorted(batch["id"]) == [0, 1]
+
+
+@pytest.mark.parametrize("compression", ["snappy", "none"])
+def test_streaming_keeps_each_dictionary_with_its_own_column_and_row_group(reader, compression):
+    """There are more dictionaries than the least limit keeps, so some are read again."""
+    random, rows, groups = np.random.default_rng(0), 40_000, 8
+    columns = {f"n{n}": random.integers(2**62, size=rows * groups) for n in range(12)}
+    words = pa.array(random.integers(10**9, size=rows * groups)).cast("string")
+    table = pa.table({"id": np.arange(rows * groups), "word": words, **columns})
+    pq.write_table(table, reader.folder / "t.parquet", rows, compression=compression)
+    flags = ["--shuffle", "streaming", "--memory", "128MiB", "--tuning", "run_bytes=8000000"]
+    found = reader.table("SELECT * FROM 't.parquet' ORDER BY random()", *flags)
+    assert found.select(table.column_names).sort_by("id").equals(table)

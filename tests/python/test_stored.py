@@ -1,5 +1,6 @@
-"""What an earlier revision of results stored, and what a state or fitted features must match."""
+"""What earlier releases stored, and what a state or fitted features must match."""
 
+import json
 import shutil
 import warnings
 from pathlib import Path
@@ -10,6 +11,7 @@ import sql_loader
 from reading import batches_in
 
 SAMPLES = Path(__file__).parents[1] / "formats"
+TINY = ("--tuning", "run_bytes=8192,block_bytes=256,part_bytes=4096,partition_bytes=4096")
 
 
 @pytest.fixture(autouse=True)
@@ -38,11 +40,35 @@ def test_a_cache_of_revision_0_opens_with_a_warning_until_it_is_cleared(reader):
         assert "warning" not in reader.messages
 
 
-def test_a_state_of_revision_0_goes_on_with_a_warning_where_rows_were_corrected(reader):
+def test_a_state_of_version_1_starts_its_epoch_again_if_a_join_now_gives_other_rows(reader):
     shutil.copytree(SAMPLES / "revision0", ".", dirs_exist_ok=True)
-    whole = ids(reader=reader)
-    assert ids("--resume", "state.json", reader=reader) == whole[2:]
-    assert "[earlier_revision]" in reader.messages
+    assert sorted(ids("--resume", "state.json", reader=reader)) == [0, 1, 2, 3, 4, 5]
+    assert "[earlier_revision]" in reader.messages and "start of epoch 0" in reader.messages
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_state_over_several_files_resumes_in_the_order_of_its_version(reader, version):
+    """A file has landed since the sample of version 2 was saved."""
+    shutil.copytree(SAMPLES / version / "files", ".", dirs_exist_ok=True)
+    rest = json.loads(Path("rest.json").read_text())
+    for cache in [[], ["--cache", "cache"], ["--cache", "cache"]]:
+        assert ids("--resume", "state.json", *TINY, *cache, reader=reader) == rest
+
+
+def test_a_snapshot_of_version_2_still_opens(reader):
+    shutil.copytree(SAMPLES / "v2", ".", dirs_exist_ok=True)
+    flags = ["--resume", "state.json", "--cache", "cache", "--stats", "stats", *TINY]
+    assert ids(*flags, reader=reader) == json.loads(Path("rest.json").read_text())
+    assert json.loads(Path("stats").read_text())["cache_hit"]
+
+
+def test_shards_of_version_2_still_serve_copies_of_their_files(reader):
+    shutil.copytree(SAMPLES / "v2/files", ".", dirs_exist_ok=True)
+    assert " 200 " in reader.run("cache", "list", "kept").decode()
+    flags = ["--resume", "state.json", "--cache", "kept", "--stats", "stats", *TINY]
+    assert ids(*flags, reader=reader) == json.loads(Path("rest.json").read_text())
+    stats = json.loads(Path("stats").read_text())
+    assert stats["shards_built"] == 0 < stats["shards_reused"]
 
 
 def test_a_run_resumes_after_files_land_in_a_partition_that_it_does_not_read(reader):
@@ -57,8 +83,10 @@ def test_a_run_resumes_after_files_land_in_a_partition_that_it_does_not_read(rea
     assert sorted(first + column(loader, "n")) == [1, 2, 3]
 
     reader.write("events/day=1/a.csv", "n\n5\n")
-    with pytest.raises(sql_loader.Error, match="have changed"):
-        sql_loader.Loader(sql, batch=1).load_state_dict(state)
+    loader = sql_loader.Loader(sql, batch=1)
+    with pytest.warns(sql_loader.LoaderWarning, match="newer_files"):
+        loader.load_state_dict(state)
+    assert sorted(first + column(loader, "n")) == [1, 2, 3]
 
 
 def test_a_run_resumes_from_the_features_that_it_saved_and_from_no_others():

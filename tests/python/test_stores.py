@@ -23,6 +23,7 @@ from moto.s3.models import get_canned_acl, s3_backends
 from moto.server import ThreadedMotoServer
 from proxy import Mock, Proxy, Server
 from reading import Reader
+from sharding import SQL, TUNING, write_days
 
 SECRET, TOKEN = "dummy-secret-key", "dummy-session-token"
 # The pause is longer than any time limit of the client with PAUSE_SECONDS=200.
@@ -408,3 +409,36 @@ def test_a_snapshot_copied_over_another_in_a_store_is_not_served(reader, bucket)
         bucket.put(second.partition(".")[0] + "." + key.partition(".")[2], body)
     assert reader.columns(queries[1], "--cache", cache) == {"x": [7, 8, 9]}
     assert "built under another name" in reader.messages
+
+
+def test_shards_in_a_store_outlive_a_kill_and_keep_to_the_bound(reader, bucket):
+    def shards():
+        return [key for key in bucket.keys("cache/") if key.endswith(".shard")]
+
+    def built(*flags):
+        assert reader.run(*cached, "--out", "-", *flags) == reader.run(*fresh, "--out", "-")
+        stats = json.loads((reader.folder / "stats").read_text())
+        return stats["shards_built"], stats["shards_reused"]
+
+    fresh = ["-c", SQL, "--tuning", TUNING]
+    cached = [*fresh, "--cache", f"{bucket.url}/cache", "--stats", "stats"]
+    write_days(range(20), reader.folder / "data")
+    builder = reader.start(*cached)
+    while len(shards()) < 3:
+        time.sleep(0.01)
+    builder.kill()
+    reader.finish(builder)
+    new, reused = built()
+    assert new + reused in (0, 20) and new <= 17
+    write_days([20], reader.folder / "data")
+    assert built() == (1, 20)
+
+    write_days(range(21, 24), reader.folder / "other")
+    fresh[1] = cached[1] = SQL.replace("data", "other")
+    # The killed builder's lease holds its shards until it runs out.
+    leases = [key for key in bucket.keys("cache/shards/") if "sql-loader-" in key]
+    for key in leases:
+        bucket.client.delete_object(Bucket=bucket.name, Key=key)
+    assert built("--cache-size", "100kB") == (3, 0) and len(shards()) == 3
+    reader.run("cache", "clear", f"{bucket.url}/cache")
+    assert bucket.keys("cache/") == []

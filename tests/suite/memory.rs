@@ -47,6 +47,16 @@ fn every_shape_stays_in_the_limit() {
 }
 
 #[test]
+fn the_progressive_shuffle_builds_and_delivers_within_one_limit() {
+    let sql = format!("{WIDE} SELECT id, s FROM t ORDER BY random()");
+    for cache in ["", "--cache cache"] {
+        let flags =
+            format!("--batch 32 --shuffle progressive --tuning partition_bytes=65536 {cache}");
+        stays_in_the_limit(&sql, &flags, 100_000);
+    }
+}
+
+#[test]
 fn a_value_that_cannot_fit_is_refused_before_it_is_built() {
     for value in ["repeat('x', 1000000000 + value)", "range(value + 100000000)"] {
         let (run, peak) = Scratch::new().run_measured(&[

@@ -2,8 +2,9 @@
 
 import os
 
+import pytest
 import torch
-from sql_loader import Loader
+from sql_loader import Error, Loader
 
 RANK, WORLD = int(os.environ.get("TEST_RANK", 0)), int(os.environ.get("TEST_WORLD", 1))
 # No batch size here divides it, and two ranks end with batches of different sizes.
@@ -21,6 +22,11 @@ BUDGET = {
     "tuning": "run_bytes=4096,block_bytes=256",
 }
 STREAM = {"shuffle": "streaming", "steps_per_epoch": 5, "tuning": "run_bytes=128", **SETTINGS}
+# One of its 64 partitions fails, so only a run that starts before the build ends can take a step.
+EARLY = f"{ROW} FROM (SELECT value + 0 * (1 / (value - 31000)) AS value FROM range(64000))"
+EARLY += " ORDER BY random()"
+PROGRESSIVE = {"shuffle": "progressive", **SETTINGS}
+PROGRESSIVE["tuning"] = "partition_bytes=8000,run_bytes=32768,block_bytes=512"
 
 
 def from_all(value):
@@ -40,6 +46,15 @@ def epochs(count, spec=SHUFFLED, settings=SETTINGS):
     """This rank's ids in each batch of each epoch, from a loop with no trainer."""
     loader = Loader(spec, rank=RANK, world=WORLD, **settings)
     return [[batch["id"].tolist() for batch in loader] for _ in range(count)]
+
+
+def first_steps(count):
+    """Of `EARLY`, whose whole epoch must fail."""
+    seen = []
+    with pytest.raises(Error, match="zero"):
+        for batch in Loader(EARLY, rank=RANK, world=WORLD, **PROGRESSIVE):
+            seen.append(batch["id"].tolist())
+    return seen[:count]
 
 
 def joined(epochs):

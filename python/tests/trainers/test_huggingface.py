@@ -10,7 +10,9 @@ import trl
 from ranks import (
     BUDGET,
     BUDGETED,
+    EARLY,
     ORDERED,
+    PROGRESSIVE,
     RANK,
     ROWS,
     SETTINGS,
@@ -20,6 +22,7 @@ from ranks import (
     all_ids,
     assert_same_weights,
     epochs,
+    first_steps,
     from_all,
     joined,
 )
@@ -318,3 +321,9 @@ def test_packed_rows_are_kept_apart(make):
     (rows,) = Loader(spec, framework="torch", tensors=names, world=1)
     assert loss == pytest.approx(trainer.model.eval()(**rows).loss.item(), rel=1e-5)
     assert packed.stats()["added_rows"] > 0
+
+
+def test_the_progressive_shuffle_starts_before_its_build_ends():
+    trainer = line_trainer(EARLY, PROGRESSIVE, max_steps=3)
+    trainer.train()
+    assert trainer.model.seen == first_steps(3)

@@ -5,7 +5,9 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from ranks import (
     BUDGET,
     BUDGETED,
+    EARLY,
     ORDERED,
+    PROGRESSIVE,
     ROW,
     ROWS,
     SETTINGS,
@@ -15,6 +17,7 @@ from ranks import (
     all_ids,
     assert_same_weights,
     epochs,
+    first_steps,
     joined,
 )
 from sql_loader import Loader, SettingError, StateError
@@ -273,3 +276,7 @@ def test_a_dataset_that_cannot_follow_names_the_data_loader():
     workers = torch.utils.data.DataLoader(long, batch_size=None, num_workers=1)
     with pytest.raises(StateError, match=r"(?s)epoch 0 again.*sql_loader\.torch\.DataLoader"):
         fit(workers, limit_train_batches=3)
+
+
+def test_the_progressive_shuffle_starts_before_its_build_ends():
+    assert fit(ours(EARLY, PROGRESSIVE), max_steps=3).seen == first_steps(3)

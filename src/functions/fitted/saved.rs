@@ -353,6 +353,7 @@ impl Saved {
             pool: Arc::clone(&context.pool),
             monitor: context.monitor.clone(),
             partition_bytes: context.tuning.partition_bytes,
+            choice: Default::default(),
         };
         let table =
             FileTable::open(&request, &source, &context.threads(1)).map_err(|error| match error

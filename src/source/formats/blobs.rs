@@ -19,10 +19,12 @@ pub(super) const FORMAT: FormatDefinition = FormatDefinition {
     extensions: &[],
     shared_extensions: &[],
     contents: Contents::Any,
-    open: |_, _, _| Ok(Arc::new(Blobs)),
+    open: |files, _, _| Ok(Arc::new(Blobs { count: files.len() })),
 };
 
-struct Blobs;
+struct Blobs {
+    count: usize,
+}
 
 impl Format for Blobs {
     fn fields(&self) -> Fields {
@@ -34,8 +36,16 @@ impl Format for Blobs {
         vec!["a row for each file".into()]
     }
 
+    fn rows(&self) -> Option<u64> {
+        Some(self.count as u64)
+    }
+
     fn opens_files(&self, wanted: &ScanRequest) -> bool {
         wanted.schema.column_with_name("bytes").is_some()
+    }
+
+    fn reading(&self, _: usize, file: &SourceFile, wanted: &ScanRequest) -> String {
+        wanted.schema.column_with_name("path").map_or_else(String::new, |_| file.to_string())
     }
 
     fn splits(&self, index: usize, file: &SourceFile, _: Partitioning) -> Vec<FileSplit> {

@@ -138,6 +138,10 @@ impl Format for Ipc {
         vec!["Arrow IPC".into()]
     }
 
+    fn reading(&self, _: usize, _: &SourceFile, _: &ScanRequest) -> String {
+        String::new()
+    }
+
     fn splits(
         &self,
         index: usize,

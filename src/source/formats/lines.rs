@@ -52,12 +52,19 @@ impl Format for Lines {
         self.notes.clone()
     }
 
+    fn reading(&self, index: usize, _: &SourceFile, _: &ScanRequest) -> String {
+        format!("{:?}", self.files[index])
+    }
+
     fn splits(
         &self,
         index: usize,
         file: &SourceFile,
         partitioning: Partitioning,
     ) -> Vec<FileSplit> {
+        if let Some(sample) = FileSplit::sample(index, file, 0) {
+            return vec![sample];
+        }
         let (coding, end) = self.files[index];
         let whole = FileSplit::whole(index, file, coding.text_bytes(file.bytes));
         match coding.can_seek() && end == b'\n' {

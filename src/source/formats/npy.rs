@@ -230,7 +230,15 @@ impl Format for Npy {
     }
 
     fn notes(&self) -> Vec<String> {
-        vec![format!(".npy, rows: {}", self.headers.iter().map(|header| header.rows).sum::<u64>())]
+        vec![format!(".npy, rows: {}", self.rows().unwrap_or(0))]
+    }
+
+    fn rows(&self) -> Option<u64> {
+        Some(self.headers.iter().map(|header| header.rows).sum())
+    }
+
+    fn reading(&self, _: usize, _: &SourceFile, _: &ScanRequest) -> String {
+        String::new()
     }
 
     fn splits(

@@ -12,6 +12,7 @@ pub(super) struct ListEntry {
     pub name: Box<str>,
     pub bytes: u64,
     pub version: Box<str>,
+    pub modified: i64,
     pub inode: Option<Inode>,
     pub named: bool,
 }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use super::finder::{Finder, ListEntry};
 use super::pattern::{self, Pattern};
 use crate::error::{Error, Result};
+use crate::source::choice::microseconds;
 use crate::source::file::{Inode, Root, local_version};
 
 pub(super) fn find(path: &str, base: &Path, finder: &mut Finder) -> Result<Root> {
@@ -71,7 +72,8 @@ fn root(folder: &str, base: &Path, finder: &Finder) -> Result<Root> {
 
 fn entry(name: &str, metadata: &Metadata, named: bool) -> ListEntry {
     let (version, inode) = (local_version(metadata), Some(Inode::of(metadata)));
-    ListEntry { name: name.into(), bytes: metadata.len(), version, inode, named }
+    let modified = metadata.modified().map_or(0, microseconds);
+    ListEntry { name: name.into(), bytes: metadata.len(), version, modified, inode, named }
 }
 
 /// `above` holds the folders that lead here, so that a link to one of them is not followed.

@@ -60,18 +60,48 @@ pub(super) fn list_files(
         entries.sort_unstable_by(|a, b| a.name.cmp(&b.name));
         found.push((root, entries));
     }
+    if let Some(as_of) = context.choice.as_of {
+        leave_out_newer(&mut found, as_of, context)?;
+    }
+    let bytes: u64 = found.iter().flat_map(|(_, entries)| entries).map(|entry| entry.bytes).sum();
 
     let shared = shared_folder(found.iter().map(|(root, _)| root.location.as_str()));
     let mut listed = Vec::new();
     for (mut root, entries) in found {
         root.branch = root.location[shared..].to_owned();
+        root.context.choice.samples &= bytes > context.partition_bytes as u64 / 2;
         let root: Arc<Root> = Arc::new(root);
-        for ListEntry { name, bytes, version, inode, named } in entries {
-            let file = SourceFile { root: Arc::clone(&root), name, bytes, version, inode };
+        for ListEntry { name, bytes, version, modified, inode, named } in entries {
+            let file =
+                SourceFile { root: Arc::clone(&root), name, bytes, version, modified, inode };
             listed.push(Listed { file: Arc::new(file), named });
         }
     }
     Ok((listed, reservation))
+}
+
+fn leave_out_newer(
+    found: &mut [(Root, Vec<ListEntry>)],
+    as_of: i64,
+    context: &SourceContext,
+) -> Result<()> {
+    let (mut count, mut example) = (0, None);
+    for (root, entries) in found.iter_mut() {
+        for newer in entries.extract_if(.., |entry| entry.modified > as_of) {
+            example.get_or_insert_with(|| format!("{}{}", root.spelled, newer.name));
+            count += 1;
+        }
+    }
+    let Some(example) = example else { return Ok(()) };
+    let time = chrono::DateTime::from_timestamp_micros(as_of).unwrap_or_default();
+    let files = if count > 1 { format!("{count} files, such as {example},") } else { example };
+    if found.iter().all(|(_, entries)| entries.is_empty()) {
+        return Err(Error::setting(format!("as_of leaves no file: {files} changed after {time}"))
+            .with_help("give a later time; one with no zone is in UTC"));
+    }
+    let warning = format_args!("{files} changed after {time}, and as_of leaves that out");
+    context.monitor.warn(Warning::NewerFiles, warning);
+    Ok(())
 }
 
 /// The length of the longest folder that all of `folders` start with.

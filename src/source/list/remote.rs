@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::finder::{Finder, ListEntry};
 use super::pattern::{self, Pattern};
 use crate::error::{Error, Result};
+use crate::source::choice::microseconds;
 use crate::source::file::Root;
 use crate::source::options::Options;
 use crate::store::{Object, ObjectReader, Store};
@@ -31,6 +32,7 @@ pub(super) fn find(
         name: name.into(),
         bytes: object.bytes,
         version: object.version.as_str().into(),
+        modified: microseconds(object.modified),
         inode: None,
         named,
     };

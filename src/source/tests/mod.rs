@@ -33,6 +33,7 @@ fn context(limit_bytes: usize, partition_bytes: usize) -> SourceContext {
         pool: Pool::new(limit_bytes, None, never(), spill),
         monitor: Monitor::default(),
         partition_bytes,
+        choice: Default::default(),
     }
 }
 

@@ -168,6 +168,22 @@ impl Format for Csv {
             .map_or(Ok(()), Err)
     }
 
+    fn is_parsed(&self) -> bool {
+        true
+    }
+
+    fn is_surveyed(&self) -> bool {
+        self.files.iter().any(|found| survey::is_thorough(found, &self.settings))
+    }
+
+    fn reading(&self, index: usize, _: &SourceFile, wanted: &ScanRequest) -> String {
+        let Inspected { shape, coding, start, .. } = &self.files[index];
+        let Reading { fields, styles } = &self.readings[shape];
+        let columns = wanted.among(fields).into_iter();
+        let columns = columns.map(|(at, _)| (at, fields[at].data_type().to_string(), &styles[at]));
+        format!("{:?}", (shape, coding, start, columns.collect::<Vec<_>>()))
+    }
+
     fn splits(
         &self,
         index: usize,
@@ -175,6 +191,9 @@ impl Format for Csv {
         partitioning: Partitioning,
     ) -> Vec<FileSplit> {
         let found = &self.files[index];
+        if let Some(sample) = FileSplit::sample(index, file, found.start) {
+            return vec![sample];
+        }
         let whole = FileSplit::whole(index, file, found.coding.text_bytes(file.bytes));
         if !found.coding.can_seek() {
             return vec![FileSplit { range: found.start..u64::MAX, ..whole }];

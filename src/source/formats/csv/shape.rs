@@ -11,7 +11,7 @@ use crate::source::text::Coding;
 pub(super) const START_BYTES: u64 = 256 * 1024;
 
 /// What files that are written alike have in common.
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub(super) struct CsvShape {
     pub dialect: Dialect,
     pub names: Vec<String>,

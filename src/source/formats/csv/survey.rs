@@ -270,7 +270,9 @@ pub(super) fn stretches(
     let size =
         (file.root.context.partition_bytes as u64 / 4).max(file.bytes / MOST_STRETCHES).max(1);
     let (start, end) = (found.start, file.bytes);
-    if !is_thorough(found, settings) {
+    if let Some(bytes) = file.sample_bytes() {
+        std::iter::once(start..start + bytes).collect()
+    } else if !is_thorough(found, settings) {
         std::iter::once(start..start + START_BYTES).collect()
     } else if !found.coding.can_seek() || end <= start + 2 * size {
         std::iter::once(start..u64::MAX).collect()

@@ -161,7 +161,9 @@ impl Json {
         let ahead = ReadAhead::default();
         threads.map(splits.len(), |at, threads| {
             ahead.fetch(splits[at..].iter().map(|split| &files[split.file]), &threads.cancel)?;
-            self.survey(&files[splits[at].file], &splits[at], u64::MAX, &shape, &threads.cancel)
+            let file = &files[splits[at].file];
+            let end = file.sample_bytes().unwrap_or(u64::MAX);
+            self.survey(file, &splits[at], end, &shape, &threads.cancel)
         })?;
         self.adopt(&shape.into_inner(), declared)
     }
@@ -251,6 +253,19 @@ impl Format for Json {
         self.inferred.contains(column).then(|| key.into_iter().collect())
     }
 
+    fn is_parsed(&self) -> bool {
+        true
+    }
+
+    fn is_surveyed(&self) -> bool {
+        self.only_keys.is_none()
+    }
+
+    fn reading(&self, index: usize, _: &SourceFile, _: &ScanRequest) -> String {
+        let value = (!self.are_objects).then(|| self.fields[0].data_type().to_string());
+        format!("{:?}", (self.files[index], value))
+    }
+
     fn splits(
         &self,
         index: usize,
@@ -259,7 +274,7 @@ impl Format for Json {
     ) -> Vec<FileSplit> {
         let (coding, form) = self.files[index];
         let whole = FileSplit::whole(index, file, coding.text_bytes(file.bytes));
-        match coding.can_seek() && form == Form::Lines {
+        match coding.can_seek() && form == Form::Lines && file.sample_bytes().is_none() {
             true => FileSplit { range: 0..file.bytes, ..whole }.divide(partitioning),
             false => vec![whole],
         }
@@ -285,6 +300,7 @@ impl Format for Json {
         let mut meter = Meter { bytes: 0, reservation, file: Arc::clone(file) };
         let (mut only_keys, monitor, file) =
             (self.only_keys.clone(), file.monitor().clone(), Arc::clone(file));
+        let end = file.sample_bytes().unwrap_or(u64::MAX);
         let is_traced = wanted.schema.column_with_name(RECORD).is_some();
         let mut raw = (is_traced && self.fields.find(RECORD).is_none()).then(BinaryBuilder::new);
         Ok(Box::new(until_error(move || {
@@ -299,6 +315,7 @@ impl Format for Json {
             meter.bytes = 0;
             while column.len() < CHUNK_ROWS
                 && meter.bytes < CHUNK_BYTES
+                && records.input.position() < end
                 && records.next(|parser| {
                     if let Some(raw) = &mut raw {
                         meter.add(parser.bytes().len())?;

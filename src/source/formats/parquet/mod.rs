@@ -5,6 +5,7 @@
 //! columns, of which those that do not fit wait on disk.
 
 mod band;
+mod dictionaries;
 mod footer;
 mod full_lists;
 mod leaf;
@@ -36,6 +37,7 @@ use crate::source::schema::{self, Clash};
 use crate::source::tensor::shaped_schema;
 use crate::task::{CancelToken, Threads};
 use band::{Band, Group};
+use dictionaries::DictionaryCache;
 use footer::{FileLayout, FileLayouts, Footer, value_bytes};
 use leaf::{LeafReader, PageMark};
 use pages::ChunkPages;
@@ -62,6 +64,7 @@ struct Parquet {
     int96: TimeUnit,
     has_int96: bool,
     marks: Mutex<PageMarks>,
+    dictionaries: Arc<DictionaryCache>,
 }
 
 /// The pages found so far by reads that start inside a row group, by file, group and leaf.
@@ -94,7 +97,8 @@ impl Parquet {
             by_chunk: HashMap::new(),
             reservation: threads.pool.nothing(Kind::Readers),
         };
-        Ok(Self { footers, fields, widths, int96, has_int96, marks: Mutex::new(marks) })
+        let (marks, dictionaries) = (Mutex::new(marks), Arc::default());
+        Ok(Self { footers, fields, widths, int96, has_int96, marks, dictionaries })
     }
 
     fn seek(&self, leaf: &mut LeafReader, chunk: [usize; 3], row: u64, pool: &Pool) -> Result<()> {
@@ -120,7 +124,12 @@ impl Parquet {
         group: &Arc<Group>,
         split: &FileSplit,
         columns: &[usize],
+        revisits: bool,
     ) -> Result<Vec<Batches>> {
+        let is_part =
+            split.range.end - split.range.start < self.footers[split.file].groups[split.group].rows;
+        let dictionaries =
+            (revisits && is_part).then(|| self.dictionaries.open([split.file, split.group]));
         let (pool, chunks) = (group.handle.file.pool(), group.metadata.row_group(0).columns());
         let bands =
             divide(columns.iter().map(|&column| group.layout.leaves[column].clone()), chunks);
@@ -138,15 +147,9 @@ impl Parquet {
                 group.handle.reserve(leaves.len() * DECODER_BYTES as usize, "the columns")?;
             let sharers = if is_hopeless { leaves.len() } else { all.len() };
             let open = |&index: &usize| {
-                Ok((
-                    index,
-                    LeafReader::new(ChunkPages::new(
-                        &group.handle,
-                        &chunks[index],
-                        sharers,
-                        self.int96,
-                    )?),
-                ))
+                let (chunk, kept) = (&chunks[index], dictionaries.clone());
+                let pages = ChunkPages::new(&group.handle, chunk, sharers, self.int96, kept)?;
+                Ok((index, LeafReader::new(pages)))
             };
             let mut open = leaves.iter().map(open).collect::<Result<Vec<_>>>()?;
             if split.range.start == 0 {
@@ -184,10 +187,19 @@ impl Format for Parquet {
         self.widths.clone()
     }
 
+    fn rows(&self) -> Option<u64> {
+        let groups = self.footers.iter().flat_map(|footer| &footer.groups);
+        Some(groups.map(|group| group.rows).fold(0, u64::saturating_add))
+    }
+
+    fn reading(&self, _: usize, _: &SourceFile, _: &ScanRequest) -> String {
+        String::new()
+    }
+
     fn notes(&self) -> Vec<String> {
-        let groups = || self.footers.iter().flat_map(|footer| &footer.groups);
-        let rows = groups().map(|group| group.rows).fold(0, u64::saturating_add);
-        let mut notes = vec![format!("Parquet, rows: {rows}, row groups: {}", groups().count())];
+        let groups: usize = self.footers.iter().map(|footer| footer.groups.len()).sum();
+        let rows = self.rows().unwrap_or(0);
+        let mut notes = vec![format!("Parquet, rows: {rows}, row groups: {groups}")];
         if self.has_int96 {
             notes.push(format!("INT96 timestamps are read in {} (int96)", self.int96));
         }
@@ -202,11 +214,9 @@ impl Format for Parquet {
             stored_bytes: own.stored_bytes,
             decoded_bytes: own.decoded_bytes,
         });
-        match partitioning {
-            Partitioning::Whole { .. } => splits.collect(),
-            Partitioning::Slices { .. } => {
-                splits.flat_map(|split| split.divide(partitioning)).collect()
-            }
+        match partitioning.slices() {
+            true => splits.flat_map(|split| split.divide(partitioning)).collect(),
+            false => splits.collect(),
         }
     }
 
@@ -230,7 +240,7 @@ impl Format for Parquet {
         let most_rows = 1 << most_chunk_rows(row_bytes.fold(0, usize::saturating_add)).ilog2();
         let group =
             Arc::new(Group { handle, layout, metadata, most_rows, _reservation: reservation });
-        let mut bands = self.open_bands(&group, split, &columns)?;
+        let mut bands = self.open_bands(&group, split, &columns, wanted.revisits)?;
         if bands.len() == 1 {
             return Ok(bands.remove(0));
         }

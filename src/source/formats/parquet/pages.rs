@@ -11,6 +11,7 @@ use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::serialized_reader::SerializedPageReader;
 use parquet::schema::types::ColumnDescPtr;
 
+use super::dictionaries::GroupDictionaries;
 use super::sizes::{sections, uses_dictionary};
 use super::thrift::{STRUCT, Thrift};
 use crate::error::{Error, Result};
@@ -40,6 +41,7 @@ pub(super) struct ChunkPages {
     values: u64,
     int96: TimeUnit,
     stretch: RangeReader,
+    dictionaries: Option<Arc<GroupDictionaries>>,
 }
 
 impl ChunkPages {
@@ -48,6 +50,7 @@ impl ChunkPages {
         chunk: &ColumnChunkMetaData,
         sharers: usize,
         int96: TimeUnit,
+        dictionaries: Option<Arc<GroupDictionaries>>,
     ) -> Result<Self> {
         let file = &handle.file;
         if chunk.file_path().is_some_and(|path| !path.is_empty()) {
@@ -66,6 +69,7 @@ impl ChunkPages {
             int96,
             stretch: RangeReader::new(handle, range.clone(), sharers),
             range,
+            dictionaries,
         })
     }
 
@@ -102,8 +106,18 @@ impl ChunkPages {
         header.range.end <= self.range.end && header.values <= most_values
     }
 
-    /// Reads, checks and decompresses a page.
     pub fn page(&mut self, header: &PageHeader) -> Result<Page> {
+        let kept = self.dictionaries.clone().filter(|_| header.is_dictionary);
+        if let Some(page) = kept.as_ref().and_then(|kept| kept.get(header.range.start)) {
+            return Ok(page);
+        }
+        let page = self.read_page(header)?;
+        kept.inspect(|kept| kept.keep(header.range.start, &page, self.stretch.handle.file.pool()));
+        Ok(page)
+    }
+
+    /// Reads, checks and decompresses a page.
+    fn read_page(&mut self, header: &PageHeader) -> Result<Page> {
         let stored_bytes = header.range.end - header.range.start;
         let is_compressed = self.compression != Compression::UNCOMPRESSED;
         let decoded_bytes = if is_compressed { header.uncompressed_bytes } else { 0 };
