@@ -1,4 +1,4 @@
-"""The quality and speed of the global and the streaming shuffle on `clicks`, with a picture."""
+"""The quality and speed of each shuffle on `clicks`, with a picture."""
 
 import argparse
 import importlib
@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 from common import LOADER, QUERIES, ROOT, print_heading, print_row, run_loader, with_tables
-from score import Ids, read_ids, score
+from score import Ids, Score, epochs_of, read_ids, score
 
-KINDS = ("global", "streaming")
+KINDS = ("global", "progressive", "streaming")
 ROWS = 10_000_000
 # The positions that the picture shows closely: about two windows of the streaming shuffle.
 CLOSE_POSITIONS = 250_000
@@ -24,9 +24,17 @@ def id_batches(sql: str, kind: str) -> list[Ids]:
         return list(read_ids(loader.stdout))
 
 
+def late_score(batches: list[Ids]) -> Score:
+    """Of the first epoch's last four fifths, with its rows numbered anew in the source's order."""
+    epoch = next(epochs_of(batches, ROWS))
+    late = epoch[len(epoch) // 5 :]
+    numbers = np.cumsum(np.bincount(np.concatenate(late), minlength=ROWS)) - 1
+    return score((numbers[batch] for batch in late), sum(map(len, late)))
+
+
 def draw(orders: dict[str, Any], path: Path) -> None:
     pyplot = importlib.import_module("matplotlib.pyplot")
-    figure, axes = pyplot.subplots(2, 2, figsize=(9, 6), sharey=True, layout="constrained")
+    figure, axes = pyplot.subplots(2, 3, figsize=(12, 6), sharey=True, layout="constrained")
     for column, (kind, ids) in enumerate(orders.items()):
         for row, end in enumerate((ROWS, CLOSE_POSITIONS)):
             positions = np.arange(0, end, end // 10_000)
@@ -49,6 +57,11 @@ def main() -> None:
     print_row("each epoch is a permutation", *(each.is_complete for each in scores))
     for measures in zip(*(each.measures for each in scores), strict=True):
         print_row(measures[0].label, *(f"{measure.figure:.3f}" for measure in measures))
+    for measures in zip(*(late_score(batches[kind]).measures for kind in KINDS), strict=True):
+        label = measures[0].label.replace("epoch 0", "its last 80%")
+        print_row(label, *(f"{measure.figure:.3f}" for measure in measures))
+    eighths = (len(np.unique(batches[kind][0] * 8 // ROWS)) for kind in KINDS)
+    print_row("eighths of the source that the first batch draws on", *eighths)
     print_row("first batch", *(f"{run['first_batch_seconds']:.2f} s" for run in runs))
     print_row("first epoch", *(f"{run['seconds']:.1f} s" for run in runs))
     print_row("peak", *(f"{run['peak_mib']:.0f} MiB" for run in runs))
