@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use arrow::array::Array;
-use arrow::compute::interleave;
+use arrow::array::{Array, ArrayRef, RecordBatch, UInt32Array};
+use arrow::compute::{concat, interleave, take};
 use serde::{Deserialize, Serialize};
 
 use crate::epoch::deal;
 use crate::error::{Error, Result};
-use crate::memory::Kind;
+use crate::memory::{Kind, Reservation};
 use crate::query::{Flow, Operator, Relation, Sink};
 use crate::random::Rng;
 use crate::rows::{CHUNK_BYTES, CHUNK_ROWS, batch_bytes, batch_of};
@@ -17,6 +17,7 @@ use crate::tuning::Tuning;
 
 /// However few columns are selected, a window starts after reading at most this many slices.
 const MAX_SLICES: usize = 256;
+const BUFFER: &str = "the buffer of the streaming shuffle";
 
 /// One rank's windows as partitions, and how many of them cover its share once. If `endless`, more
 /// follow, dealt afresh.
@@ -68,10 +69,7 @@ impl Operator for StreamWindows {
         let (mut chunks, mut order) = (Vec::new(), Vec::new());
         for slice in hand {
             slices.read(slice as usize, context, |chunk| {
-                memory.grow(
-                    batch_bytes(&chunk) + 16 * chunk.num_rows(),
-                    "the buffer of the streaming shuffle",
-                )?;
+                memory.grow(batch_bytes(&chunk) + 16 * chunk.num_rows(), BUFFER)?;
                 order.extend((0..chunk.num_rows() as u32).map(|row| (chunks.len() as u32, row)));
                 chunks.push(chunk);
                 Ok(())
@@ -79,15 +77,59 @@ impl Operator for StreamWindows {
         }
         Rng::new("stream window", &[seed, epoch, round, window as u64]).shuffle(&mut order);
         let step = (CHUNK_BYTES * order.len() / memory.bytes().max(1)).clamp(1, CHUNK_ROWS);
-        let columns: Vec<Vec<&dyn Array>> = (0..slices.schema.fields().len())
-            .map(|column| chunks.iter().map(|chunk| chunk.column(column).as_ref()).collect())
-            .collect();
-        order.chunks(step).try_for_each(|rows| {
+        let mut columns = by_column(chunks, slices.schema.fields().len());
+        let ahead = permute_narrow(&mut columns, &order, step, &mut memory)?;
+        let columns: Vec<Vec<&dyn Array>> =
+            columns.iter().map(|arrays| arrays.iter().map(AsRef::as_ref).collect()).collect();
+        order.chunks(step).enumerate().try_for_each(|(number, rows)| {
             let rows: Vec<_> =
                 rows.iter().map(|&(chunk, row)| (chunk as usize, row as usize)).collect();
             let picked =
-                columns.iter().map(|arrays| interleave(arrays, &rows)).collect::<Result<_, _>>()?;
-            sink(batch_of(&slices.schema, picked, rows.len())?)
+                columns.iter().zip(&ahead).map(|(arrays, ahead)| match ahead.get(number) {
+                    Some(permuted) => Ok(Arc::clone(permuted)),
+                    None => interleave(arrays, &rows),
+                });
+            sink(batch_of(&slices.schema, picked.collect::<Result<_, _>>()?, rows.len())?)
         })
     }
+}
+
+fn by_column(chunks: Vec<RecordBatch>, count: usize) -> Vec<Vec<ArrayRef>> {
+    let column = |index| chunks.iter().map(|chunk| Arc::clone(chunk.column(index))).collect();
+    (0..count).map(column).collect()
+}
+
+/// Takes the arrays of each column of numbers that is a small part of the window, and gives its
+/// values in `order`, `step` to an array. One at a time, such a column stays in the processor's
+/// cache. The other columns get no arrays.
+fn permute_narrow(
+    columns: &mut [Vec<ArrayRef>],
+    order: &[(u32, u32)],
+    step: usize,
+    memory: &mut Reservation,
+) -> Result<Vec<Vec<ArrayRef>>> {
+    let (window_bytes, mut starts) = (memory.bytes(), vec![0]);
+    let is_narrow = |arrays: &[ArrayRef]| {
+        let width = arrays.first().and_then(|array| array.data_type().primitive_width());
+        width.is_some_and(|width| width * order.len() <= window_bytes / 16)
+    };
+    let Some(first) = columns.iter().find(|arrays| is_narrow(arrays)) else {
+        return Ok(vec![Vec::new(); columns.len()]);
+    };
+    for array in first {
+        starts.push(starts[starts.len() - 1] + array.len() as u32);
+    }
+    memory.grow(window_bytes / 16, BUFFER)?;
+    let place = |&(chunk, row): &(u32, u32)| starts[chunk as usize] + row;
+    let places: Vec<_> =
+        order.chunks(step).map(|it| UInt32Array::from_iter_values(it.iter().map(place))).collect();
+    let permute = |arrays: &mut Vec<ArrayRef>| {
+        if !is_narrow(arrays) {
+            return Ok(Vec::new());
+        }
+        let whole = concat(&arrays.iter().map(AsRef::as_ref).collect::<Vec<_>>())?;
+        arrays.clear();
+        places.iter().map(|places| Ok(take(&whole, places, None)?)).collect()
+    };
+    columns.iter_mut().map(permute).collect()
 }

@@ -15,8 +15,8 @@ use parquet::errors::ParquetError;
 use parquet::file::metadata::{ParquetMetaData, RowGroupMetaData};
 
 use super::footer::FileLayout;
-use super::full_lists;
 use super::leaf::{LeafReader, PageFeed};
+use super::no_nulls;
 use crate::error::Result;
 use crate::memory::Reservation;
 use crate::source::file::Handle;
@@ -37,7 +37,7 @@ pub(super) struct Band {
     group: Arc<Group>,
     /// With its index in the schema, in that order.
     leaves: Vec<(usize, Arc<Mutex<LeafReader>>)>,
-    /// For each leaf, while it is decoded as [`full_lists`]: its place among the band's columns.
+    /// For each leaf, while it is decoded by [`no_nulls`]: its place among the band's columns.
     direct: Vec<Option<(usize, FieldRef)>>,
     rows: Range<u64>,
     target_bytes: u64,
@@ -57,12 +57,16 @@ impl Band {
         target_bytes: u64,
     ) -> Result<Self> {
         let FileLayout { fields, leaves: ranges, .. } = &*group.layout;
-        let mut columns = 0;
+        let (mut columns, group_rows) = (0, group.metadata.row_group(0).num_rows() as u64);
+        // Over a whole row group, the crate is as quick with plain numbers.
+        let is_slice = rows.end - rows.start < group_rows;
         let direct = leaves.iter().map(|(index, leaf)| {
             let field = ranges.partition_point(|range| range.end <= *index);
             columns += usize::from(ranges[field].start == *index);
-            full_lists::items_of(fields[field].data_type(), &leaf.pages.leaf)?;
-            Some((columns - 1, Arc::clone(&fields[field])))
+            let (data_type, leaf) = (fields[field].data_type(), &leaf.pages.leaf);
+            let suits = no_nulls::items_of(data_type, leaf).is_some()
+                || is_slice && no_nulls::is_number(data_type, leaf);
+            suits.then(|| (columns - 1, Arc::clone(&fields[field])))
         });
         Ok(Self {
             direct: direct.collect(),
@@ -91,26 +95,26 @@ impl Band {
             self.decoder = None;
         }
         let rows = step.min(self.rows.end - self.rows.start);
-        let mut lists = Vec::new();
+        let mut own = Vec::new();
         for ((_, leaf), direct) in self.leaves.iter().zip(&mut self.direct) {
             let Some((place, field)) = direct else { continue };
             match leaf
                 .lock()
-                .full_lists(self.rows.start..self.rows.start + rows, field.data_type())?
+                .decode_directly(self.rows.start..self.rows.start + rows, field.data_type())?
             {
-                Some(column) => lists.push((*place, Arc::clone(field), column)),
+                Some(column) => own.push((*place, Arc::clone(field), column)),
                 None => (*direct, self.decoder) = (None, None),
             }
         }
         let decoded = self.direct.contains(&None).then(|| self.decode(step, rows)).transpose()?;
         let batch = match decoded {
-            Some(batch) if lists.is_empty() => batch,
+            Some(batch) if own.is_empty() => batch,
             decoded => {
                 let (mut fields, mut columns) = decoded
                     .map(|it| (it.schema_ref().fields().to_vec(), it.into_parts().1))
                     .unwrap_or_default();
                 // The columns keep their order, whichever way each is decoded.
-                for (place, field, column) in lists {
+                for (place, field, column) in own {
                     fields.insert(place, field);
                     columns.insert(place, column);
                 }

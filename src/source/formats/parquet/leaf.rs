@@ -11,7 +11,7 @@ use parquet::basic::{Encoding, Type as Physical};
 use parquet::column::page::{Page, PageIterator, PageMetadata, PageReader};
 use parquet::errors::ParquetError;
 
-use super::full_lists;
+use super::no_nulls;
 use super::pages::{ChunkPages, PageHeader};
 use super::sizes::{Entries, PageSegment, measure, uses_dictionary};
 use crate::error::{Error, Result};
@@ -45,7 +45,7 @@ pub(super) struct LeafReader {
 struct LoadedPage {
     page: Page,
     rows: Range<u64>,
-    /// Found when [`LeafReader::full_lists`] first needs them.
+    /// Found when [`LeafReader::decode_directly`] first needs them.
     bounds: Option<(Vec<u32>, Reservation)>,
 }
 
@@ -121,27 +121,33 @@ impl LeafReader {
         }
     }
 
-    /// Decodes `rows`, which have been measured, if [`full_lists`] can.
-    pub fn full_lists(
+    /// Decodes `rows`, which have been measured, if [`no_nulls`] can.
+    pub fn decode_directly(
         &mut self,
         rows: Range<u64>,
         data_type: &DataType,
     ) -> Result<Option<ArrayRef>> {
         let (leaf, mut pages) = (&*self.pages.leaf, Vec::new());
-        for loaded in
-            self.loaded.iter_mut().filter(|it| it.rows.start < rows.end && it.rows.end > rows.start)
-        {
+        let dictionary = self.dictionary.as_ref().and_then(|it| it.page.as_ref());
+        let needed = self
+            .loaded
+            .iter_mut()
+            .filter(|it| it.rows.start < rows.end && it.rows.end > rows.start);
+        if no_nulls::is_number(data_type, leaf) {
+            let pages = needed.map(|it| (&it.page, it.rows.clone()));
+            return Ok(no_nulls::numbers(pages, dictionary, rows.clone(), (data_type, leaf)));
+        }
+        for loaded in needed {
             if loaded.bounds.is_none() {
                 let memory =
                     self.pages.reserve(8 * (loaded.rows.end - loaded.rows.start), "a page")?;
                 loaded.bounds =
-                    full_lists::row_bounds(&loaded.page, leaf).map(|bounds| (bounds, memory));
+                    no_nulls::row_bounds(&loaded.page, leaf).map(|bounds| (bounds, memory));
             }
             let Some((bounds, _)) = &loaded.bounds else { return Ok(None) };
             pages.push((&loaded.page, loaded.rows.clone(), &bounds[..]));
         }
-        let dictionary = self.dictionary.as_ref().and_then(|it| it.page.as_ref());
-        Ok(full_lists::decode(&pages, dictionary, rows, (data_type, leaf)))
+        Ok(no_nulls::lists(&pages, dictionary, rows, (data_type, leaf)))
     }
 
     /// Frees the pages that hold only rows before `row`.

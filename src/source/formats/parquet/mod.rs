@@ -7,8 +7,8 @@
 mod band;
 mod dictionaries;
 mod footer;
-mod full_lists;
 mod leaf;
+mod no_nulls;
 mod pages;
 mod prune;
 mod runs;

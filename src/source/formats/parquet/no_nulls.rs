@@ -1,11 +1,13 @@
-//! A short way to decode lists of numbers in which nothing is null or empty, as in most sequences
-//! and embeddings. The parquet crate expands both levels of every value, which takes longer than
-//! decompressing them. Whatever is unusual gives `None`, and is left to that crate.
+//! A short way to decode numbers, and lists of them, where nothing is null or empty. Whatever is
+//! unusual gives `None`, and is left to the parquet crate.
+//!
+//! For lists, that crate expands both levels of every value, which takes longer than decompressing
+//! them. For a slice of a row group, it copies each dictionary, which may be far the larger.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{ArrayData, ArrayRef, FixedSizeListArray, ListArray, make_array};
+use arrow::array::{Array, ArrayData, ArrayRef, FixedSizeListArray, ListArray, make_array};
 use arrow::buffer::{MutableBuffer, OffsetBuffer};
 use arrow::datatypes::{DataType, FieldRef};
 use parquet::basic::{Encoding, Type as Physical};
@@ -21,23 +23,33 @@ pub(super) fn items_of<'a>(
     leaf: &ColumnDescriptor,
 ) -> Option<&'a FieldRef> {
     let (DataType::List(item) | DataType::FixedSizeList(item, _)) = data_type else { return None };
-    let is_plain = matches!(
-        (item.data_type(), leaf.physical_type()),
+    (is_stored_as_it_is(item.data_type(), leaf) && leaf.max_rep_level() == 1).then_some(item)
+}
+
+pub(super) fn is_number(data_type: &DataType, leaf: &ColumnDescriptor) -> bool {
+    is_stored_as_it_is(data_type, leaf) && leaf.max_rep_level() == 0
+}
+
+fn is_stored_as_it_is(data_type: &DataType, leaf: &ColumnDescriptor) -> bool {
+    matches!(
+        (data_type, leaf.physical_type()),
         (DataType::Int32, Physical::INT32)
             | (DataType::Int64, Physical::INT64)
             | (DataType::Float32, Physical::FLOAT)
             | (DataType::Float64, Physical::DOUBLE)
-    );
-    (is_plain && leaf.max_rep_level() == 1).then_some(item)
+    )
+}
+
+fn has_no_nulls(page: &Page, leaf: &ColumnDescriptor) -> Option<()> {
+    let (most, count) = (leaf.max_def_level(), page.num_values() as usize);
+    let levels = Hybrid::new(sections(page, leaf)?[1], level_width(most));
+    (most == 0 || levels.are_all(most as u64, count)?).then_some(())
 }
 
 /// Where the values of each row in `page` start, and then their count.
 pub(super) fn row_bounds(page: &Page, leaf: &ColumnDescriptor) -> Option<Vec<u32>> {
-    let ([repetitions, definitions, _], count) = (sections(page, leaf)?, page.num_values());
-    let most = leaf.max_def_level();
-    if !Hybrid::new(definitions, level_width(most)).are_all(most as u64, count as usize)? {
-        return None;
-    }
+    has_no_nulls(page, leaf)?;
+    let ([repetitions, ..], count) = (sections(page, leaf)?, page.num_values());
     let mut bounds = Hybrid::new(repetitions, 1).places_of_zeros(count as usize)?;
     if bounds.first() != Some(&0) {
         // The page starts with the rest of a row.
@@ -50,14 +62,28 @@ pub(super) fn row_bounds(page: &Page, leaf: &ColumnDescriptor) -> Option<Vec<u32
 /// A page, the rows that it has some of, and their [`row_bounds`].
 pub(super) type BoundedPage<'a> = (&'a Page, Range<u64>, &'a [u32]);
 
-pub(super) fn decode(
+/// `pages` come with their rows.
+pub(super) fn numbers<'a>(
+    pages: impl Iterator<Item = (&'a Page, Range<u64>)>,
+    dictionary: Option<&Page>,
+    rows: Range<u64>,
+    (data_type, leaf): (&DataType, &ColumnDescriptor),
+) -> Option<ArrayRef> {
+    let stretches = pages.map(|(page, own)| {
+        let place = |row: u64| (row.clamp(own.start, own.end) - own.start) as usize;
+        has_no_nulls(page, leaf).map(|()| (page, place(rows.start)..place(rows.end)))
+    });
+    let numbers = values(stretches.collect::<Option<_>>()?, dictionary, data_type, leaf)?;
+    (numbers.len() as u64 == rows.end - rows.start).then_some(numbers)
+}
+
+pub(super) fn lists(
     pages: &[BoundedPage],
     dictionary: Option<&Page>,
     rows: Range<u64>,
     (data_type, leaf): (&DataType, &ColumnDescriptor),
 ) -> Option<ArrayRef> {
     let item = items_of(data_type, leaf)?;
-    let width = item.data_type().primitive_width()?;
     let mut lengths = vec![0; (rows.end - rows.start) as usize];
     let mut stretches = Vec::new();
     for (page, own, bounds) in pages {
@@ -68,12 +94,33 @@ pub(super) fn decode(
         {
             *length += (pair[1] - pair[0]) as usize;
         }
-        stretches.push((page, *bounds.first()? as usize..*bounds.last()? as usize));
+        stretches.push((*page, *bounds.first()? as usize..*bounds.last()? as usize));
     }
     let count: usize = lengths.iter().sum();
     if lengths.contains(&0) || count > i32::MAX as usize {
         return None;
     }
+    let (item, items) = (Arc::clone(item), values(stretches, dictionary, item.data_type(), leaf)?);
+    Some(match data_type {
+        DataType::FixedSizeList(_, size) => {
+            lengths.iter().all(|&length| length == *size as usize).then_some(())?;
+            Arc::new(FixedSizeListArray::try_new(item, *size, items, None).ok()?)
+        }
+        _ => Arc::new(
+            ListArray::try_new(item, OffsetBuffer::from_lengths(lengths), items, None).ok()?,
+        ),
+    })
+}
+
+/// Some of the values of each page.
+fn values(
+    stretches: Vec<(&Page, Range<usize>)>,
+    dictionary: Option<&Page>,
+    data_type: &DataType,
+    leaf: &ColumnDescriptor,
+) -> Option<ArrayRef> {
+    let width = data_type.primitive_width()?;
+    let count = stretches.iter().map(|(_, stretch)| stretch.len()).sum();
     let mut values = MutableBuffer::new(count * width);
     for (page, stretch) in stretches {
         let stored = sections(page, leaf)?[2];
@@ -89,17 +136,8 @@ pub(super) fn decode(
             _ => look_up::<8>(dictionary?, indices, stretch.len(), &mut values),
         }?;
     }
-    let items = ArrayData::builder(item.data_type().clone()).len(count).add_buffer(values.into());
-    let (item, items) = (Arc::clone(item), make_array(items.build().ok()?));
-    Some(match data_type {
-        DataType::FixedSizeList(_, size) => {
-            lengths.iter().all(|&length| length == *size as usize).then_some(())?;
-            Arc::new(FixedSizeListArray::try_new(item, *size, items, None).ok()?)
-        }
-        _ => Arc::new(
-            ListArray::try_new(item, OffsetBuffer::from_lengths(lengths), items, None).ok()?,
-        ),
-    })
+    let data = ArrayData::builder(data_type.clone()).len(count).add_buffer(values.into());
+    data.build().ok().map(make_array)
 }
 
 fn look_up<const WIDTH: usize>(
