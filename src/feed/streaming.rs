@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::memory::{Kind, Reservation};
 use crate::query::{Flow, Operator, Relation, Sink};
 use crate::random::Rng;
-use crate::rows::{CHUNK_BYTES, CHUNK_ROWS, batch_bytes, batch_of};
+use crate::rows::{CHUNK_BYTES, CHUNK_ROWS, array_bytes, batch_bytes, batch_of};
 use crate::task::TaskContext;
 use crate::tuning::Tuning;
 
@@ -78,17 +78,19 @@ impl Operator for StreamWindows {
         Rng::new("stream window", &[seed, epoch, round, window as u64]).shuffle(&mut order);
         let step = (CHUNK_BYTES * order.len() / memory.bytes().max(1)).clamp(1, CHUNK_ROWS);
         let mut columns = by_column(chunks, slices.schema.fields().len());
-        let ahead = permute_narrow(&mut columns, &order, step, &mut memory)?;
+        let narrow = permute_narrow(&mut columns, &order, step, &mut memory)?;
+        let mut narrow: Vec<_> = narrow.into_iter().map(Vec::into_iter).collect();
         let columns: Vec<Vec<&dyn Array>> =
             columns.iter().map(|arrays| arrays.iter().map(AsRef::as_ref).collect()).collect();
-        order.chunks(step).enumerate().try_for_each(|(number, rows)| {
+        order.chunks(step).try_for_each(|rows| {
             let rows: Vec<_> =
                 rows.iter().map(|&(chunk, row)| (chunk as usize, row as usize)).collect();
-            let picked =
-                columns.iter().zip(&ahead).map(|(arrays, ahead)| match ahead.get(number) {
-                    Some(permuted) => Ok(Arc::clone(permuted)),
-                    None => interleave(arrays, &rows),
-                });
+            let permuted: Vec<_> = narrow.iter_mut().map(Iterator::next).collect();
+            // The sink counts these from here on.
+            let handed_over = permuted.iter().flatten().map(array_bytes).sum();
+            memory.resize(memory.bytes().saturating_sub(handed_over), BUFFER)?;
+            let picked = (permuted.into_iter().zip(&columns))
+                .map(|(permuted, arrays)| permuted.map_or_else(|| interleave(arrays, &rows), Ok));
             sink(batch_of(&slices.schema, picked.collect::<Result<_, _>>()?, rows.len())?)
         })
     }

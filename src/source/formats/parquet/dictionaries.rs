@@ -25,7 +25,20 @@ struct CachedGroups {
     /// The pages are counted in the pool by their own reservations.
     bytes: usize,
     openings: u64,
-    is_registered: bool,
+    /// What was left after the pool last ran short, which bounds what it keeps from then on.
+    room: Option<usize>,
+    registration: Option<(Weak<Pool>, Weak<dyn Evictable>)>,
+}
+
+impl CachedGroups {
+    /// Each window sweeps the source in order, so the group just left is needed last.
+    fn free_an_idle_group(&mut self) -> bool {
+        let idle = self.groups.iter().filter(|(_, group)| group.readers == 0);
+        let latest = idle.max_by_key(|(_, group)| group.last_opening).map(|(key, _)| *key);
+        let Some(group) = latest.and_then(|key| self.groups.remove(&key)) else { return false };
+        self.bytes -= group.by_offset.values().map(|it| it.buffer().len()).sum::<usize>();
+        true
+    }
 }
 
 #[derive(Default)]
@@ -54,11 +67,17 @@ impl DictionaryCache {
 impl Evictable for DictionaryCache {
     fn evict(&self) -> Result<()> {
         let mut cached = self.0.lock();
-        cached.groups.retain(|_, group| {
-            group.by_offset.clear();
-            group.readers > 0
-        });
-        (cached.bytes, cached.is_registered) = (0, false);
+        let Some((pool, own)) = cached.registration.clone().filter(|_| cached.bytes > 0) else {
+            cached.registration = None;
+            return Ok(());
+        };
+        // First, so that another thread that is short of memory waits here, and is not refused.
+        pool.upgrade().inspect(|pool| pool.register_evictable(own));
+        if !cached.free_an_idle_group() {
+            cached.groups.values_mut().for_each(|group| group.by_offset.clear());
+            cached.bytes = 0;
+        }
+        cached.room = Some(cached.bytes);
         Ok(())
     }
 }
@@ -68,25 +87,26 @@ impl GroupDictionaries {
         self.cache.0.lock().groups.get(&self.key)?.by_offset.get(&offset).cloned()
     }
 
-    pub fn keep(&self, offset: u64, page: &Page, pool: &Pool) {
-        let (bytes, most) = (page.buffer().len(), (pool.budget().pool_bytes / 3).min(MOST_BYTES));
+    pub fn keep(&self, offset: u64, page: &Page, pool: &Arc<Pool>) {
+        let (cached, pool_bytes) = (&mut *self.cache.0.lock(), pool.budget().pool_bytes);
+        let most = cached.room.map_or(pool_bytes / 2, |room| room.max(pool_bytes / 8));
+        let (bytes, most) = (page.buffer().len(), most.min(MOST_BYTES));
         if !(LEAST_PAGE_BYTES..=most).contains(&bytes) {
             return;
         }
-        let cached = &mut *self.cache.0.lock();
         while cached.bytes + bytes > most {
-            // Each window sweeps the source in order, so the group just left is needed last.
-            let idle = cached.groups.iter().filter(|(_, group)| group.readers == 0);
-            let latest = idle.max_by_key(|(_, group)| group.last_opening).map(|(key, _)| *key);
-            let Some(group) = latest.and_then(|key| cached.groups.remove(&key)) else { return };
-            cached.bytes -= group.by_offset.values().map(|it| it.buffer().len()).sum::<usize>();
+            if !cached.free_an_idle_group() {
+                return;
+            }
         }
         let pages = &mut cached.groups.entry(self.key).or_default().by_offset;
         if pages.insert(offset, page.clone()).is_none() {
             cached.bytes += bytes;
         }
-        if !std::mem::replace(&mut cached.is_registered, true) {
-            pool.register_evictable(Arc::downgrade(&self.cache) as Weak<dyn Evictable>);
+        if cached.registration.is_none() {
+            let own = Arc::downgrade(&self.cache) as Weak<dyn Evictable>;
+            pool.register_evictable(own.clone());
+            cached.registration = Some((Arc::downgrade(pool), own));
         }
     }
 }

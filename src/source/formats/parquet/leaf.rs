@@ -55,7 +55,9 @@ struct Dictionary {
     page: Option<Page>,
     entries: Entries,
     is_served: bool,
-    copy: Reservation,
+    /// What the decoder's copy takes, and its reservation once there is one.
+    copy_bytes: u64,
+    copy: Option<Reservation>,
 }
 
 impl LeafReader {
@@ -160,7 +162,7 @@ impl LeafReader {
 
     pub fn held_bytes(&self) -> usize {
         let pages = self.loaded.iter().map(|loaded| loaded.page.buffer().len());
-        pages.chain(self.dictionary.as_ref().map(|dictionary| dictionary.copy.bytes())).sum()
+        pages.chain(self.dictionary.as_ref().map(|dictionary| dictionary.copy_bytes as usize)).sum()
     }
 
     /// Fails if the column has more rows than its row group says.
@@ -220,9 +222,15 @@ impl LeafReader {
         let page = self.pages.page(&header)?;
         let is_text = self.pages.leaf.physical_type() == Physical::BYTE_ARRAY;
         let copy_bytes = page.buffer().len() as u64 + if is_text { 4 * header.values } else { 0 };
-        let copy = self.pages.reserve(copy_bytes, "a page")?;
         let entries = if is_text { Entries::of(&page) } else { Entries::default() };
-        Ok(Dictionary { header, page: Some(page), entries, is_served: false, copy })
+        Ok(Dictionary {
+            header,
+            page: Some(page),
+            entries,
+            is_served: false,
+            copy_bytes,
+            copy: None,
+        })
     }
 
     fn serve(&mut self) -> Result<Option<Page>> {
@@ -235,6 +243,9 @@ impl LeafReader {
         let page = &self.loaded[self.served].page;
         match self.dictionary.as_mut().filter(|it| !it.is_served && uses_dictionary(page)) {
             Some(dictionary) => {
+                if dictionary.copy.is_none() {
+                    dictionary.copy = Some(self.pages.reserve(dictionary.copy_bytes, "a page")?);
+                }
                 dictionary.is_served = true;
                 dictionary
                     .page
