@@ -5,15 +5,18 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 use parquet::column::page::Page;
 
 use crate::error::Result;
-use crate::memory::{Evictable, KIB, MIB, Pool};
+use crate::memory::{Buffer, Evictable, KIB, Kind, MIB, Pool};
 
 /// A smaller page is about as quick to read again.
 const LEAST_PAGE_BYTES: usize = 16 * KIB;
 const MOST_BYTES: usize = 1024 * MIB;
+/// The cache takes half of what the pool has beyond this, which is enough for one window.
+const SPARED_BYTES: usize = 48 * MIB;
 
 #[derive(Default)]
 pub(super) struct DictionaryCache(Mutex<CachedGroups>);
@@ -88,19 +91,22 @@ impl GroupDictionaries {
     }
 
     pub fn keep(&self, offset: u64, page: &Page, pool: &Arc<Pool>) {
-        let (cached, pool_bytes) = (&mut *self.cache.0.lock(), pool.budget().pool_bytes);
-        let most = cached.room.map_or(pool_bytes / 2, |room| room.max(pool_bytes / 8));
-        let (bytes, most) = (page.buffer().len(), most.min(MOST_BYTES));
-        if !(LEAST_PAGE_BYTES..=most).contains(&bytes) {
+        let most = (pool.budget().pool_bytes.saturating_sub(SPARED_BYTES) / 2).min(MOST_BYTES);
+        let bytes = page.buffer().len();
+        let is_worth_it = (LEAST_PAGE_BYTES..=most).contains(&bytes);
+        // Before the lock, since a reservation may evict.
+        let Some(page) = is_worth_it.then(|| off_the_heap(page, pool)).flatten() else {
             return;
-        }
+        };
+        let cached = &mut *self.cache.0.lock();
+        let most = cached.room.map_or(most, |room| room.clamp(most / 4, most));
         while cached.bytes + bytes > most {
             if !cached.free_an_idle_group() {
                 return;
             }
         }
         let pages = &mut cached.groups.entry(self.key).or_default().by_offset;
-        if pages.insert(offset, page.clone()).is_none() {
+        if pages.insert(offset, page).is_none() {
             cached.bytes += bytes;
         }
         if cached.registration.is_none() {
@@ -109,6 +115,16 @@ impl GroupDictionaries {
             cached.registration = Some((Arc::downgrade(pool), own));
         }
     }
+}
+
+/// Pages that outlive a window would keep its freed memory resident around them.
+fn off_the_heap(page: &Page, pool: &Arc<Pool>) -> Option<Page> {
+    let mut page = page.clone();
+    let Page::DictionaryPage { buf, .. } = &mut page else { return None };
+    let mut copy = Buffer::new(pool, Kind::Readers, buf.len(), "a dictionary").ok()?;
+    copy.copy_from_slice(buf);
+    *buf = Bytes::from_owner(copy);
+    Some(page)
 }
 
 impl Drop for GroupDictionaries {
