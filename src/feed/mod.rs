@@ -6,6 +6,7 @@
 mod downloads;
 mod from_partitions;
 mod from_snapshot;
+mod numbers;
 mod queue;
 mod share;
 mod streaming;

@@ -38,6 +38,11 @@ impl Buffer {
     pub fn change_kind(&mut self, kind: Kind) {
         self.reservation.change_kind(kind);
     }
+
+    /// For a holder that counts it by itself. It is still reused when it is dropped.
+    pub fn uncounted(mut self) -> Result<Self> {
+        self.reservation.resize(0, "").map(|()| self)
+    }
 }
 
 impl Deref for Buffer {

@@ -280,7 +280,7 @@ impl Pool {
     /// Keeps `freed` for reuse if there is room. `reservation` is what counted it so far.
     pub(super) fn keep_spare(&self, freed: Spare, reservation: &mut Reservation) {
         let mut spare = self.spare.lock();
-        let Some(spare) = spare.as_mut() else { return };
+        let Some(spare) = spare.as_mut().filter(|_| freed.pages.capacity() > 0) else { return };
         let mut counts = self.counts.lock();
         counts.subtract(reservation.kind, std::mem::take(&mut reservation.bytes));
         if spare.len() == MAX_SPARE_BUFFERS {

@@ -15,8 +15,6 @@ use crate::memory::{Buffer, Evictable, KIB, Kind, MIB, Pool};
 /// A smaller page is about as quick to read again.
 const LEAST_PAGE_BYTES: usize = 16 * KIB;
 const MOST_BYTES: usize = 1024 * MIB;
-/// The cache takes half of what the pool has beyond this, which is enough for one window.
-const SPARED_BYTES: usize = 48 * MIB;
 
 #[derive(Default)]
 pub(super) struct DictionaryCache(Mutex<CachedGroups>);
@@ -91,7 +89,7 @@ impl GroupDictionaries {
     }
 
     pub fn keep(&self, offset: u64, page: &Page, pool: &Arc<Pool>) {
-        let most = (pool.budget().pool_bytes.saturating_sub(SPARED_BYTES) / 2).min(MOST_BYTES);
+        let most = (pool.budget().pool_bytes / 2).min(MOST_BYTES);
         let bytes = page.buffer().len();
         let is_worth_it = (LEAST_PAGE_BYTES..=most).contains(&bytes);
         // Before the lock, since a reservation may evict.
