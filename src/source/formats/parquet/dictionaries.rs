@@ -15,6 +15,8 @@ use crate::memory::{Buffer, Evictable, KIB, Kind, MIB, Pool};
 /// A smaller page is about as quick to read again.
 const LEAST_PAGE_BYTES: usize = 16 * KIB;
 const MOST_BYTES: usize = 1024 * MIB;
+/// What one window and its readers need. In the least pool, there is little more.
+const WINDOW_BYTES: usize = 64 * MIB;
 
 #[derive(Default)]
 pub(super) struct DictionaryCache(Mutex<CachedGroups>);
@@ -89,7 +91,8 @@ impl GroupDictionaries {
     }
 
     pub fn keep(&self, offset: u64, page: &Page, pool: &Arc<Pool>) {
-        let most = (pool.budget().pool_bytes / 2).min(MOST_BYTES);
+        let pool_bytes = pool.budget().pool_bytes;
+        let most = (pool_bytes / 2).min(pool_bytes.saturating_sub(WINDOW_BYTES)).min(MOST_BYTES);
         let bytes = page.buffer().len();
         let is_worth_it = (LEAST_PAGE_BYTES..=most).contains(&bytes);
         // Before the lock, since a reservation may evict.
