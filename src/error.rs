@@ -95,6 +95,7 @@ impl Error {
         self.0.span.map(|span| (span.line, span.column))
     }
 
+    #[cfg(feature = "cluster")]
     pub(crate) fn span(&self) -> Option<Span> {
         self.0.span
     }

@@ -20,7 +20,9 @@ use crate::snapshot::{ShardCache, ShardCounts, Snapshot, SnapshotRequest};
 use crate::spec::Settings;
 use crate::task::{Driver, LocalRunner, Runner, TaskContext};
 use growing::ProgressiveBuild;
-pub(crate) use tables::{FUNCTION_TABLES, FunctionTables};
+#[cfg(feature = "cluster")]
+pub(crate) use tables::FUNCTION_TABLES;
+pub(crate) use tables::FunctionTables;
 
 /// Other machines that can run a build's stages.
 pub(crate) trait Cluster: Send + Sync {

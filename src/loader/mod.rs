@@ -27,6 +27,7 @@ pub use builder::Builder;
 use core::Core;
 pub use counters::Closed;
 pub use iterate::{BatchStream, Epoch};
+#[cfg(feature = "cluster")]
 pub(crate) use on_cluster::plan_sent_spec;
 pub use report::{Description, Stats};
 

@@ -69,7 +69,7 @@ impl<'a> Lowering<'a> {
                 self.apply(compiled, step, inputs)
             }
         }?;
-        rows.row_wise.iter_mut().for_each(|row_wise| row_wise.step = step.clone());
+        rows.row_wise.iter_mut().for_each(|row_wise| row_wise.step = Arc::new(step.clone()));
         Ok(rows)
     }
 
@@ -104,7 +104,7 @@ impl<'a> Lowering<'a> {
                 let mut rows = Relation::of_scan(schema, scan.clone());
                 if let LogicalPlan::TableScan(own) = step {
                     let scans = vec![(Arc::clone(&own.source), scan)];
-                    rows.row_wise = Some(RowWise { step: step.clone(), scans });
+                    rows.row_wise = Some(RowWise { step: Arc::new(step.clone()), scans });
                 }
                 return Ok(rows);
             }
@@ -201,7 +201,7 @@ impl<'a> Lowering<'a> {
         let scans = scans.collect::<Option<Vec<_>>>().map(|scans| scans.concat());
         let mut all = Relation::concat(union.schema.inner(), inputs);
         all.row_wise =
-            scans.map(|scans| RowWise { step: LogicalPlan::Union(union.clone()), scans });
+            scans.map(|scans| RowWise { step: Arc::new(LogicalPlan::Union(union.clone())), scans });
         Ok(all)
     }
 }
@@ -214,6 +214,6 @@ fn row_wise(
 ) -> Relation {
     let scans = rows.row_wise.take().map(|row_wise| row_wise.scans);
     let mut rows = operator(rows);
-    rows.row_wise = scans.map(|scans| RowWise { step: step.clone(), scans });
+    rows.row_wise = scans.map(|scans| RowWise { step: Arc::new(step.clone()), scans });
     rows
 }

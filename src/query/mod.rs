@@ -51,6 +51,7 @@ mod window;
 
 pub(crate) use builtin::{builtin_name, builtin_window_name, is_builtin};
 pub(crate) use compile::Compiler;
+#[cfg(feature = "cluster")]
 pub(crate) use compiled::{PLAN_STEPS, PlanSteps, StepBinding, StepValue};
 pub(crate) use exprs::{Exprs, RANDOM};
 pub(crate) use input::{Input, InputKind};

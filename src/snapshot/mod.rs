@@ -37,7 +37,9 @@ use crate::batch::Cuts;
 use crate::error::Result;
 use crate::rows::{Codec, Run, sent};
 pub(crate) use agreement::{agree_on_files, announce_files};
-pub(crate) use cache_dir::{CacheDir, random_number};
+pub(crate) use cache_dir::CacheDir;
+#[cfg(feature = "cluster")]
+pub(crate) use cache_dir::random_number;
 #[cfg(feature = "cluster")]
 pub(crate) use cache_files::CacheFiles;
 pub(crate) use cache_files::VERSION;

@@ -38,8 +38,7 @@ impl KeptFiles {
         Self::Names(BASE64_STANDARD.encode(hashes))
     }
 
-    /// A test of a file's name and time of modification.
-    pub(super) fn test(&self) -> Box<dyn Fn(&str, i64) -> bool> {
+    pub(super) fn test(&self) -> FileTest {
         match *self {
             Self::Newest(newest) => Box::new(move |_, modified| modified <= newest),
             Self::Names(ref text) => {
@@ -50,6 +49,9 @@ impl KeptFiles {
         }
     }
 }
+
+/// Takes a file's name and time of modification.
+type FileTest = Box<dyn Fn(&str, i64) -> bool>;
 
 fn name_hash(name: &str) -> [u8; 4] {
     (xxh3_64(name.as_bytes()) as u32).to_le_bytes()

@@ -123,10 +123,10 @@ impl JsonColumn {
                 }
                 let is_nan = token == Token::Number && *value == *b"NaN";
                 let is_pushed = if is_nan { cells.push_nan() } else { cells.push(&value) };
-                if !is_pushed && !(self.nulls_others && is_other_kind(token, data_type)) {
-                    return Err(misfit(&value));
-                } else if !is_pushed {
+                if !is_pushed && self.nulls_others && is_other_kind(token, data_type) {
                     cells.push_null();
+                } else if !is_pushed {
+                    return Err(misfit(&value));
                 }
                 return Ok(());
             }
