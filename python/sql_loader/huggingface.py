@@ -143,7 +143,10 @@ class TrainerMixin(_Base):
             return int(super().num_examples(dataloader))
         order = dataloader.loader.state_dict()["order"]
         most = len(dataloader) * math.prod(dataloader.loader._division())
-        if order.get("shuffle") == "streaming":
+        # In training the count is only reported, which is not worth a wait for the whole build.
+        is_training = dataloader.loader is getattr(self.train_dataset, "loader", None)
+        shuffle = order.get("shuffle")
+        if shuffle == "streaming" or (shuffle == "progressive" and is_training):
             return most
         rows = dataloader.loader.prepare()
         return rows if "max_tokens" in order else min(rows, most)
