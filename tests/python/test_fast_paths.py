@@ -52,7 +52,7 @@ def test_lists_with_and_without_a_late_gap(reader, seed):
 def test_slices_of_numbers_with_and_without_a_late_null(reader, seed, shuffle):
     random = np.random.default_rng(seed)
     columns = {"id": np.arange(ROWS), "word": random.integers(99, size=ROWS).astype(str)}
-    for kind in ("int32", "int64", "float32", "float64", "uint8", "int16"):
+    for kind in ("int32", "int64", "float32", "float64", "uint32", "uint8", "int16"):
         late_null = np.arange(ROWS) == random.integers(ROWS // 2, ROWS)
         columns[f"few_{kind}"] = random.integers(9, size=ROWS).astype(kind)
         columns[f"many_{kind}"] = random.integers(2**15, size=ROWS).astype(kind)
