@@ -53,7 +53,8 @@ def table(name: str, scale: float = 1) -> Path:
 
 
 def tables_of(query: str) -> list[str]:
-    return [name for name in ("clicks", "sessions", "events", "users") if f"{{{name}}}" in query]
+    names = ("clicks", "sessions", "events", "users", "documents")
+    return [name for name in names if f"{{{name}}}" in query]
 
 
 def warm(folders: Iterable[Path]) -> None:

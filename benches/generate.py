@@ -17,6 +17,8 @@ from numpy.typing import NDArray
 
 ROWS = {"clicks": 10_000_000, "sessions": 4_000_000, "events": 40_000_000, "users": 2_000_000}
 ROWS_PER_FILE = 1_000_000
+# A billion tokens, in 100 files.
+ROWS["documents"], DOCUMENTS_PER_FILE, VOCABULARY = 1_520_000, 15_200, 50_257
 ITEMS = 1_000_000
 LONGEST_SESSION = 200
 EMBEDDING_WIDTH = 64
@@ -63,6 +65,12 @@ class Part:
         columns = {name: pa.ListArray.from_arrays(bounds, flat) for name, flat in lists.items()}
         return {"label": self.labels(0.1), **columns}
 
+    def documents(self) -> dict[str, Any]:
+        lengths = self.random.lognormal(mean=6, sigma=1, size=self.rows).astype(np.int32)
+        bounds = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
+        tokens = self.log_uniform(VOCABULARY, bounds[-1]).astype(np.int32)
+        return {"tokens": pa.ListArray.from_arrays(bounds, tokens)}
+
     def events(self) -> dict[str, Any]:
         return {
             "user_id": self.random.integers(rows_of("users", self.scale), size=self.rows),
@@ -86,9 +94,10 @@ def write_table(name: str, folder: Path, scale: float = 1) -> None:
     """Each file is one row group, compressed with Snappy, as pyarrow writes it by default."""
     folder.mkdir(parents=True, exist_ok=True)
     total = rows_of(name, scale)
-    for number, first_id in enumerate(range(0, total, ROWS_PER_FILE)):
+    per_file = DOCUMENTS_PER_FILE if name == "documents" else ROWS_PER_FILE
+    for number, first_id in enumerate(range(0, total, per_file)):
         random = np.random.default_rng([zlib.crc32(name.encode()), first_id])
-        part = Part(random, first_id, min(ROWS_PER_FILE, total - first_id), scale)
+        part = Part(random, first_id, min(per_file, total - first_id), scale)
         rows = pa.table({"id": part.ids(), **getattr(part, name)()})
         pq.write_table(rows, folder / f"part-{number:04}.parquet")
 

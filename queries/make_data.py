@@ -105,6 +105,22 @@ def texts(rng: random.Random) -> None:
             print(json.dumps({"messages": messages}), file=file)
 
 
+def corpora(rng: random.Random) -> None:
+    def sentence() -> str:
+        forms = [*sum(INTENTS.values(), []), *REPLIES.values()]
+        return rng.choice(forms).format(rng.choice(THINGS))
+
+    def statement() -> str:
+        return f"{rng.choice(THINGS)}.{rng.choice(COLOURS)} = {rng.randrange(100)}"
+
+    kinds = [("web", sentence, 60, 5), ("code", statement, 30, 8), ("books", sentence, 4, 80)]
+    for name, line, documents, most_lines in kinds:
+        with (DATA / f"{name}.jsonl").open("w") as file:
+            for _ in range(documents):
+                text = "\n".join(line() for _ in range(rng.randint(1, most_lines)))
+                print(json.dumps({"text": text}), file=file)
+
+
 def preferences(rng: random.Random) -> None:
     with (DATA / "preferences.jsonl").open("w") as file:
         for _ in range(24):
@@ -217,6 +233,6 @@ def tokenizer() -> None:
 
 if __name__ == "__main__":
     DATA.mkdir(exist_ok=True)
-    for write in [clicks, events, texts, preferences, entities, dialogs, shapes]:
+    for write in [clicks, events, texts, corpora, preferences, entities, dialogs, shapes]:
         write(random.Random(write.__name__))
     tokenizer()

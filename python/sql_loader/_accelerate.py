@@ -1,7 +1,7 @@
 """What Accelerate's own wrapper does for a loader, for one that shares out its rows itself."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from accelerate.state import GradientState
 from accelerate.utils import gather, recursively_apply
+
+from ._model_inputs import take_rows
 
 
 class Step:
@@ -19,12 +21,18 @@ class Step:
 
     def __init__(self, batches: object) -> None:
         self.end_of_dataloader = False
-        self.rows = self.real_rows = 0
+        self.rows = 0
+        # Those that are no copies, made by `last="pad"` or for `skip_rows`.
+        self.real: Sequence[int] = ()
         state = GradientState()
         state._add_dataloader(self)
         # A loop that is broken off must not stay the active one.
         self.end = weakref.finalize(batches, state._remove_dataloader, self)
         self.end.atexit = False
+
+    @property
+    def real_rows(self) -> int:
+        return len(self.real)
 
     @staticmethod
     def active() -> "Step | None":
@@ -82,6 +90,6 @@ def _is_tensors(data: Any) -> bool:
 def _without_copies(data: Any, step: Step, is_objects: bool) -> Any:
     def cut(rows: Any) -> Any:
         has_rows = isinstance(rows, list | tuple) or getattr(rows, "ndim", 0) > 0
-        return rows[: step.real_rows] if has_rows and len(rows) == step.rows else rows
+        return take_rows(rows, step.real) if has_rows and len(rows) == step.rows else rows
 
     return cut(data) if is_objects else recursively_apply(cut, data)

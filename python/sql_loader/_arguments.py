@@ -3,7 +3,7 @@
 import datetime
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,10 @@ class Arguments:
         if isinstance(as_of := self.settings.get("as_of"), datetime.datetime):
             # To Python, one with no zone is local time.
             self.settings["as_of"] = as_of.astimezone(datetime.timezone.utc)
+        if isinstance(shares := self.settings.get("shares"), Mapping):
+            self.settings["shares"] = {str(step): each for step, each in shares.items()}
+        if "skip_rows" in self.settings:
+            self.settings["skip_rows"] = _places(self.settings["skip_rows"], self.folder)
 
     def open(self, defaults: Mapping[str, int], progress: Progress) -> _native.Loader:
         spec = self.spec
@@ -50,6 +54,19 @@ def _is_path(spec: str) -> bool:
     if os.path.isfile(spec):
         return True
     return not _STARTS_AS_SQL.match(spec) and re.fullmatch(r"\S+|.*\.sql", spec, re.I) is not None
+
+
+def _places(places: Any, folder: Path) -> Any:
+    """A trace, its column or any collection as a list, and a path as one that survives `chdir`."""
+    if "row" in getattr(places, "column_names", getattr(places, "columns", ())):
+        places = places["row"]
+    if hasattr(places, "to_pylist"):
+        return places.to_pylist()
+    if hasattr(places, "to_list"):
+        return places.to_list()
+    if isinstance(places, str | os.PathLike) and os.path.isfile(folder / places):
+        return folder / places
+    return list(places) if isinstance(places, Set | range | Iterator) else places
 
 
 def _named(argument: str, items: Mapping[str, Any]) -> list[tuple[str, Any]]:

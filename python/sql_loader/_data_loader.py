@@ -119,11 +119,6 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Any]):
         """The `Loader` beneath, for its `tensors`, `describe` and `prepare`."""
         return self._loader
 
-    @property
-    def epoch(self) -> int:
-        """The epoch that the next batch belongs to."""
-        return self.loader.epoch
-
     def epochs(self) -> range:
         """The epochs still to run, of those that the settings `epoch` and `epochs` ask for."""
         return self.loader.epochs()
@@ -131,6 +126,10 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Any]):
     def set_epoch(self, epoch: int) -> None:
         """Makes the next pass give `epoch`. A loaded state of that epoch keeps its place."""
         self._epochs.set_epoch(epoch)
+
+    def seek(self, step: int) -> None:
+        """Makes the next loop start at `step` of the current epoch, counted from 0."""
+        self._epochs.seek(step)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the run stands, after the last batch given. It is the same on every rank."""

@@ -106,6 +106,11 @@ class Epochs(IterableDataset[Any]):
         self._is_start_counted = False
         self._is_start_from_fit = "trainer" in state and Fit.calling() is not None
 
+    def seek(self, step: int) -> None:
+        self._return_to_start()
+        self.loader.seek(step)
+        self.load_state_dict(self.loader.state_dict())
+
     def start(self) -> _Pass | None:
         """Begins a pass, or gives `None` if the trainer has had all of this epoch."""
         self._follow_lightning()
@@ -220,7 +225,8 @@ class Batches(Iterator[Any]):
         finally:
             self._epochs.note_batches(self._given)
         if self._step is not None:
-            self._step.rows, self._step.real_rows = self._pass.rows
+            self._step.rows, unpadded, skipped = self._pass.rows
+            self._step.real = sorted({*range(unpadded)} - {*skipped}) if skipped else range(unpadded)
             self._step.end_of_dataloader = self._given == self._steps
         return batch
 

@@ -8,7 +8,7 @@ import textwrap
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _fork, _native, _ranks
 from ._arguments import Arguments
@@ -17,6 +17,9 @@ from ._frameworks import Batch, Convert, Framework, converters
 from ._lightning import Fit
 from ._pace import Pace, check_not_dealt
 from ._progress import Progress, is_watched, warn
+
+if TYPE_CHECKING:
+    import pyarrow
 
 T = TypeVar("T")
 
@@ -68,6 +71,8 @@ class Loader:
         self._loaded_state: str | None = state[5]
         self._pace: Pace = state[6] if state[6:] else Pace(0)
         self._override: _ranks.Override | None = state[7] if state[7:] else None
+        # An interleave's rows in later epochs also follow from the worlds that a state has had.
+        self._interleave_state: str | None = state[8] if state[8:] else None
         self._native: _native.Loader | None = None
         self._opened_with: dict[str, int] | None = None
         self._converters: dict[str, Convert] = {}
@@ -83,7 +88,7 @@ class Loader:
         self._note_place()
         made_from = (self._arguments, self._framework, self._shows_progress)
         place = (self._defaults, self._epoch, self._loaded_state, self._pace, self._override)
-        return (*made_from, *place)
+        return (*made_from, *place, self._interleave_state)
 
     def __iter__(self) -> Iterator[Batch]:
         with self._lock:
@@ -145,6 +150,30 @@ class Loader:
             ) from None
         self._wait(lambda native, show: native.resume(text, show))
         self._loaded_state, self._pace.has_loaded = text, True
+        self._interleave_state = text if "interleave" in state else None
+
+    def seek(self, step: int) -> None:
+        """Makes the next pass start at `step` of the current epoch, counted from 0."""
+        step = _count("step", step)
+        self._wait(lambda native, show: native.seek(step, show))
+        self._loaded_state, self._pace.has_loaded = self._current().state(), True
+
+    def trace(self, step: int, epoch: int | None = None) -> "pyarrow.Table":
+        """Which rows make this rank's batch at `step`, in its order. It needs pyarrow.
+
+        `row` is a row's place in the query's unshuffled result, which `skip_rows` takes. A row-wise
+        query also gives `file` and `file_row`; an interleave, `view`; `pack`, the `sequence` that a
+        row is in; and a batch with `__real`, `real`. Steps and places count from 0.
+
+        `epoch` is by default that of the next batch, which after a finished loop is the next one.
+        """
+        try:
+            import pyarrow.ipc
+        except ImportError as cause:
+            raise ImportError("trace gives a pyarrow Table\nhelp: pip install pyarrow") from cause
+        step, number = _count("step", step), _count("epoch", self.epoch if epoch is None else epoch)
+        stream = self._wait(lambda native, show: native.trace(number, step, show))
+        return pyarrow.ipc.open_stream(stream).read_all()
 
     def prepare(self) -> int:
         """Builds the snapshot, or opens it from the cache, and gives its number of rows."""
@@ -184,10 +213,7 @@ class Loader:
         return dict(json.loads(self._native.close()))
 
     def _go_to(self, epoch: int) -> None:
-        epoch = operator.index(epoch)
-        if not 0 <= epoch < 1 << 48:
-            raise SettingError(f"epoch must be a whole number from 0 to 2^48, not {epoch}")
-        native = self._current()
+        epoch, native = _count("epoch", epoch), self._current()
         if epoch != self.epoch:
             self._loaded_state = None
         native.set_epoch(epoch)
@@ -249,6 +275,10 @@ class Loader:
         native = self._arguments.open(self._defaults, self._progress)
         if self._loaded_state is not None:
             native.resume(self._loaded_state, self._progress)
+        elif self._interleave_state is not None:
+            native.resume(self._interleave_state, self._progress)
+            # Only its history is wanted, and a state keeps its place within its own epoch.
+            native.set_epoch(native.epochs()[0] + 1)
         if self._epoch is not None:
             native.set_epoch(self._epoch)
         return native
@@ -300,8 +330,8 @@ class _Pass(Iterator[Batch]):
             loader._compare_files()
             self._epoch: _native.Epoch | None = self._native.start()
         self._process = os.getpid()
-        # The rows of the last batch, and how many of them are not copies.
-        self.rows = 0, 0
+        # The rows of the last batch, how many of them are no padding, and which are skipped.
+        self.rows: tuple[int, int, list[int]] = 0, 0, []
         self._is_finished = False
         self._since = time.perf_counter()
         worker = _ranks.data_loader_worker()
@@ -348,6 +378,13 @@ class _Pass(Iterator[Batch]):
             self._epoch, self._is_finished = None, True
             raise StopIteration
         return batch
+
+
+def _count(name: str, number: int) -> int:
+    number = operator.index(number)
+    if not 0 <= number < 1 << 48:
+        raise SettingError(f"{name} must be a whole number from 0 to 2^48, not {number}")
+    return number
 
 
 def _known(steps: int | None) -> int:

@@ -1,6 +1,6 @@
 """A batch as the keywords of a transformers model, which is a collator's job elsewhere."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ._errors import SettingError
@@ -48,15 +48,22 @@ def model_inputs(batch: Any, is_wanted: Callable[[str], bool]) -> Batch:
     return kept
 
 
-def without_copies(inputs: Batch, rows: int, real_rows: int) -> Batch:
-    """A batch of `rows` whose loss leaves out the copies that follow its real ones."""
+def take_rows(rows: Any, kept: Sequence[int]) -> Any:
+    """Of a tensor, an array, a list or a tuple."""
+    if isinstance(kept, range):
+        return rows[: len(kept)]
+    return type(rows)(rows[row] for row in kept) if isinstance(rows, list | tuple) else rows[kept]
+
+
+def without_copies(inputs: Batch, rows: int, real: Sequence[int]) -> Batch:
+    """A batch of `rows` whose loss leaves out all but its `real` ones."""
     if all(isinstance(each, list) or getattr(each, "ndim", 0) for each in inputs.values()):
         if all(len(each) == rows for each in inputs.values()):
-            return {name: each[:real_rows] for name, each in inputs.items()}
+            return {name: take_rows(each, real) for name, each in inputs.items()}
     # Offsets into the whole batch, as a packed one has, forbid cutting it.
     labels = inputs.get("labels")
     if labels is None or labels.is_floating_point() or len(labels) != rows:
         return inputs
     labels = labels.long().clone()
-    labels[real_rows:] = _IGNORED_LABEL
+    labels[sorted(set(range(rows)) - set(real))] = _IGNORED_LABEL
     return inputs | {"labels": labels}

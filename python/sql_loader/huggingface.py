@@ -118,7 +118,7 @@ class TrainerMixin(_Base):
             step = Step.active()
             if is_training or step is None or not 0 < step.real_rows < step.rows:
                 return inputs
-            return without_copies(inputs, step.rows, step.real_rows)
+            return without_copies(inputs, step.rows, step.real)
 
         view = copy.copy(dataset)
         view.collate_fn = collate
@@ -147,6 +147,9 @@ class TrainerMixin(_Base):
         is_training = dataloader.loader is getattr(self.train_dataset, "loader", None)
         shuffle = order.get("shuffle")
         if shuffle == "streaming" or (shuffle == "progressive" and is_training):
+            return most
+        # The snapshot's rows are then not those of an epoch.
+        if order.keys() & {"pack_mode", "sample_by", "steps_per_epoch"} and "max_tokens" not in order:
             return most
         rows = dataloader.loader.prepare()
         return rows if "max_tokens" in order else min(rows, most)
@@ -187,7 +190,7 @@ class TrainerMixin(_Base):
 
     def _run_epoch(self, **kwargs: Any) -> Any:
         if self._position is not None:
-            # Epochs differ in length under `max_tokens`, or after a resume on another world.
+            # Epochs differ in length under `max_tokens` or `split`, or after a resume on another world.
             steps = self._position.begin(kwargs["epoch"])
             updates = math.ceil(steps / self.args.gradient_accumulation_steps)
             kwargs |= {"steps_in_epoch": steps, "num_update_steps_per_epoch": updates}
@@ -256,7 +259,7 @@ class _Position(transformers.TrainerCallback):
         whole = len(epochs)
 
         def updates_in(count: int) -> int:
-            varies = "max_tokens" in self.state["order"]
+            varies = _length_varies(self.state["order"])
             steps = epochs.whole_steps(count + epochs.offset) if varies else whole
             return math.ceil(steps / per_update)
 
@@ -303,6 +306,12 @@ class _Position(transformers.TrainerCallback):
                 "taken": [],
                 "stream": None,
             }
+
+
+def _length_varies(order: Mapping[str, str]) -> bool:
+    """Whether epochs can differ in their steps, with these settings of a state."""
+    is_packed_anew = order.get("pack_mode") == "split" or {"pack_mode", "sample_by"} <= set(order)
+    return "max_tokens" in order or is_packed_anew
 
 
 def _read_checkpoint(checkpoint: str | None) -> tuple[dict[str, Any] | None, int]:

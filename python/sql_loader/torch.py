@@ -95,6 +95,11 @@ class Dataset(Adapter, IterableDataset[Any]):
         self.loader.set_epoch(epoch)
         self._shared.set(epoch)
 
+    def seek(self, step: int) -> None:
+        """Makes the next pass start at `step` of the current epoch, counted from 0."""
+        self.loader.seek(step)
+        self._shared.set(self._loader.epoch, is_load=True)
+
     def state_dict(self) -> dict[str, Any]:
         """Where the run stands. With workers, ask torchdata's `StatefulDataLoader` instead."""
         is_ahead = any(each is self for each in _read_ahead.values())

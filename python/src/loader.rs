@@ -8,6 +8,7 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 use serde_json::json;
+use sql_loader::arrow::ipc::writer::StreamWriter;
 use sql_loader::{Monitor, State};
 
 use crate::batch::Layout;
@@ -87,7 +88,11 @@ impl Loader {
     fn start(&self) -> PyResult<Epoch> {
         let loader = self.get()?;
         let epoch = loader.epoch(loader.epochs().start).map_err(raise)?;
-        Ok(Epoch { running: Owned::new((epoch, loader.clone())), layout: None, rows: (0, 0) })
+        Ok(Epoch {
+            running: Owned::new((epoch, loader.clone())),
+            layout: None,
+            rows: Default::default(),
+        })
     }
 
     /// The current epoch, and the one after the last that the settings ask for.
@@ -132,6 +137,20 @@ impl Loader {
     fn resume(&self, state: &str, show: &Bound<PyAny>) -> PyResult<()> {
         let state = State::from_json(state).map_err(raise)?;
         self.wait_for(show, move |loader| loader.resume(&state))
+    }
+
+    fn seek(&self, step: u64, show: &Bound<PyAny>) -> PyResult<()> {
+        self.wait_for(show, move |loader| loader.seek(step))
+    }
+
+    /// As an Arrow IPC stream.
+    fn trace(&self, epoch: u64, step: u64, show: &Bound<PyAny>) -> PyResult<Vec<u8>> {
+        self.wait_for(show, move |loader| {
+            let rows = loader.trace_epoch(epoch, step)?;
+            let mut writer = StreamWriter::try_new(Vec::new(), &rows.schema())?;
+            writer.write(&rows)?;
+            Ok(writer.into_inner()?)
+        })
     }
 
     fn job_and_files(&self) -> PyResult<Option<(u128, u64)>> {
@@ -183,7 +202,7 @@ fn let_go(loader: sql_loader::Loader) {
 pub struct Epoch {
     running: Owned<(sql_loader::Epoch, sql_loader::Loader)>,
     layout: Option<Layout>,
-    rows: (usize, usize),
+    rows: (usize, usize, Vec<usize>),
 }
 
 #[pymethods]
@@ -204,7 +223,7 @@ impl Epoch {
             }
         };
         let Some(batch) = next.transpose().map_err(raise)? else { return Ok(None) };
-        self.rows = (batch.rows(), epoch.real_rows());
+        self.rows = (batch.rows(), epoch.real_rows(), epoch.skipped_rows().to_vec());
         let layout = match &self.layout {
             Some(layout) => layout,
             None => self.layout.insert(Layout::of(py, &batch, loader.tensors())?),
@@ -212,9 +231,9 @@ impl Epoch {
         layout.dict(py, batch).map(Some)
     }
 
-    /// The rows of the last batch, and how many of them are real.
-    fn rows(&self) -> (usize, usize) {
-        self.rows
+    /// The rows of the last batch, how many of them are no padding, and which of those are skipped.
+    fn rows(&self) -> (usize, usize, Vec<usize>) {
+        self.rows.clone()
     }
 }
 

@@ -187,6 +187,14 @@ impl Batcher {
         Ok((draft.finish(real, &mut tally, pool)?, tally))
     }
 
+    /// Makes `rows` of `batch` false in `__real`.
+    pub fn mark_skipped(&self, batch: &mut Batch, rows: &[usize]) {
+        for &tensor in self.real.iter().filter(|_| !rows.is_empty()) {
+            let start = batch.at(tensor).offset();
+            rows.iter().for_each(|row| batch.as_bytes_mut()[start + row] = 0);
+        }
+    }
+
     fn keep_rows_apart<'a>(
         &'a self,
         packing: &PackedOutputs,

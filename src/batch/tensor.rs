@@ -135,7 +135,7 @@ impl Batch {
         &mut self.buffer
     }
 
-    fn at(&self, index: usize) -> Tensor<'_> {
+    pub(super) fn at(&self, index: usize) -> Tensor<'_> {
         let Placed { axes, bytes } = &self.placed[index];
         Tensor {
             info: &self.names.tensors[index],

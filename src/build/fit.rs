@@ -153,7 +153,7 @@ impl Build {
             earlier_key: cache.and_then(|cache| Some(cache.find_earlier(key, key, context)?.0)),
             spec: &format!("{} (fitted)", self.spec_name),
             schema: &fitted::learned_schema(),
-            arrangement: Arrangement::Ordered,
+            arrangement: Arrangement::ORDERED,
         };
         let build = |target: &Target| {
             let driver = &self.driver(request.key, context)?;

@@ -14,7 +14,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use crate::error::Result;
-use crate::plan::Plan;
+use crate::plan::{Plan, View};
 use crate::rows::Target;
 use crate::snapshot::{ShardCache, ShardCounts, Snapshot, SnapshotRequest};
 use crate::spec::Settings;
@@ -33,19 +33,23 @@ pub(crate) trait Cluster: Send + Sync {
 
 pub(crate) struct Build {
     pub plan: Arc<Plan>,
+    /// For an interleave, the build of each view. They share all that their functions need.
+    views: Vec<Self>,
+    /// Which of those this is.
+    view: Option<usize>,
     settings: Settings,
     spec_name: String,
     local: Arc<LocalRunner>,
-    cluster: Option<Box<dyn Cluster>>,
+    cluster: Option<Arc<dyn Cluster>>,
     tables: Arc<FunctionTables>,
     /// Where the fitted state is still to be saved. Whoever learns or loads holds this lock.
-    save_to: Mutex<Option<PathBuf>>,
+    save_to: Arc<Mutex<Option<PathBuf>>>,
     /// A hash of the folder that `save_fitted` wrote, once it has.
-    saved_digest: OnceLock<String>,
+    saved_digest: Arc<OnceLock<String>>,
     /// Locked for as long as it takes to build.
     snapshot: Mutex<Option<BuiltSnapshot>>,
     progressive: Mutex<Option<Arc<ProgressiveBuild>>>,
-    shard_counts: Mutex<ShardCounts>,
+    shard_counts: Arc<Mutex<ShardCounts>>,
 }
 
 #[derive(Clone)]
@@ -62,20 +66,39 @@ impl Build {
         spec_name: &str,
         cluster: Option<Box<dyn Cluster>>,
     ) -> Self {
-        let plan = Arc::new(plan);
-        Self {
-            tables: FunctionTables::new(&plan, settings.threads),
-            plan,
+        let (plan, cluster) = (Arc::new(plan), cluster.map(Arc::from));
+        let (tables, local) =
+            (FunctionTables::new(&plan, settings.threads), LocalRunner::new(settings.threads));
+        let save_to = Arc::new(Mutex::new(settings.save_fitted.clone()));
+        let (saved_digest, shard_counts) = (Arc::default(), Arc::default());
+        let build = |view: Option<usize>, views| Self {
+            plan: Arc::clone(&plan),
+            views,
+            view,
             settings: settings.clone(),
-            spec_name: spec_name.into(),
-            local: LocalRunner::new(settings.threads),
-            cluster,
-            save_to: Mutex::new(settings.save_fitted.clone()),
-            saved_digest: OnceLock::new(),
+            spec_name: match view {
+                Some(view) => format!("{spec_name} ({})", plan.views[view].name),
+                None => spec_name.into(),
+            },
+            local: Arc::clone(&local),
+            cluster: cluster.clone(),
+            tables: Arc::clone(&tables),
+            save_to: Arc::clone(&save_to),
+            saved_digest: Arc::clone(&saved_digest),
             snapshot: Mutex::default(),
             progressive: Mutex::default(),
-            shard_counts: Mutex::default(),
-        }
+            shard_counts: Arc::clone(&shard_counts),
+        };
+        build(None, (0..plan.views.len()).map(|view| build(Some(view), Vec::new())).collect())
+    }
+
+    /// The builds whose snapshots an epoch reads: one for each view of an interleave, or else this.
+    pub fn parts(&self) -> &[Self] {
+        if self.views.is_empty() { std::slice::from_ref(self) } else { &self.views }
+    }
+
+    fn view(&self) -> Option<&View> {
+        Some(&self.plan.views[self.view?])
     }
 
     /// What a run that loads the fitted state that this one has saved will know it by.

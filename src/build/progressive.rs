@@ -59,8 +59,10 @@ impl Build {
                 context,
             );
         }
-        let like = Snapshot::empty(&plan.stored, self.request().arrangement, &rows.widths)?;
-        let numbered = |partition| Fingerprint::default().add(plan.key).add(partition).number();
+        let like = Snapshot::empty(&plan.stored, plan.arrangement, &rows.widths)?;
+        let numbered = |partition| {
+            Fingerprint::default().add(plan.key).add("named runs").add(partition).number()
+        };
         let with_keys = |shards| {
             let keys = self.keys_of_snapshot(&rows, &shards, context)?;
             let keys =

@@ -9,7 +9,8 @@ use crate::error::Result;
 use crate::memory::Kind;
 use crate::query::{Relation, RowWise};
 use crate::rows::Target;
-use crate::snapshot::{Arrangement, ShardCache, Snapshot, SnapshotRequest, VERSION};
+use crate::snapshot::{RowOrder, ShardCache, Snapshot, SnapshotRequest, VERSION};
+use crate::source::FileRow;
 use crate::task::{Driver, TaskContext};
 
 /// How far a build has come before it asks to be the only one.
@@ -39,19 +40,13 @@ impl Build {
 
     pub(super) fn request(&self) -> SnapshotRequest<'_> {
         let plan = &self.plan;
-        let arrangement = match (plan.bucket, plan.ending.shuffled, plan.ending.sorted) {
-            (Some((_, stored)), ..) => Arrangement::Bucketed(stored),
-            (None, false, _) => Arrangement::Ordered,
-            (None, true, false) => Arrangement::Shuffled,
-            (None, true, true) => Arrangement::Grouped,
-        };
-        let (key, earlier_key) = (plan.key, plan.earlier_key);
+        let (key, earlier_key) = (self.view().map_or(plan.key, |view| view.key), plan.earlier_key);
         SnapshotRequest {
             key,
             earlier_key,
             spec: &self.spec_name,
             schema: &plan.stored,
-            arrangement,
+            arrangement: plan.arrangement,
         }
     }
 
@@ -63,16 +58,19 @@ impl Build {
 
     /// Whether the cache has the snapshot, sound or not.
     pub fn is_cached(&self, context: &TaskContext) -> bool {
-        let holds =
-            self.settings.cache().is_some_and(|it| it.holds(VERSION, self.plan.key, context));
-        holds || self.plan.earlier_key.is_some()
+        let holds = |part: &Self| {
+            self.settings.cache().is_some_and(|it| it.holds(VERSION, part.request().key, context))
+        };
+        self.parts().iter().all(holds) || self.plan.earlier_key.is_some()
     }
 
     fn new_snapshot(&self, context: &TaskContext) -> Result<BuiltSnapshot> {
         let is_under_way = self.progressive.try_lock().is_none_or(|build| build.is_some());
         // First, so that a cache hit saves the fitted state too. Ranks have no cluster to learn on.
         self.prepare_functions(self.cluster.is_some(), &[], &self.local_driver(context))?;
-        if !is_under_way && let Some(snapshot) = self.cached(context)? {
+        if !self.views.is_empty() {
+            return self.all_views(context);
+        } else if !is_under_way && let Some(snapshot) = self.cached(context)? {
             return Ok(BuiltSnapshot { snapshot: Arc::new(snapshot), is_new: false });
         } else if self.plan.is_progressive {
             return self.finish_progressive(context);
@@ -114,6 +112,16 @@ impl Build {
         Ok(BuiltSnapshot { snapshot: Arc::new(snapshot), is_new })
     }
 
+    /// Even those with no share, so that a change of the shares builds nothing.
+    fn all_views(&self, context: &TaskContext) -> Result<BuiltSnapshot> {
+        let built = self.views.iter().map(|view| Ok(view.snapshot(context)?.0));
+        let built = built.collect::<Result<Vec<_>>>()?;
+        let views: Vec<_> = built.iter().map(|it| &*it.snapshot).collect();
+        let mut all = views[0].followed_by(&views[1..]);
+        all.cuts = views.iter().fold(Cuts::default(), |cuts, view| cuts.plus(view.cuts));
+        Ok(BuiltSnapshot { snapshot: Arc::new(all), is_new: built.iter().any(|it| it.is_new) })
+    }
+
     /// Whether each rank can start on the query by itself, and repeat little of the others' work.
     fn is_likely_row_wise(&self, context: &TaskContext) -> bool {
         let plan = &self.plan;
@@ -123,14 +131,14 @@ impl Build {
             sizes.fold((0, 0), |(all, largest), own| (all + own, own.max(largest)));
         let has_small_sides = all - largest <= context.tuning.part_bytes as u64;
         plan.blocking_besides_joins.is_none()
-            && self.settings.pack.is_none()
+            && plan.packed_once.is_none()
             && !plan.ending.sorted
             && (plan.blocking.is_none() || has_small_sides && largest > 0)
     }
 
     fn is_by_file(&self, rows: &Relation) -> bool {
         self.plan.format == VERSION
-            && self.request().arrangement != Arrangement::Grouped
+            && self.plan.arrangement.order != RowOrder::Grouped
             && rows.row_wise.as_ref().is_some_and(RowWise::reads_only_files)
     }
 
@@ -145,13 +153,13 @@ impl Build {
         let Some(keys) = self.keys_of_snapshot(rows, shards, &driver.context)? else {
             return Ok(None);
         };
-        let like = Snapshot::empty(&self.plan.stored, self.request().arrangement, &rows.widths)?;
+        let like = Snapshot::empty(&self.plan.stored, self.plan.arrangement, &rows.widths)?;
         like.build_by_file(rows.clone(), &Target::default(), Some((shards, &keys)), driver)
             .map(Some)
     }
 
     fn build_whole(&self, rows: Relation, target: &Target, driver: &Driver) -> Result<Snapshot> {
-        let like = Snapshot::empty(&self.plan.stored, self.request().arrangement, &rows.widths)?;
+        let like = Snapshot::empty(&self.plan.stored, self.plan.arrangement, &rows.widths)?;
         match self.is_by_file(&rows) {
             true => like.build_by_file(rows, target, None, driver),
             false => like.build(rows, target, driver),
@@ -165,11 +173,40 @@ impl Build {
 
     /// For an epoch with no snapshot, which runs the relation's partitions itself.
     pub fn unstored_rows(&self, context: &TaskContext) -> Result<Relation> {
-        self.rows(None, &self.local_driver(context))
+        self.run_query(None, false, &self.local_driver(context))
+    }
+
+    /// As [`Plan::source_rows`](crate::plan::Plan::source_rows).
+    pub fn source_rows(
+        &self,
+        rows: &[(usize, u64)],
+        counts: &[u64],
+        context: &TaskContext,
+    ) -> Result<Vec<Option<FileRow>>> {
+        let (driver, threads) =
+            (&self.local_driver(context), &context.threads(self.settings.threads));
+        if self.plan.drops_or_adds_rows() {
+            self.prepare_functions(false, &self.plan.needs.for_query, driver)?;
+        }
+        self.plan.source_rows(self.view(), rows, counts, threads, driver)
     }
 
     pub(super) fn rows(&self, shards: Option<&ShardCache>, driver: &Driver) -> Result<Relation> {
+        self.run_query(shards, true, driver)
+    }
+
+    fn run_query(
+        &self,
+        shards: Option<&ShardCache>,
+        are_stored: bool,
+        driver: &Driver,
+    ) -> Result<Relation> {
         self.prepare_functions(false, &self.plan.needs.for_query, driver)?;
-        self.plan.run_once(&|rows| self.reuse(rows, shards, &driver.context), driver)
+        self.plan.run_once(
+            self.view(),
+            are_stored,
+            &|rows| self.reuse(rows, shards, &driver.context),
+            driver,
+        )
     }
 }

@@ -16,10 +16,21 @@ impl Build {
         shards: &ShardCache,
         context: &TaskContext,
     ) -> Result<Option<PartitionKeys>> {
-        let (arrangement, numbers) = (self.request().arrangement, rows.numbers_in_files());
-        let layout = (arrangement, &rows.widths, self.settings.pack, context.tuning.order_key());
-        let layout = format!("{layout:?}");
-        let purpose = |partition: usize| format!("runs {} {layout}", numbers[partition]);
+        let (arrangement, numbers) = (self.plan.arrangement, rows.numbers_in_files());
+        let length = self.settings.pack.filter(|_| !arrangement.packs);
+        let layout = format!(
+            "({}, {:?}, {length:?}, {:?})",
+            arrangement.key(),
+            rows.widths,
+            context.tuning.order_key()
+        );
+        let purpose = |partition: usize| {
+            // The numbers of rows have that of their partition in them.
+            let numbered = arrangement.numbering.map_or(String::new(), |_| partition.to_string());
+            // Those of a progressive build must say how they were made, since no plan is run on them.
+            let kind = if self.plan.is_progressive { "named runs" } else { "runs" };
+            format!("{kind} {} {layout}{numbered}", numbers[partition])
+        };
         self.keys_of(rows, shards, &purpose, &|_, _| true, context)
     }
 

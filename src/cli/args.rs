@@ -11,6 +11,7 @@ pub enum Command {
     Run(Builder, RunOptions),
     Describe(Builder),
     Show(Builder),
+    Trace(Builder, TraceOptions),
     /// With the file for `--stats`.
     Prepare(Builder, Option<PathBuf>),
     Functions,
@@ -25,7 +26,15 @@ pub struct RunOptions {
     pub steps: Option<u64>,
     pub save_state: Option<PathBuf>,
     pub resume: Option<PathBuf>,
+    pub from_step: Option<u64>,
     pub stats: Option<PathBuf>,
+}
+
+pub struct TraceOptions {
+    pub step: u64,
+    pub resume: Option<PathBuf>,
+    /// `--epoch` is given, and wins over the state's.
+    pub names_epoch: bool,
 }
 
 /// Exits, with status 2, if the call is wrong.
@@ -37,6 +46,11 @@ pub fn parse() -> Command {
         Some(("cluster", matches)) => Command::Serve(matches.clone()),
         Some(("functions", _)) => Command::Functions,
         Some(("show", matches)) => Command::Show(builder(matches)),
+        Some(("trace", matches)) => {
+            let step = matches.get_one("step").copied().unwrap_or_default();
+            let (resume, names_epoch) = (path(matches, "resume"), matches.contains_id("epoch"));
+            Command::Trace(builder(matches), TraceOptions { step, resume, names_epoch })
+        }
         Some(("prepare", matches)) => Command::Prepare(builder(matches), path(matches, "stats")),
         Some((_, matches)) => {
             let dir = path(matches, "dir").unwrap_or_default();
@@ -53,6 +67,7 @@ pub fn parse() -> Command {
                 steps: matches.get_one("steps").copied(),
                 save_state: path(&matches, "save-state"),
                 resume: path(&matches, "resume"),
+                from_step: matches.get_one("from-step").copied(),
                 stats: path(&matches, "stats"),
             };
             Command::Run(builder(&matches), options)
@@ -63,6 +78,9 @@ pub fn parse() -> Command {
 fn program() -> clap::Command {
     let file = |name: &'static str, help| {
         Arg::new(name).long(name).value_name("FILE").value_parser(value_parser!(PathBuf)).help(help)
+    };
+    let count = |name: &'static str, help| {
+        Arg::new(name).long(name).value_name("N").value_parser(value_parser!(u64)).help(help)
     };
     let stats =
         file("stats", "Write rows, batches, times by stage, memory by kind and spill, as JSON");
@@ -91,13 +109,11 @@ fn program() -> clap::Command {
                 .requires("out")
                 .help("The files that --out writes"),
         )
-        .arg(
-            Arg::new("steps")
-                .long("steps")
-                .value_name("N")
-                .value_parser(value_parser!(u64))
-                .help("Stop after this many batches"),
-        )
+        .arg(count("steps", "Stop after this many batches"))
+        .arg(count(
+            "from-step",
+            "Start at this step of the first epoch, or of the state's, counted from 0",
+        ))
         .arg(file("save-state", "Write where the run stopped, as small JSON"))
         .arg(file("resume", "Start where a saved state stopped, on any world"))
         .arg(stats.clone())
@@ -109,6 +125,14 @@ fn program() -> clap::Command {
             "show",
             "Print the first batch and the lengths of lists, for a person to read",
         ))
+        .subcommand(
+            with_spec("trace", "Print which rows make one batch, as CSV that --skip-rows takes")
+                .arg(count("step", "The step of the epoch, counted from 0").required(true))
+                .arg(file(
+                    "resume",
+                    "Trace the run that saved this state: its files, its worlds and its epoch",
+                )),
+        )
         .subcommand(
             with_spec("prepare", "Build the snapshot into a cache, and stop")
                 .mut_arg("cache", |cache| cache.required(true))

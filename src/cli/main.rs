@@ -9,6 +9,7 @@ mod output;
 mod progress;
 mod run;
 mod show;
+mod trace;
 mod trim;
 mod words;
 
@@ -72,6 +73,7 @@ fn main() -> ExitCode {
         Command::Run(spec, options) => run::run(spec, &options, &display),
         Command::Describe(spec) => run::describe(spec, &display),
         Command::Show(spec) => show::show(spec, &display),
+        Command::Trace(spec, options) => trace::trace(spec, &options, &display),
         Command::Prepare(spec, stats) => run::prepare(spec, stats.as_deref(), &display),
         Command::Functions => print(sql_loader::function_reference()),
         Command::Serve(matches) => cluster::serve(&matches, &display),

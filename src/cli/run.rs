@@ -71,6 +71,7 @@ pub fn run(spec: Builder, options: &RunOptions, display: &Display) -> Result<(),
     if let Some(path) = &options.resume {
         loader.resume(&read_state(path)?)?;
     }
+    options.from_step.map(|step| loader.seek(step)).transpose()?;
     [&options.save_state, &options.stats]
         .into_iter()
         .flatten()
@@ -117,7 +118,7 @@ pub fn run(spec: Builder, options: &RunOptions, display: &Display) -> Result<(),
     Ok(())
 }
 
-fn read_state(path: &Path) -> Result<State, Failure> {
+pub fn read_state(path: &Path) -> Result<State, Failure> {
     let (name, mut json) = (words::escaped(&path.display().to_string()), String::new());
     std::fs::File::open(path)
         .and_then(|file| file.take(32 << 20).read_to_string(&mut json))
@@ -191,6 +192,7 @@ fn row_notes(stats: &Stats) -> Vec<String> {
     let counts = [
         (stats.dropped_rows, "dropped, over all ranks, to keep batches full"),
         (stats.added_rows, "added to fill the last batches, false in __real"),
+        (stats.skipped_rows, "skipped, false in __real"),
         (stats.truncated_rows, "truncated to fit a length"),
     ];
     let notes = counts

@@ -20,13 +20,13 @@ pub(crate) fn by_rows(rows: usize, position: u64, batch: usize, mut rng: Rng) ->
     ranges
 }
 
-/// Batches that keep rows × longest within `budget`. No length is above it.
-pub(crate) fn by_tokens(lengths: &[u64], budget: u64, mut rng: Rng) -> Vec<Range<usize>> {
+/// Batches that keep rows × longest within `budget`. No length is above it, or 0.
+pub(crate) fn by_tokens(lengths: &[f64], budget: u64, mut rng: Rng) -> Vec<Range<usize>> {
     let mut ranges = Vec::new();
     let mut end = lengths.len();
     // From the longest down, so that the one batch that is not full has the shortest rows.
     while end > 0 {
-        let rows = (budget / lengths[end - 1].max(1)).clamp(1, end as u64) as usize;
+        let rows = ((budget as f64 / lengths[end - 1]) as usize).clamp(1, end);
         ranges.push(end - rows..end);
         end -= rows;
     }

@@ -2,30 +2,10 @@
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
-
-use crate::error::{Error, Result};
-
-/// How an epoch ends when its rows do not fill the last batches.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Last {
-    /// Every row comes, so the last batches may be short.
-    Keep,
-    /// The rows that fill no batch are left out.
-    Drop,
-    /// The last batches are filled with copies, which are false in `__real`.
-    Pad,
-}
-
-/// The settings that decide who gets which positions. A resumed run may change them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-pub(crate) struct Division {
-    pub world: u64,
-    pub batch: u64,
-    pub last: Last,
-}
+use super::division::{Division, Last, cannot_keep};
+use super::lanes::GlobalSteps;
+use super::positions::Positions;
+use crate::error::Result;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Batching<'a> {
@@ -33,6 +13,10 @@ pub(crate) struct Batching<'a> {
     pub in_turn: bool,
     /// Under a token budget, the position at which each batch ends.
     pub ends: Option<&'a [u64]>,
+    /// Under `global_batch`: the lanes in use, which are the division's or one, and the ranks that
+    /// share each step.
+    pub lanes: u64,
+    pub ranks: u64,
 }
 
 /// One batch of one rank.
@@ -46,15 +30,8 @@ pub(crate) struct Step {
 
 /// Counts the positions that are left to deliver from 0, and cuts that count into batches.
 pub(crate) struct Schedule {
-    left: Vec<Range<u64>>,
-    /// The count at which each range of `left` ends.
-    left_ends: Vec<u64>,
-    division: Division,
-    /// So many batches are full, and then one ends at each of `later_ends`.
-    full_batches: u64,
-    later_ends: Vec<u64>,
-    /// For so many steps, each rank has a stretch of its own.
-    stretch_steps: u64,
+    left: Positions,
+    cut: StepCut,
     /// Under `pad`, batches are filled up to this.
     min_rows: u64,
     pub steps: u64,
@@ -62,53 +39,39 @@ pub(crate) struct Schedule {
     pub dropped: u64,
 }
 
+enum StepCut {
+    ByRank(RankBatches),
+    /// With the ranks that share each step.
+    Global(GlobalSteps, u64),
+}
+
 impl Schedule {
-    pub fn new(mut left: Vec<Range<u64>>, division: Division, batching: Batching) -> Result<Self> {
-        left.retain(|range| !range.is_empty());
-        let mut total = 0;
-        let left_ends = (left.iter())
-            .map(|range| {
-                total += range.end - range.start;
-                total
-            })
-            .collect();
-        let (full_batches, later_ends) = match batching.ends {
-            Some(ends) => (0, level(listed_ends(&left, ends), division)?),
-            None => even_ends(total, division)?,
+    pub fn new(left: Vec<Range<u64>>, division: Division, batching: Batching) -> Result<Self> {
+        let (left, Batching { lanes, ranks, .. }) = (Positions::new(left), batching);
+        let (steps, taken, batch, cut) = if division.lanes.is_some() {
+            let cut = GlobalSteps::new(left.total(), division, lanes, ranks)?;
+            let steps = cut.count();
+            (steps, cut.start_of(steps), division.batch / ranks, StepCut::Global(cut, ranks))
+        } else {
+            let cut = RankBatches::new(&left, division, batching)?;
+            let steps = cut.steps;
+            (steps, cut.start_of(steps * division.world), division.batch, StepCut::ByRank(cut))
         };
-        let steps = (full_batches + later_ends.len() as u64) / division.world;
-        let stretch_steps = match batching {
-            Batching { in_turn: true, .. } => 0,
-            Batching { ends: Some(_), .. } => steps.saturating_sub(1),
-            _ => full_batches / division.world,
-        };
-        let min_rows = match division.last {
-            Last::Pad if batching.ends.is_none() => division.batch,
-            _ => 1,
-        };
-        let dropped = total - later_ends.last().copied().unwrap_or(full_batches * division.batch);
-        Ok(Self {
-            left,
-            left_ends,
-            division,
-            full_batches,
-            later_ends,
-            stretch_steps,
-            min_rows,
-            steps,
-            dropped,
-        })
+        let min_rows =
+            if division.last == Last::Pad && batching.ends.is_none() { batch } else { 1 };
+        Ok(Self { dropped: left.total() - taken, left, cut, min_rows, steps })
     }
 
     pub fn step(&self, rank: u64, step: u64) -> Step {
-        let batch = match step < self.stretch_steps {
-            true => rank * self.stretch_steps + step,
-            false => step * self.division.world + rank,
+        let mut counts = match &self.cut {
+            StepCut::ByRank(cut) => vec![cut.batch(rank, step)],
+            StepCut::Global(cut, ranks) => cut.slice(step, rank, *ranks),
         };
-        let counts = self.start_of(batch)..self.start_of(batch + 1);
-        let real = counts.end - counts.start;
+        let real: u64 = counts.iter().map(|counts| counts.end - counts.start).sum();
         // A rank with nothing left still takes its step, on copies of the row before.
-        let counts = if real == 0 { counts.end - 1..counts.end } else { counts };
+        if real == 0 {
+            counts[0].start -= 1;
+        }
         Step {
             positions: self.positions(counts),
             real: real as usize,
@@ -116,27 +79,81 @@ impl Schedule {
         }
     }
 
-    /// The positions that `rank` takes in one stretch, from `step` on.
+    /// Whether a batch has a little of several stretches, each of which goes on in the next.
+    pub fn has_lanes(&self) -> bool {
+        matches!(&self.cut, StepCut::Global(cut, _) if cut.lanes() > 1)
+    }
+
+    /// Where there are no lanes, the positions that `rank` goes through, from `step` on.
     pub fn stretch(&self, rank: u64, step: u64) -> Vec<Range<u64>> {
-        match self.stretch_steps {
-            0 => self.positions(
-                self.start_of(step * self.division.world)
-                    ..self.start_of(self.steps * self.division.world),
-            ),
-            steps => self.positions(
-                self.start_of(rank * steps + step.min(steps))..self.start_of((rank + 1) * steps),
-            ),
-        }
+        self.positions([match &self.cut {
+            StepCut::ByRank(cut) => cut.stretch(rank, step, self.steps),
+            StepCut::Global(cut, _) => cut.start_of(step)..cut.start_of(self.steps),
+        }])
     }
 
     /// The positions that no rank has had once all have taken `steps` steps.
     pub fn left_after(&self, steps: u64) -> Vec<Range<u64>> {
+        self.positions(match &self.cut {
+            StepCut::ByRank(cut) => cut.left_after(steps, self.left.total()),
+            StepCut::Global(cut, _) => cut.left_after(steps, self.left.total()),
+        })
+    }
+
+    fn positions(&self, counts: impl IntoIterator<Item = Range<u64>>) -> Vec<Range<u64>> {
+        counts.into_iter().flat_map(|counts| self.left.at(counts)).collect()
+    }
+}
+
+/// Cuts a count of positions into the batches of each rank.
+struct RankBatches {
+    division: Division,
+    /// So many batches are full, and then one ends at each of `later_ends`.
+    full_batches: u64,
+    later_ends: Vec<u64>,
+    /// For so many steps, each rank has a stretch of its own.
+    stretch_steps: u64,
+    steps: u64,
+}
+
+impl RankBatches {
+    fn new(left: &Positions, division: Division, batching: Batching) -> Result<Self> {
+        let (full_batches, later_ends) = match batching.ends {
+            Some(ends) => (0, level(listed_ends(left.ranges(), ends), division)?),
+            None => even_ends(left.total(), division)?,
+        };
+        let steps = (full_batches + later_ends.len() as u64) / division.world;
+        let stretch_steps = match batching {
+            Batching { in_turn: true, .. } => 0,
+            Batching { ends: Some(_), .. } => steps.saturating_sub(1),
+            _ => full_batches / division.world,
+        };
+        Ok(Self { division, full_batches, later_ends, stretch_steps, steps })
+    }
+
+    fn batch(&self, rank: u64, step: u64) -> Range<u64> {
+        let batch = match step < self.stretch_steps {
+            true => rank * self.stretch_steps + step,
+            false => step * self.division.world + rank,
+        };
+        self.start_of(batch)..self.start_of(batch + 1)
+    }
+
+    fn stretch(&self, rank: u64, step: u64, end: u64) -> Range<u64> {
+        let (first, end) = match self.stretch_steps {
+            0 => (step * self.division.world, end * self.division.world),
+            steps => (rank * steps + step.min(steps), (rank + 1) * steps),
+        };
+        self.start_of(first)..self.start_of(end)
+    }
+
+    fn left_after(&self, steps: u64, total: u64) -> Vec<Range<u64>> {
         let world = self.division.world;
         let stretches = (0..world)
             .filter(|_| steps < self.stretch_steps)
-            .flat_map(|rank| self.stretch(rank, steps));
+            .map(|rank| self.stretch(rank, steps, self.steps));
         let rest = self.start_of(steps.max(self.stretch_steps).min(self.steps) * world);
-        stretches.chain(self.positions(rest..self.left_ends.last().copied().unwrap_or(0))).collect()
+        stretches.chain([rest..total]).collect()
     }
 
     fn start_of(&self, batch: u64) -> u64 {
@@ -145,22 +162,11 @@ impl Schedule {
             None => batch * self.division.batch,
         }
     }
-
-    fn positions(&self, counts: Range<u64>) -> Vec<Range<u64>> {
-        let first = self.left_ends.partition_point(|&end| end <= counts.start);
-        let overlaps =
-            self.left[first..].iter().zip(&self.left_ends[first..]).map(|(range, &end)| {
-                let start = end - (range.end - range.start);
-                let position = |count: u64| range.start + count.clamp(start, end) - start;
-                position(counts.start)..position(counts.end)
-            });
-        overlaps.take_while(|range| !range.is_empty()).collect()
-    }
 }
 
 /// Full batches for as long as all ranks can have one, and then the rest shared evenly.
 fn even_ends(total: u64, division: Division) -> Result<(u64, Vec<u64>)> {
-    let Division { world, batch, last } = division;
+    let Division { world, batch, last, .. } = division;
     let (mut full_steps, rest) = (total / (world * batch), total % (world * batch));
     let short_steps = match last {
         _ if rest == 0 => 0,
@@ -216,9 +222,4 @@ fn level(mut ends: Vec<u64>, division: Division) -> Result<Vec<u64>> {
         }
     }
     Ok(ends)
-}
-
-fn cannot_keep(rows: u64, world: u64) -> Error {
-    Error::setting(format!("{rows} rows cannot give {world} ranks the same number of batches with every row once and no batch empty"))
-        .with_help("pass --last pad to fill the last batches, or --last drop to leave the odd rows out")
 }

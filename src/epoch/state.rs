@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::schedule::Division;
+use super::division::Division;
+use super::lanes::MOST_LANES;
 use crate::error::{Error, Result};
 use crate::source::{Inode, KeptFiles};
 
@@ -34,6 +35,19 @@ pub struct State {
     /// it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) saved_fitted: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) interleave: Option<Interleaved>,
+}
+
+/// What says where an interleave's views stand, which is all that its steps so far followed from.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub(crate) struct Interleaved {
+    /// The steps so far, over all epochs.
+    pub steps: u64,
+    /// A hash of their shares.
+    pub shares: String,
+    /// Each with the step from which it was in force.
+    pub divisions: Vec<(u64, Division)>,
 }
 
 fn first_format() -> u32 {
@@ -160,7 +174,14 @@ impl State {
         rows: Option<String>,
         [revision, format]: [u32; 2],
     ) -> Self {
-        Self { version: VERSION, place, order, origin, rows, revision, format, saved_fitted: None }
+        let (version, saved_fitted, interleave) = (VERSION, None, None);
+        Self { version, place, order, origin, rows, revision, format, saved_fitted, interleave }
+    }
+
+    /// Those that the next step depends on.
+    pub(crate) fn divisions(&self) -> impl Iterator<Item = &Division> {
+        let earlier = self.interleave.iter().flat_map(|it| &it.divisions).map(|it| &it.1);
+        earlier.chain(self.place.taken.iter().map(|segment| &segment.division))
     }
 
     pub(crate) fn is_of_version_1(&self) -> bool {
@@ -169,15 +190,20 @@ impl State {
 
     /// Checks that this saved state belongs to the run that gives `now`, but for its files.
     pub(crate) fn check_run(&self, now: &Self) -> Result<()> {
-        let sane = |segment: &Segment| {
-            (1..=1 << 16).contains(&segment.division.world)
-                && (1..=1 << 30).contains(&segment.division.batch)
+        let sane = |&Division { world, batch, lanes, .. }: &Division| {
+            (1..=1 << 16).contains(&world)
+                && (1..=1 << 30).contains(&batch)
+                && lanes.is_none_or(|it| world == 1 && it <= MOST_LANES && batch.is_multiple_of(it))
+        };
+        let is_in_order = |Interleaved { divisions, .. }: &Interleaved| {
+            divisions.first().is_none_or(|it| it.0 == 0) && divisions.is_sorted_by(|a, b| a.0 < b.0)
         };
         let far = self
             .place
             .stream
             .map_or(0, |(_, cursor)| cursor.step.max(cursor.partition).max(cursor.row));
-        if !self.place.taken.iter().all(sane)
+        if !self.divisions().all(sane)
+            || !self.interleave.iter().all(is_in_order)
             || !(1..=2).contains(&self.format)
             || self.place.epoch.max(self.step()).max(far) > 1 << 56
         {

@@ -70,12 +70,11 @@ impl Downloads {
 
     fn plan_next(&mut self) -> Arc<Download> {
         let Share { windows: all, schedule, rank, .. } = &*self.share;
-        let row_bytes = all.snapshot().bytes().div_ceil(all.snapshot().rows().max(1));
         let (mut windows, mut bytes) = (BTreeSet::new(), 0);
         while self.next_step < schedule.steps {
             let positions = schedule.step(*rank, self.next_step).positions.into_iter();
             let new: Vec<_> = positions
-                .flat_map(|range| all.containing(range.start)..=all.containing(range.end - 1))
+                .flat_map(|range| all.covering(&range))
                 .filter(|&window| !windows.contains(&window) && self.holding(window).is_none())
                 .collect();
             // It ends only where a new window starts, so that none is fetched twice.
@@ -83,7 +82,7 @@ impl Downloads {
                 break;
             }
             for window in new {
-                bytes += all.positions(window).count() as u64 * row_bytes;
+                bytes += all.bytes(window);
                 windows.insert(window);
             }
             self.next_step += 1;

@@ -186,7 +186,13 @@ impl Feed for PartitionFeed {
                 joined = batch_of(&schema, take_arrays(joined.columns(), &repeated, None)?, rows)?;
             }
             let positions = std::iter::once(first..first + real as u64).collect();
-            Ok(Gathered { rows: JobRows::Decoded(joined), positions, real, memory })
+            Ok(Gathered {
+                rows: JobRows::Decoded(joined),
+                positions,
+                real,
+                skipped: Vec::new(),
+                memory,
+            })
         });
         Ok(Some(Job { gather, next: self.cursor }))
     }

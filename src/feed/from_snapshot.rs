@@ -2,19 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use super::downloads::Downloads;
-use super::share::{Share, WindowRows, WindowSlot, WindowSpan};
-use super::{Effort, Feed, Gathered, Job, JobRows, Task};
-use crate::epoch::{Cursor, Step};
+use super::gather::{Gatherer, WindowRows, WindowSlot};
+use super::share::Share;
+use super::{Effort, Feed, Job, Task};
+use crate::epoch::Cursor;
 use crate::error::Result;
-use crate::memory::Kind;
-use crate::snapshot::Arrangement;
 use crate::task::TaskContext;
 
 pub(crate) struct SnapshotFeed {
     share: Arc<Share>,
+    gatherer: Arc<Gatherer>,
     step: u64,
     /// The windows that later jobs may need.
     slots: BTreeMap<usize, Arc<WindowSlot>>,
@@ -26,17 +26,26 @@ pub(crate) struct SnapshotFeed {
 }
 
 impl SnapshotFeed {
-    pub fn new(share: &Arc<Share>, start: Cursor, effort: Effort, context: &TaskContext) -> Self {
-        // An ordered snapshot is read in sequence, which the system reads ahead by itself.
+    pub fn new(
+        share: &Arc<Share>,
+        gatherer: &Arc<Gatherer>,
+        start: Cursor,
+        effort: Effort,
+        context: &TaskContext,
+    ) -> Self {
+        // An ordered snapshot is read in sequence, which the system reads ahead by itself. The
+        // windows of lanes are small, and each job that needs one reads it.
         let reads_ahead = effort.reads_ahead
             && effort.threads > 1
-            && share.windows.snapshot().arrangement != Arrangement::Ordered;
+            && !share.schedule.has_lanes()
+            && !share.windows.snapshot().arrangement.is_ordered();
         let room = (context.pool.budget().pool_bytes / 3 / context.tuning.run_bytes)
             .saturating_sub(1)
             .max(1);
         let step = start.step - share.first_step;
         Self {
             share: Arc::clone(share),
+            gatherer: Arc::clone(gatherer),
             step,
             slots: BTreeMap::new(),
             stretch: share.schedule.stretch(share.rank, step.min(share.schedule.steps)),
@@ -50,7 +59,7 @@ impl SnapshotFeed {
     fn slot(&mut self, window: usize) -> Arc<WindowSlot> {
         Arc::clone(self.slots.entry(window).or_insert_with(|| {
             let download = self.downloads.as_ref().and_then(|downloads| downloads.holding(window));
-            Arc::new(WindowSlot { window, download, loaded: OnceLock::new() })
+            WindowSlot::new(&self.share.windows, window, download)
         }))
     }
 }
@@ -64,23 +73,20 @@ impl Feed for SnapshotFeed {
         let step = share.schedule.step(share.rank, self.step);
         self.downloads.iter_mut().for_each(|downloads| downloads.reach(self.step));
         self.step += 1;
-        let mut parts = Vec::new();
+        let (mut rows, mut lasts) = (WindowRows::new(&self.gatherer, step.rows), Vec::new());
         for range in &step.positions {
-            for window in
-                share.windows.containing(range.start)..=share.windows.containing(range.end - 1)
-            {
-                let within = share.windows.positions(window);
-                let [start, end] = [range.start, range.end]
-                    .map(|at| (at.clamp(within.start, within.end) - within.start) as usize);
-                parts.push((self.slot(window), start..end));
+            rows.push(&share.windows, range, |window| self.slot(window));
+            lasts.extend(rows.last_slot().map(|slot| slot.window));
+        }
+        match lasts.last() {
+            Some(last) if !share.schedule.has_lanes() => {
+                self.slots.retain(|window, _| window >= last)
             }
+            _ if self.slots.len() > lasts.len() => self.slots.retain(|it, _| lasts.contains(it)),
+            _ => {}
         }
-        if let Some((last, _)) = parts.last() {
-            self.slots.retain(|&window, _| window >= last.window);
-        }
-        let gather = Box::new(move |context: &TaskContext| gather(share, step, parts, context));
-        let step = self.share.first_step + self.step;
-        Ok(Some(Job { gather, next: Cursor { step, ..Cursor::default() } }))
+        let next = Cursor { step: share.first_step + self.step, ..Cursor::default() };
+        Ok(Some(Job::of_windows(rows, step.positions, step.real, next)))
     }
 
     /// This is asked before the batch that enters a window is claimed. A thread that would wait for
@@ -91,42 +97,23 @@ impl Feed for SnapshotFeed {
             return None;
         }
         let positions = share.schedule.step(share.rank, self.step).positions;
-        let [first, last] = [positions.first()?.start, positions.last()?.end - 1]
-            .map(|position| share.windows.containing(position));
+        let first = *share.windows.covering(positions.first()?).start();
+        let last = *share.windows.covering(positions.last()?).end();
         self.slots.retain(|&window, _| window >= first);
         if self.slots.len() >= self.most_windows
             || self.slots.range(last + 1..).count() >= self.windows_ahead
         {
             return None;
         }
-        let after = share.windows.positions(*self.slots.last_key_value()?.0).end;
-        let start = self.stretch.iter().find(|range| range.end > after)?.start.max(after);
+        let newest = *self.slots.last_key_value()?.0;
+        let after = share.windows.positions(newest).end;
+        let range = self.stretch.iter().find(|range| range.end > after)?;
+        // Under `concat`, the newest window's last sequence goes on in the next.
+        let coming = range.start.max(after.saturating_sub(1))..range.end;
+        let (window, _) = share.windows.parts(&coming).find(|(window, _)| *window > newest)?;
         self.downloads.iter_mut().for_each(|downloads| downloads.reach(self.step));
-        let slot = self.slot(share.windows.containing(start));
+        let (slot, gatherer) = (self.slot(window), Arc::clone(&self.gatherer));
         // If it fails, the job that needs the window meets the error.
-        Some(Box::new(move |context| _ = slot.load(&share, context)))
+        Some(Box::new(move |context| _ = slot.load(&gatherer, context)))
     }
-}
-
-fn gather(
-    share: Arc<Share>,
-    step: Step,
-    parts: Vec<WindowSpan>,
-    context: &TaskContext,
-) -> Result<Gathered> {
-    let what = format_args!("a batch of {} rows", step.rows);
-    let memory = context.pool.reserve(Kind::Prefetch, step.rows * size_of::<&[u8]>(), what)?;
-    for (loaded, (slot, _)) in parts.iter().enumerate() {
-        slot.load(&share, context).map_err(|error| match loaded {
-            // The windows only pile up because the batch is so large, so say what it would need.
-            2.. if error.kind() == crate::ErrorKind::Memory => {
-                let snapshot = share.windows.snapshot();
-                let row_bytes = (snapshot.bytes() / snapshot.rows().max(1)) as usize;
-                context.pool.refusal(4 * row_bytes * step.rows, 0, &what)
-            }
-            _ => error,
-        })?;
-    }
-    let rows = JobRows::Stored(WindowRows { share, parts, count: step.rows });
-    Ok(Gathered { rows, positions: step.positions, real: step.real, memory })
 }

@@ -1,11 +1,14 @@
 //! Makes an epoch's batches on worker threads, ahead of the caller and in order.
 //!
-//! A [`Feed`] hands out one job for each batch: from the snapshot, or straight from the query's
-//! partitions. A worker gathers the job's rows, computes the late columns, and fills the tensors.
+//! A [`Feed`] hands out one job for each batch: from the snapshot, from those of an interleave's
+//! views, or straight from the query's partitions. A worker gathers the job's rows, computes the late
+//! columns, and fills the tensors.
 
 mod downloads;
 mod from_partitions;
 mod from_snapshot;
+mod from_views;
+mod gather;
 mod numbers;
 mod queue;
 mod share;
@@ -23,9 +26,11 @@ use crate::memory::Reservation;
 use crate::task::TaskContext;
 pub(crate) use from_partitions::{PartitionFeed, StreamedRows};
 pub(crate) use from_snapshot::SnapshotFeed;
+pub(crate) use from_views::{ViewFeed, ViewShare};
+pub(crate) use gather::Gatherer;
+use gather::WindowRows;
 pub(crate) use queue::{Queue, Taken};
 pub(crate) use share::Share;
-use share::WindowRows;
 pub(crate) use streaming::streaming_shuffle;
 pub(crate) use workers::{Timers, run};
 
@@ -47,6 +52,23 @@ pub(crate) struct Job {
     next: Cursor,
 }
 
+impl Job {
+    fn of_windows(
+        mut rows: WindowRows,
+        positions: Vec<Range<u64>>,
+        real: usize,
+        next: Cursor,
+    ) -> Self {
+        let gather = Box::new(move |context: &TaskContext| {
+            let memory = rows.load(context)?;
+            let (real, mut skipped) = (real.min(rows.count()), rows.skipped());
+            skipped.retain(|&row| row < real);
+            Ok(Gathered { rows: JobRows::Stored(rows), positions, real, skipped, memory })
+        });
+        Self { gather, next }
+    }
+}
+
 /// The stored columns of one batch.
 pub(crate) struct Gathered {
     rows: JobRows,
@@ -54,6 +76,8 @@ pub(crate) struct Gathered {
     pub positions: Vec<Range<u64>>,
     /// The rows after these only fill the batch up.
     pub real: usize,
+    /// Those before them that stand in for rows of `skip_rows`.
+    skipped: Vec<usize>,
     memory: Reservation,
 }
 
@@ -66,6 +90,7 @@ pub(crate) struct Made {
     pub batch: Batch,
     pub tally: Tally,
     pub real: usize,
+    pub skipped: Vec<usize>,
     pub next: Cursor,
 }
 

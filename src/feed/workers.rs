@@ -135,9 +135,9 @@ impl Attempt<'_> {
     }
 
     fn make(&self, slot: u64, job: Job, mut since: Instant, context: &TaskContext) -> Result<()> {
-        let Gathered { rows, positions, real, mut memory } = (job.gather)(context)?;
+        let Gathered { rows, positions, real, skipped, mut memory } = (job.gather)(context)?;
         lap(&mut since, &self.timers.reading);
-        let (batch, tally) = match self.make_from_stored(&rows, real, context) {
+        let (mut batch, tally) = match self.make_from_stored(&rows, real, context) {
             Some(made) => {
                 drop(rows);
                 made
@@ -158,9 +158,10 @@ impl Attempt<'_> {
             }
         };
         drop(memory);
+        self.batcher.mark_skipped(&mut batch, &skipped);
         self.callers_batch.lock().cover(batch.bytes(), "the batch that the caller holds")?;
         lap(&mut since, &self.timers.filling);
-        self.queue.fill(slot, Made { batch, tally, real, next: job.next });
+        self.queue.fill(slot, Made { batch, tally, real, skipped, next: job.next });
         Ok(())
     }
 
@@ -173,7 +174,8 @@ impl Attempt<'_> {
         let JobRows::Stored(rows) = rows else { return None };
         let columns = self.as_stored.get_or_init(|| {
             let columns = self.late.passed_columns()?;
-            self.batcher.can_take_stored(rows.codec(), &columns).then_some(columns)
+            (rows.are_stored() && self.batcher.can_take_stored(rows.codec(), &columns))
+                .then_some(columns)
         });
         let columns = columns.as_ref()?;
         self.batcher.make_from_stored((rows.codec(), &rows.rows()), columns, real, &context.pool)

@@ -14,7 +14,9 @@ Each example runs in `queries/`, and its comments give the tensors.
 
 - A function of one value also maps through lists, to any depth.
 - A **fitted** function learns from the rows that reach it, or loads what `save_fitted` wrote: see [fitted.md](fitted.md).
-- A **late** function in the final select list runs on each batch, so its result is never stored. Anywhere else it runs once.
+- A **late** function runs on each batch, so its result is never stored and its draws are anew in each epoch. That holds in the final
+  select list, and in a view, CTE, `UNION ALL`, `mix` or `interleave` whose column is only passed on to that list. It runs once if a
+  later step filters, joins, groups or computes on it, in `CREATE TABLE … AS`, and in a subquery under `pack`.
 - `pad` and `ragged` choose a tensor's layout: see [sequences.md](sequences.md).
 ";
 
@@ -54,11 +56,26 @@ FROM (VALUES (1, 2, 3), (4, 5, 6)) t(x1, y, x2);
         "The rows of several views in the given shares, repeating a view that is short.\n\n`rows` is \
          how many in all, by default as many as the views have together. Each row of a view comes \
          equally often, give or take one, and the seed decides once which rows get the extra. \
-         Columns are matched by name. The views follow each other, so end with `ORDER BY random()`.",
+         Columns are matched by name. The views follow each other, so end with `ORDER BY random()`. \
+         To see all of a large view in time, use [`interleave`](#interleave).",
         "CREATE VIEW web AS SELECT 0 AS source FROM range(1000);
 CREATE VIEW code AS SELECT 1 AS source FROM range(10);
 SELECT count(*) AS n FROM mix(web => 0.7, code => 0.3, rows => 200) GROUP BY source ORDER BY source;
 -- n: [140, 60]",
+    ],
+    [
+        "interleave",
+        "FROM interleave(view => share, …)",
+        "An endless stream from up to 1,000 views, in which every step has the given shares.\n\nEach \
+         view is gone through in shuffled passes of its own. Columns are matched by name. It needs \
+         `steps_per_epoch`, and `shares` changes the shares from a given step on: see \
+         [long-runs.md](long-runs.md#several-sources).",
+        "SET loader.batch = 4;
+SET loader.steps_per_epoch = 1;
+CREATE VIEW web AS SELECT 0 AS source FROM range(1000);
+CREATE VIEW code AS SELECT 1 AS source FROM range(10);
+SELECT source FROM interleave(web => 3, code => 1);
+-- source: [0, 0, 0, 1]",
     ],
 ];
 

@@ -16,7 +16,7 @@ use crate::memory::{Fault, Pool, Spill};
 use crate::monitor::Monitor;
 use crate::plan::{CallersTable, Extensions, Plan};
 use crate::source::MemoryTable;
-use crate::spec::{Params, Script, Settings, Shuffle, SpecText, with_settings};
+use crate::spec::{Params, Script, Settings, Shuffle, SkipList, SpecText, with_settings};
 use crate::task::{CancelToken, TaskContext, on_own_thread};
 use crate::value::Value;
 
@@ -215,7 +215,9 @@ impl Builder {
         if self.extensions.samples {
             // A sample is of no use to another run or rank.
             (settings.cache, settings.cluster, settings.save_fitted) = (None, None, None);
-            (settings.rank, settings.world, settings.steps_per_epoch) = (0, 1, None);
+            (settings.rank, settings.world, settings.global_batch) = (0, 1, None);
+            settings.steps_per_epoch.take_if(|_| settings.shuffle != Shuffle::Global);
+            settings.skip_rows.iter_mut().for_each(|list| *list = SkipList::Places([].into()));
             (settings.shuffle, settings.refresh) = (Shuffle::Global, false);
         } else if settings.refresh && settings.world > 1 && settings.cache.is_none() {
             return Err(Error::setting("with refresh, several ranks need a cache in which to agree on each epoch's files")

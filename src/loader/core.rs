@@ -7,10 +7,14 @@ use std::thread::JoinHandle;
 use parking_lot::{Mutex, MutexGuard, RwLock};
 
 use super::counters::{Closed, Counters};
+use super::kept::KeptOrders;
+use super::skip_rows::SkipPlaces;
 use super::turns::Turns;
 use crate::batch::TensorInfo;
 use crate::build::{Build, BuiltSnapshot};
-use crate::epoch::{Cursor, Division, Origin, Place, Segment, State};
+use crate::epoch::{
+    Cursor, Division, Interleaved, Last, Origin, PackMode, Place, Segment, Shares, State, lanes_for,
+};
 use crate::error::{Error, Result};
 use crate::feed::{Queue, StreamedRows};
 use crate::memory::system;
@@ -29,6 +33,9 @@ pub(super) struct Core {
     pub tensors: Vec<TensorInfo>,
     pub context: TaskContext,
     pub position: Mutex<Position>,
+    /// For an interleave, each division that a resumed run has had, from its first step on.
+    pub divisions: Mutex<Vec<(u64, Division)>>,
+    pub kept: Mutex<KeptOrders>,
     pub counters: Counters,
     /// The threads of the epochs that were started and not yet joined.
     pub passes: Mutex<Vec<EpochThread>>,
@@ -72,13 +79,16 @@ pub(super) struct PlanStamp {
     function_files: BTreeMap<String, String>,
     pub revision: u32,
     pub format: u32,
+    /// If it is an interleave.
+    pub shares: Option<Shares>,
 }
 
 impl PlanStamp {
     pub fn of(plan: &Plan) -> Result<Self> {
         let Plan { key, revision, format, .. } = *plan;
         let function_files = plan.function_files.clone();
-        Ok(Self { key, origin: plan.origin()?, function_files, revision, format })
+        let shares = (!plan.views.is_empty()).then(|| plan.shares.clone());
+        Ok(Self { key, origin: plan.origin()?, function_files, revision, format, shares })
     }
 }
 
@@ -106,8 +116,14 @@ impl Core {
     ) -> Result<Self> {
         let plan = Arc::clone(&build.plan);
         let place = Place { epoch: settings.epoch, ..Place::default() };
+        let places = settings.skip_rows.as_ref().map(|list| SkipPlaces::read(list, &context));
         Ok(Self {
             text,
+            divisions: Mutex::default(),
+            kept: Mutex::new(KeptOrders {
+                places: places.transpose()?.map(Arc::new),
+                ..KeptOrders::default()
+            }),
             tensors: plan.batcher.tensors().to_vec(),
             position: Mutex::new(Position {
                 place,
@@ -160,12 +176,50 @@ impl Core {
         on_own_thread(|| call(self, &self.context)).map_err(|error| self.placed(error))
     }
 
-    pub fn division(&self) -> Division {
+    /// For the steps that follow `earlier` segments of an epoch, whose lanes it keeps.
+    pub fn division(&self, earlier: &[Segment]) -> Division {
+        let Settings { world, batch, last, global_batch, .. } = self.settings;
+        let Some(rows) = global_batch else {
+            return Division { world: world as u64, batch: batch as u64, last, lanes: None };
+        };
+        let first = self.divisions.lock().first().map(|it| it.1);
+        let kept = first.or(earlier.first().map(|it| it.division)).and_then(|it| it.lanes);
         Division {
-            world: self.settings.world as u64,
-            batch: self.settings.batch as u64,
-            last: self.settings.last,
+            world: 1,
+            batch: rows,
+            last,
+            lanes: Some(kept.unwrap_or_else(|| lanes_for(rows))),
         }
+    }
+
+    /// For an interleave, the steps of the run up to the end of the segments `taken` of `epoch`.
+    pub fn run_step(&self, epoch: u64, taken: &[Segment]) -> u64 {
+        let before = epoch.saturating_mul(self.settings.steps_per_epoch.unwrap_or(0));
+        taken.iter().fold(before, |steps, segment| steps.saturating_add(segment.steps))
+    }
+
+    /// For an interleave that goes on from `step` of the run: the divisions that it has had until
+    /// then, and the present one.
+    pub fn divisions_at(&self, step: u64) -> Vec<(u64, Division)> {
+        // Its steps are always full.
+        let present = Division { last: Last::Keep, ..self.division(&[]) };
+        let mut all = self.divisions.lock().clone();
+        all.retain(|it| it.0 < step);
+        if all.last().is_none_or(|it| it.1 != present) {
+            all.push((if all.is_empty() { 0 } else { step }, present));
+        }
+        all
+    }
+
+    /// Notes that an interleave has the present division from `step` of the run on.
+    pub fn go_on_from(&self, step: u64) {
+        let all = self.divisions_at(step);
+        *self.divisions.lock() = all;
+    }
+
+    pub fn had_another_division(&self, step: u64) -> bool {
+        let then = self.divisions.lock().iter().rfind(|it| it.0 <= step).copied();
+        then.is_some_and(|it| it.1 != Division { last: Last::Keep, ..self.division(&[]) })
     }
 
     /// Builds or opens it, and checks it against a state that was resumed.
@@ -243,9 +297,8 @@ impl Core {
             return Default::default();
         }
         let mut earlier = position.place.taken.clone();
-        let step = earlier
-            .pop_if(|segment| segment.division == self.division())
-            .map_or(0, |segment| segment.steps);
+        let division = self.division(&earlier[..earlier.len().saturating_sub(1)]);
+        let step = earlier.pop_if(|it| it.division == division).map_or(0, |it| it.steps);
         (
             earlier,
             position
@@ -260,16 +313,20 @@ impl Core {
         let streams = settings.shuffle == Shuffle::Streaming;
         let shuffle =
             Shuffle::WORDS.iter().find(|it| it.1 == settings.shuffle && it.1 != Shuffle::Global);
+        let mode =
+            PackMode::WORDS.iter().find(|it| it.1 == settings.pack_mode && it.1 != PackMode::Whole);
         let order = [
             ("seed", Some(settings.seed.to_string())),
             ("shuffle", shuffle.map(|(word, _)| (*word).into())),
             ("bucket_by", settings.bucket_by.clone()),
             ("pack", settings.pack.map(|length| length.to_string())),
+            ("pack_mode", mode.map(|(word, _)| (*word).into())),
+            ("sample_by", settings.sample_by.clone()),
             ("max_tokens", settings.max_tokens.map(|tokens| tokens.to_string())),
             (
                 "batch",
                 (streams || settings.bucket_by.is_some() && settings.max_tokens.is_none())
-                    .then(|| settings.batch.to_string()),
+                    .then(|| settings.global_batch.unwrap_or(settings.batch as u64).to_string()),
             ),
             (
                 "tuning",
@@ -282,9 +339,18 @@ impl Core {
         let saved_fitted = self.build().ok().and_then(|build| build.saved_digest());
         let Position { place, rows, planned, .. } = &*self.position.lock();
         order.extend(planned.function_files.clone());
+        let interleave = planned.shares.as_ref().map(|shares| {
+            order.extend(
+                settings.steps_per_epoch.map(|it| ("steps_per_epoch".into(), it.to_string())),
+            );
+            let steps = self.run_step(place.epoch, &place.taken);
+            let mut divisions = self.divisions_at(steps);
+            divisions.retain(|it| it.0 < steps);
+            Interleaved { steps, shares: shares.digest_before(steps), divisions }
+        });
         let (origin, versions) = (planned.origin.clone(), [planned.revision, planned.format]);
         let mut state = State::new(place.clone(), order, origin, rows.clone(), versions);
-        state.saved_fitted = saved_fitted;
+        (state.saved_fitted, state.interleave) = (saved_fitted, interleave);
         state
     }
 
@@ -304,7 +370,8 @@ impl Core {
         let _no_calls = self.calls.write();
         let results = std::mem::take(&mut *self.results.lock());
         let listing = self.listing.lock().take();
-        let held = (self.build.write().take(), listing, results);
+        let held =
+            (self.build.write().take(), listing, results, std::mem::take(&mut *self.kept.lock()));
         if held.0.is_some() {
             // A plan is freed by recursion, which may be deeper than the caller's stack.
             let _ = on_own_thread(|| {

@@ -57,6 +57,7 @@ pub(super) struct DeliveryCounts {
     pub rows: u64,
     pub batches: u64,
     pub added_rows: u64,
+    pub skipped_rows: u64,
     pub truncated_rows: u64,
     pub cut_by_pad: u64,
     pub cuts: Cuts,

@@ -1,5 +1,6 @@
 //! One pass over one epoch, as a blocking iterator or an async stream.
 
+use std::ops::ControlFlow;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -13,10 +14,10 @@ use super::counters::MAKING_BATCHES;
 use super::rounds::Round;
 use crate::batch::Batch;
 use crate::build::Build;
-use crate::epoch::{Cursor, Place, Segment};
+use crate::epoch::{Cursor, Division, Place, Segment};
 use crate::error::{Error, Result};
 use crate::feed::{
-    self, Effort, Feed, Made, PartitionFeed, Queue, SnapshotFeed, StreamedRows, Taken,
+    self, Effort, Feed, Made, PartitionFeed, Queue, SnapshotFeed, StreamedRows, Taken, ViewFeed,
     streaming_shuffle,
 };
 use crate::spec::Shuffle;
@@ -37,10 +38,12 @@ pub struct Epoch {
     number: u64,
     /// The segments of this epoch under other divisions, before a resume.
     earlier: Vec<Segment>,
+    division: Division,
     /// The batch that the caller gets next.
     next: Cursor,
     known: Arc<KnownOfEpoch>,
     real_rows: usize,
+    skipped_rows: Vec<usize>,
     finished: bool,
 }
 
@@ -64,6 +67,7 @@ impl Epoch {
         let mut epoch = Self {
             queue: Arc::default(),
             context: loader.core().context.child(),
+            division: loader.core().division(&earlier),
             loader,
             id,
             number,
@@ -71,6 +75,7 @@ impl Epoch {
             next,
             known: Arc::default(),
             real_rows: 0,
+            skipped_rows: Vec::new(),
             finished: false,
         };
         epoch.start_thread()?;
@@ -141,6 +146,11 @@ impl Epoch {
         self.real_rows
     }
 
+    /// Those of the [`real_rows`](Self::real_rows) that only stand in for rows of `skip_rows`.
+    pub fn skipped_rows(&self) -> &[usize] {
+        &self.skipped_rows
+    }
+
     /// The same batches as a `Stream`, for any async runtime. Waiting for one blocks no thread.
     pub fn into_stream(self) -> BatchStream {
         BatchStream(self)
@@ -197,13 +207,13 @@ impl Epoch {
     fn deliver(&mut self, mut made: Made) -> Batch {
         let core = self.loader.core();
         core.note_delivery(&mut made);
-        (self.next, self.real_rows) = (made.next, made.real);
+        (self.next, self.real_rows, self.skipped_rows) = (made.next, made.real, made.skipped);
         self.move_to(match self.steps() {
             Some(end) if made.next.step >= end => {
                 Place { epoch: self.number + 1, ..Place::default() }
             }
             _ => {
-                let own = Segment { division: core.division(), steps: made.next.step };
+                let own = Segment { division: self.division, steps: made.next.step };
                 let stream = (core.settings.shuffle == Shuffle::Streaming)
                     .then_some((core.settings.rank as u64, made.next));
                 Place { epoch: self.number, taken: [&self.earlier[..], &[own]].concat(), stream }
@@ -336,6 +346,17 @@ impl EpochProducer {
             );
         }
         core.stated_steps(build, &self.earlier)?.map(|steps| self.known.end.set(steps));
+        let gatherer = &core.gatherer(build);
+        if !plan.views.is_empty() {
+            core.warn_of_waiting(build, self.number, context);
+            core.go_on_from(
+                core.run_step(self.number, &self.earlier).saturating_add(self.start.step),
+            );
+            let share =
+                core.view_share(build, (self.number, &self.earlier), self.start.step, context)?;
+            let open = |start, _| Ok(Box::new(ViewFeed::new(&share, gatherer, start)) as _);
+            return deliver(&open, self.start, &|| Ok(false), MAKING_BATCHES);
+        }
         core.each_round(build, (self.number, &self.earlier), context, &mut |round| {
             let Round { share, is_last, relieve } = round;
             let (share, step) = (Arc::new(share), self.start.step);
@@ -345,14 +366,17 @@ impl EpochProducer {
                 core.counters.dropped_rows.fetch_add(share.schedule.dropped, Ordering::Relaxed);
             }
             if step >= end && !is_last {
-                return Ok(());
+                return Ok(ControlFlow::Continue(()));
             }
             deliver(
-                &|start, effort| Ok(Box::new(SnapshotFeed::new(&share, start, effort, context))),
+                &|start, effort| {
+                    Ok(Box::new(SnapshotFeed::new(&share, gatherer, start, effort, context)))
+                },
                 Cursor { step: step.max(share.first_step), ..self.start },
                 relieve,
                 MAKING_BATCHES,
             )
+            .map(ControlFlow::Continue)
         })
     }
 
@@ -371,7 +395,10 @@ impl EpochProducer {
             && settings.world == 1
             && settings.epochs == 1
             && settings.cache.is_none()
-            && settings.steps_per_epoch.is_none();
+            && settings.steps_per_epoch.is_none()
+            && settings.global_batch.is_none()
+            && settings.skip_rows.is_none()
+            && !plan.arrangement.packs;
         let from_start = self.earlier.is_empty()
             && self.start == Cursor::default()
             && !core.position.lock().must_compare_rows;

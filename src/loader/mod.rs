@@ -5,17 +5,24 @@ mod core;
 mod counters;
 mod files;
 mod iterate;
+mod kept;
 #[cfg(feature = "cluster")]
 mod on_cluster;
+mod orders;
 mod report;
 mod resume;
 mod rounds;
+mod seek;
+mod skip_rows;
+mod trace;
 mod turns;
 mod typed;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+
+use arrow::array::RecordBatch;
 
 use crate::batch::TensorInfo;
 use crate::epoch::State;
@@ -167,6 +174,42 @@ impl Loader {
     /// ```
     pub fn resume(&self, state: &State) -> Result<()> {
         self.core().blocking(|core, context| core.resume(state, context))
+    }
+
+    /// Goes to `step` of the current epoch, counted from 0, as if a state had been saved there.
+    ///
+    /// This blocks until it is known that the epoch has such a step.
+    pub fn seek(&self, step: u64) -> Result<()> {
+        self.core().blocking(|core, context| core.seek(step, context))
+    }
+
+    /// Which rows make this rank's batch at `step` of the current epoch, in the batch's order.
+    ///
+    /// `row` is a row's place in the query's unshuffled result, which `skip_rows` takes. A row-wise
+    /// query also gives `file` and `file_row`; an interleave, `view`; `pack`, the `sequence` that a
+    /// row is in; and a batch with `__real`, `real`. Steps and places count from 0.
+    ///
+    /// This blocks until the snapshot is built, and moves nothing.
+    ///
+    /// ```
+    /// use sql_loader::arrow::array::AsArray;
+    /// use sql_loader::arrow::datatypes::Int64Type;
+    ///
+    /// let sql = "SELECT value AS id FROM range(100) ORDER BY random()";
+    /// let loader = sql_loader::Loader::builder().spec(sql).batch(8).build()?;
+    /// let rows = loader.trace(3)?;
+    /// loader.seek(3)?;
+    /// let batch = loader.epoch(0)?.next().unwrap()?;
+    /// assert_eq!(rows["row"].as_primitive::<Int64Type>().values(), batch.tensor("id")?.as_slice::<i64>()?);
+    /// # Ok::<(), sql_loader::Error>(())
+    /// ```
+    pub fn trace(&self, step: u64) -> Result<RecordBatch> {
+        self.trace_epoch(self.epochs().start, step)
+    }
+
+    /// As [`trace`](Self::trace), for a step of any epoch.
+    pub fn trace_epoch(&self, epoch: u64, step: u64) -> Result<RecordBatch> {
+        self.core().blocking(|core, context| core.trace(epoch, step, context))
     }
 
     /// The tensors that every batch has.

@@ -16,7 +16,8 @@ use crate::task::{CancelToken, TaskContext, Threads};
 /// The settings that each executor has for itself.
 const EXECUTOR_SETTINGS: [&str; 4] = ["memory", "threads", "spill_dir", "max_spill"];
 /// What only the client does, and a path that it sends in full.
-const NOT_SENT: [&str; 5] = ["cluster", "save_fitted", "cache", "cache_size", "fitted"];
+const NOT_SENT: [&str; 6] =
+    ["cluster", "save_fitted", "skip_rows", "cache", "cache_size", "fitted"];
 
 impl Builder {
     pub(super) fn cluster_client(

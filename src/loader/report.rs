@@ -10,10 +10,12 @@ use serde::Serialize;
 use super::core::Core;
 use super::counters::{Closed, DeliveryCounts};
 use crate::batch::{Cuts, TensorInfo};
+use crate::epoch::{Division, PackMode};
 use crate::error::Result;
 use crate::feed::{Made, Timers};
 use crate::memory::{Budget, MemoryReport, show_bytes};
 use crate::message::printable;
+use crate::plan::Plan;
 use crate::snapshot::Snapshot;
 use crate::spec::Shuffle;
 use crate::warning::Warning;
@@ -30,6 +32,8 @@ pub struct Stats {
     pub dropped_rows: u64,
     /// Rows that `last = pad` added, on this rank.
     pub added_rows: u64,
+    /// Rows of this rank's batches that only stand in for rows of `skip_rows`.
+    pub skipped_rows: u64,
     /// Rows that lost elements to `pad` or `pack`.
     pub truncated_rows: u64,
     /// The elements that `pad` cut from the batches delivered, and those that `pack` and
@@ -127,8 +131,8 @@ impl Core {
             Cuts { by_pack, .. } => format!("{by_pack} tokens"),
         };
         self.context.monitor.warn(Warning::CutTokens, format_args!(
-            "pack drops {tokens} of rows that are longer than {length}; raise pack, filter those \
-             rows out, or cut them yourself with a slice or max_length"
+            "pack drops {tokens} of rows that are longer than {length}; set pack_mode to split or \
+             concat, raise pack, or cut those rows yourself with a slice or max_length"
         ));
     }
 
@@ -137,7 +141,8 @@ impl Core {
         const USUAL_HELD_BATCHES: usize = 4;
         made.batch.hand_over(&self.counters.holder);
         let mut counts = self.counters.counts.lock();
-        counts.rows += made.real as u64;
+        counts.rows += (made.real - made.skipped.len()) as u64;
+        counts.skipped_rows += made.skipped.len() as u64;
         counts.batches += 1;
         counts.added_rows += (made.batch.rows() - made.real) as u64;
         self.note_cuts(made, &mut counts);
@@ -193,6 +198,7 @@ impl Core {
             batches: counts.batches,
             dropped_rows: self.counters.dropped_rows.load(Ordering::Relaxed),
             added_rows: counts.added_rows,
+            skipped_rows: counts.skipped_rows,
             truncated_rows: counts.truncated_rows,
             truncated_tokens: counts.cut_by_pad + counts.cuts.by_pack + counts.cuts.by_max_length,
             padding_share: (counts.padded_slots - counts.filled_slots) as f64
@@ -226,8 +232,9 @@ impl Core {
             (Shuffle::Streaming, ..) => {
                 "Shuffle approximately while streaming; the query runs again in each epoch".into()
             }
+            _ if !plan.views.is_empty() => "Take rows from shuffled passes over each view".into(),
             (_, Some(column), ..) => {
-                format!("Shuffle all rows, and batch those whose {column} are of like length")
+                format!("Shuffle all rows, and batch those of like {column}")
             }
             (_, _, true, false) => "Shuffle all rows".into(),
             (_, _, true, true) => "Shuffle the rows that tie on the sort's keys".into(),
@@ -238,6 +245,7 @@ impl Core {
         let limit = plan.ending.limit.map(|limit| format!("Take {limit} rows"));
         let each_epoch = [order]
             .into_iter()
+            .chain(self.setting_lines(&plan))
             .chain(early)
             .chain(limit)
             .chain(plan.late_lines())
@@ -259,6 +267,33 @@ impl Core {
             ])
         })?;
         Ok(Description { tensors: self.tensors.clone(), sections })
+    }
+
+    fn setting_lines(&self, plan: &Plan) -> Vec<String> {
+        let mut lines = Vec::new();
+        for (step, shares) in plan.shares.fractions() {
+            let shares = plan.views.iter().zip(shares).filter(|it| it.1 > 0.0);
+            let shares: Vec<_> =
+                shares.map(|(view, it)| format!("{} {:.2}%", view.name, 100.0 * it)).collect();
+            lines.push(format!("  From step {step}: {}", shares.join(", ")));
+        }
+        let settings = &self.settings;
+        lines.extend(
+            settings.sample_by.iter().map(|it| format!("Draw each row as often as {it} says")),
+        );
+        lines.extend(settings.epoch_packing().map(|(mode, length)| match mode {
+            PackMode::Concat => {
+                format!("Lay rows end to end, and cut them into sequences of {length}")
+            }
+            _ => {
+                format!("Pack rows into sequences of {length}, and cut only those that are longer")
+            }
+        }));
+        let Division { batch, lanes, .. } = self.division(&[]);
+        lines.extend(lanes.map(|it| format!("Give each step {batch} rows, from up to {it} lanes")));
+        let places = self.kept.lock().places.as_ref().map(|places| places.sorted.len());
+        lines.extend(places.map(|count| format!("Replace the {count} rows of skip_rows")));
+        lines
     }
 }
 

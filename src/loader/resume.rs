@@ -12,6 +12,7 @@ impl Core {
     pub fn resume(&self, state: &State, context: &TaskContext) -> Result<()> {
         let mut now = self.state();
         state.check_run(&now)?;
+        self.check_lanes_and_shares(state)?;
         let Settings { rank, world, refresh, .. } = self.settings;
         if let (Some((saved_rank, _)), Some(segment)) =
             (state.place.stream, state.place.taken.last())
@@ -58,6 +59,43 @@ impl Core {
         self.go_to_state(state, touched, takes_new_files, context)
     }
 
+    fn check_lanes_and_shares(&self, state: &State) -> Result<()> {
+        let refuse = |what: String, cure: &str| {
+            Err(Error::state(format!("the state cannot be resumed: {what}")).with_help(cure))
+        };
+        let cure = match state.interleave {
+            Some(_) => "an interleave keeps its lanes from its first step on, so go on as it began",
+            None => "go on as the epoch began, and change it in a state from between two epochs",
+        };
+        match (state.divisions().next().map(|it| it.lanes), self.settings.global_batch) {
+            (Some(None), Some(_)) => {
+                return refuse("it has no global_batch, and this run has".into(), cure);
+            }
+            (Some(Some(_)), None) => {
+                return refuse("it has a global_batch, and this run has none".into(), cure);
+            }
+            (Some(Some(lanes)), Some(rows)) if !rows.is_multiple_of(lanes) => {
+                return refuse(
+                    format!(
+                        "it has {lanes} lanes, and global_batch, {rows}, is no multiple of that"
+                    ),
+                    cure,
+                );
+            }
+            _ => {}
+        }
+        match (&state.interleave, &self.position.lock().planned.shares) {
+            (Some(then), Some(now)) if now.digest_before(then.steps) != then.shares => refuse(
+                format!("the shares of the {} steps that it has taken have changed", then.steps),
+                &format!(
+                    "keep those as they were, and give the new shares from step {} or later",
+                    then.steps
+                ),
+            ),
+            _ => Ok(()),
+        }
+    }
+
     /// `touched` is the error to raise if the rows are not those of the state.
     fn go_to_state(
         &self,
@@ -84,6 +122,10 @@ impl Core {
                 }
             }));
         position.turns.disown();
+        if let Some(interleave) = &state.interleave {
+            self.divisions.lock().clone_from(&interleave.divisions);
+            self.go_on_from(self.run_step(state.place.epoch, &state.place.taken));
+        }
         (position.place, position.resumed) = (state.place.clone(), true);
         position.rows = state.rows.clone().filter(|_| !takes_new_files);
         // Where the epoch starts must be settled before anyone asks.

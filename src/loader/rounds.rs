@@ -5,7 +5,7 @@
 //! fill no step of a round go on to the next.
 
 use std::collections::VecDeque;
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
 use super::core::Core;
@@ -13,7 +13,7 @@ use crate::build::Build;
 use crate::epoch::{Batching, Cursor, Division, Last, Schedule, Segment};
 use crate::error::{Error, Result};
 use crate::feed::Share;
-use crate::snapshot::{Arrangement, Buckets, Snapshot, Windows};
+use crate::snapshot::{RowOrder, Snapshot, Windows};
 use crate::spec::Shuffle;
 use crate::task::{TaskContext, guarded, thread};
 use crate::warning::Warning;
@@ -38,7 +38,7 @@ impl Core {
         build: &Build,
         (epoch, earlier): (u64, &[Segment]),
         context: &TaskContext,
-        take: &mut dyn FnMut(Round) -> Result<()>,
+        take: &mut dyn FnMut(Round) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         let mut deal = |source: RoundSource, relieve: &dyn Fn() -> Result<bool>| {
             let take = &mut |share, is_last| take(Round { share, is_last, relieve });
@@ -54,7 +54,10 @@ impl Core {
             self.snapshot(build, context).map(drop)
         };
         let growing = &build.start_progressive(context)?.growing;
-        if self.position.lock().must_compare_rows {
+        if self.skips_rows() && !build.is_built() && !build.is_cached(context) {
+            build.warn_of_late_start("the places of skip_rows count through all rows", context);
+        }
+        if self.position.lock().must_compare_rows || self.skips_rows() {
             finish(context)?;
         }
         let behind = TaskContext { monitor: context.monitor.in_background(), ..context.child() };
@@ -80,7 +83,7 @@ impl Core {
         })
     }
 
-    fn warn_of_waiting(&self, build: &Build, epoch: u64, context: &TaskContext) {
+    pub fn warn_of_waiting(&self, build: &Build, epoch: u64, context: &TaskContext) {
         if let Some(reason) = &build.plan.waits_for_all
             && self.settings.shuffle == Shuffle::Progressive
             && (epoch == 0 && !build.has_snapshot() && !build.is_cached(context))
@@ -98,18 +101,10 @@ impl Core {
         (epoch, earlier): (u64, &[Segment]),
         source: RoundSource,
         context: &TaskContext,
-        take: &mut dyn FnMut(Share, bool) -> Result<()>,
+        take: &mut dyn FnMut(Share, bool) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         let (plan, settings) = (&build.plan, &self.settings);
-        let buckets = plan.bucket.map(|(column, _)| {
-            let (fixed, multiple) = plan.batcher.outer_padding(column);
-            Buckets {
-                batch: settings.batch,
-                max_tokens: settings.max_tokens,
-                fixed: fixed.map(|length| length as u64),
-                multiple: multiple as u64,
-            }
-        });
+        let division = self.division(earlier);
         let wanted = self.wanted_steps(earlier);
         let limit = plan.ending.limit.map_or(u64::MAX, |it| it.saturating_add(plan.ending.offset));
         let mut earlier: VecDeque<_> = earlier.iter().copied().collect();
@@ -125,22 +120,22 @@ impl Core {
                 }
             };
             all = is_all.then(|| Arc::clone(&rows));
-            let windows = Windows::new(&rows, settings.seed, epoch, buckets, context)?;
+            let lanes = self.lanes_in_use(build, division, &rows);
+            let rules = self.rules(build, 0, epoch, lanes, context)?;
+            let windows = Arc::new(Windows::new(&rows, rules, settings.threads, context)?);
             let ends = windows.batch_ends(settings.threads, context)?;
-            let in_turn = matches!(rows.arrangement, Arrangement::Ordered | Arrangement::Grouped);
+            let in_turn = rows.arrangement.order != RowOrder::Shuffled;
             let is_final = is_all && wanted.is_none();
-            let schedule = |left, division: Division| {
+            let schedule = |left, division: Division, ranks: usize| {
                 let last = if is_final { division.last } else { Last::Drop };
-                Schedule::new(
-                    left,
-                    Division { last, ..division },
-                    Batching { in_turn, ends: ends.as_deref() },
-                )
+                let batching =
+                    Batching { in_turn, ends: ends.as_deref(), lanes, ranks: ranks as u64 };
+                Schedule::new(left, Division { last, ..division }, batching)
             };
-            let start = std::mem::replace(&mut end, limit.min(rows.rows()));
+            let start = std::mem::replace(&mut end, limit.min(windows.total(is_final)));
             left.push(start.min(end)..end);
             while let Some(segment) = earlier.front_mut() {
-                let taken = schedule(left, segment.division)?;
+                let taken = schedule(left, segment.division, 1)?;
                 left = taken.left_after(segment.steps);
                 if segment.steps > taken.steps && !is_final {
                     segment.steps -= taken.steps;
@@ -148,18 +143,16 @@ impl Core {
                 }
                 earlier.pop_front();
             }
-            let mut schedule = schedule(left, self.division())?;
+            let mut schedule = schedule(left, division, settings.world)?;
             left = schedule.left_after(schedule.steps);
             let is_last = is_final || wanted.is_some_and(|it| it <= first_step + schedule.steps);
             if let Some(wanted) = wanted {
                 (schedule.steps, schedule.dropped) = (schedule.steps.min(wanted - first_step), 0);
             }
-            let (columns, steps) = ((0..plan.stored.fields().len()).collect(), schedule.steps);
-            let (rank, bytes_read) =
-                (settings.rank as u64, Arc::clone(&self.counters.snapshot_bytes_read));
-            take(Share { schedule, windows, rank, first_step, columns, bytes_read }, is_last)?;
+            let (rank, steps) = (settings.rank as u64, schedule.steps);
+            let flow = take(Share { schedule, windows, rank, first_step }, is_last)?;
             first_step += steps;
-            if is_last {
+            if is_last || flow.is_break() {
                 break;
             }
         }
@@ -188,7 +181,7 @@ impl Core {
     }
 
     /// What `earlier` segments have left of `steps_per_epoch`.
-    fn wanted_steps(&self, earlier: &[Segment]) -> Option<u64> {
+    pub fn wanted_steps(&self, earlier: &[Segment]) -> Option<u64> {
         let steps = self.settings.steps_per_epoch?;
         Some(earlier.iter().fold(steps, |left, segment| left.saturating_sub(segment.steps)))
     }
@@ -204,13 +197,14 @@ impl Core {
         else {
             return Ok(self.wanted_steps(earlier));
         };
-        let schedule =
-            |left, division| Schedule::new(left, division, Batching { in_turn: true, ends: None });
+        let schedule = |left, division, ranks| {
+            Schedule::new(left, division, Batching { in_turn: true, ends: None, lanes: 1, ranks })
+        };
         let mut left: Vec<Range<u64>> = std::iter::once(0..rows).collect();
         for segment in earlier {
-            left = schedule(left, segment.division)?.left_after(segment.steps);
+            left = schedule(left, segment.division, 1)?.left_after(segment.steps);
         }
-        Ok(Some(schedule(left, self.division())?.steps))
+        Ok(Some(schedule(left, self.division(earlier), self.settings.world as u64)?.steps))
     }
 
     /// From where `epoch` would start or, unless it `resumes`, from its beginning.
@@ -230,7 +224,7 @@ impl Core {
             }
             self.each_round(build, (epoch, &earlier), context, &mut |Round { share, .. }| {
                 steps = Some(share.first_step + share.schedule.steps);
-                Ok(())
+                Ok(ControlFlow::Continue(()))
             })?;
         }
         Ok(steps.map(|steps| steps.saturating_sub(start.step)))

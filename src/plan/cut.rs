@@ -55,8 +55,9 @@ struct Halves {
     sort_keys: Vec<Expr>,
 }
 
-pub(super) fn cut(plan: LogicalPlan, keep_sort_keys: bool) -> Result<Cut> {
-    let Halves { once, late, sort_keys } = split(&plan)?;
+/// With `stores_constants`, a column that is a constant is stored like any other.
+pub(super) fn cut(plan: LogicalPlan, keep_sort_keys: bool, stores_constants: bool) -> Result<Cut> {
+    let Halves { once, late, sort_keys } = split(&plan, stores_constants)?;
     let read: std::collections::HashSet<_> =
         late.iter().flat_map(Expr::column_refs).cloned().collect();
     let stored: Vec<_> = once
@@ -79,19 +80,21 @@ pub(super) fn cut(plan: LogicalPlan, keep_sort_keys: bool) -> Result<Cut> {
     Ok(Cut { once, stored: Arc::new(stored), late })
 }
 
-fn split(plan: &LogicalPlan) -> Result<Halves> {
+/// The planner puts such a select above a sort by columns that are not selected.
+pub(super) fn only_drops_sort_keys(select: &Projection) -> bool {
+    matches!(*select.input, LogicalPlan::Sort(_))
+        && select.expr.iter().all(|expr| matches!(expr, Expr::Column(_)))
+}
+
+fn split(plan: &LogicalPlan, stores_constants: bool) -> Result<Halves> {
     let whole = || Halves {
         once: plan.clone(),
         late: plan.schema().columns().into_iter().map(Expr::Column).collect(),
         sort_keys: Vec::new(),
     };
     match plan {
-        // The planner puts this above a sort by columns that are not selected.
-        LogicalPlan::Projection(top)
-            if matches!(*top.input, LogicalPlan::Sort(_))
-                && top.expr.iter().all(|expr| matches!(expr, Expr::Column(_))) =>
-        {
-            let halves = split(&top.input)?;
+        LogicalPlan::Projection(top) if only_drops_sort_keys(top) => {
+            let halves = split(&top.input, stores_constants)?;
             let late =
                 top.expr.iter().map(|expr| substitute(expr, top.input.schema(), &halves.late));
             Ok(Halves { late: late.collect::<Result<_>>()?, ..halves })
@@ -100,7 +103,11 @@ fn split(plan: &LogicalPlan) -> Result<Halves> {
             let exprs: Vec<_> =
                 select.expr.iter().map(|expr| expr.clone().unalias_nested().data).collect();
             let mut early = Vec::new();
-            exprs.iter().try_for_each(|expr| collect_early(expr, &mut early))?;
+            exprs
+                .iter()
+                .try_for_each(|expr| collect_early(expr, &functions::is_late, &mut early))?;
+            let is_constant = |expr: &&Expr| !expr.any_column_refs() && !has_late(expr);
+            early.extend(exprs.iter().filter(|_| stores_constants).filter(is_constant).cloned());
             // In an order of their own, so that moving or adding a late column stores the same
             // rows.
             early.sort_by_cached_key(|expr| format!("{expr}"));
@@ -111,7 +118,7 @@ fn split(plan: &LogicalPlan) -> Result<Halves> {
             Ok(Halves { once, late, sort_keys: Vec::new() })
         }
         LogicalPlan::Sort(sort) => {
-            let halves = split(&sort.input)?;
+            let halves = split(&sort.input, stores_constants)?;
             let keys = sort
                 .expr
                 .iter()
@@ -134,7 +141,7 @@ fn split(plan: &LogicalPlan) -> Result<Halves> {
             Ok(Halves { once, late: halves.late, sort_keys })
         }
         LogicalPlan::Limit(limit) => {
-            let halves = split(&limit.input)?;
+            let halves = split(&limit.input, stores_constants)?;
             let once = LogicalPlan::Limit(datafusion::logical_expr::Limit {
                 input: Arc::new(halves.once),
                 ..limit.clone()
@@ -145,16 +152,20 @@ fn split(plan: &LogicalPlan) -> Result<Halves> {
     }
 }
 
-fn contains(expr: &Expr, test: impl Fn(&Expr) -> bool) -> bool {
+pub(super) fn contains(expr: &Expr, test: impl Fn(&Expr) -> bool) -> bool {
     expr.exists(|part| Ok(test(part))).unwrap_or(false)
 }
 
-fn has_late(expr: &Expr) -> bool {
+pub(super) fn has_late(expr: &Expr) -> bool {
     contains(expr, functions::is_late)
 }
 
-/// Finds the largest parts of `expr` that read the data and call no late function.
-fn collect_early(expr: &Expr, early: &mut Vec<Expr>) -> Result<()> {
+/// Finds the largest parts of `expr` that read the data and have nothing that `is_late`.
+pub(super) fn collect_early(
+    expr: &Expr,
+    is_late: &dyn Fn(&Expr) -> bool,
+    early: &mut Vec<Expr>,
+) -> Result<()> {
     expr.apply(|part| {
         let reads_data = contains(part, |inner| match inner {
             Expr::Column(_) | Expr::ScalarSubquery(_) | Expr::Exists(_) => true,
@@ -167,7 +178,7 @@ fn collect_early(expr: &Expr, early: &mut Vec<Expr>) -> Result<()> {
         if !reads_data {
             return Ok(TreeNodeRecursion::Jump);
         }
-        if has_late(part) || needs_lambda(part) {
+        if contains(part, is_late) || needs_lambda(part) {
             return Ok(TreeNodeRecursion::Continue);
         }
         early.push(part.clone());
@@ -189,7 +200,11 @@ pub(super) fn needs_lambda(expr: &Expr) -> bool {
 }
 
 /// Names each of `parts`, and makes `exprs` read them by those names.
-fn rename(parts: Vec<Expr>, exprs: Vec<Expr>, prefix: &str) -> Result<(Vec<Expr>, Vec<Expr>)> {
+pub(super) fn rename(
+    parts: Vec<Expr>,
+    exprs: Vec<Expr>,
+    prefix: &str,
+) -> Result<(Vec<Expr>, Vec<Expr>)> {
     let names: HashMap<&Expr, String> =
         parts.iter().enumerate().map(|(index, part)| (part, format!("{prefix}{index}"))).collect();
     let replace = |expr: Expr| match names.get(&expr) {

@@ -9,8 +9,9 @@ use crate::spec::{Ending, Settings, Shuffle};
 use crate::tuning::Tuning;
 
 /// Why no batch can come until all rows are stored, whatever the shuffle.
-pub(super) fn waits_for_all(facts: &Facts, ending: &Ending) -> Option<String> {
+pub(super) fn waits_for_all(facts: &Facts, ending: &Ending, interleaves: bool) -> Option<String> {
     match &facts.changing {
+        _ if interleaves => Some("interleave must know how many rows each view has".into()),
         _ if !ending.shuffled => Some("it does not end with ORDER BY random()".into()),
         _ if ending.sorted => Some("it sorts its rows".into()),
         _ if ending.limit.is_some() || ending.offset > 0 => {
@@ -31,13 +32,14 @@ pub(super) fn partitioning(
     // Draws follow from the numbers of partitions, as do the last bits of a sum of floats and the
     // sequences of `pack`. So those plans are divided as they were in format 1.
     let depends_on_division = facts.draws || facts.blocking_besides_joins.is_some();
+    let packs_once = settings.pack.is_some() && settings.epoch_packing().is_none();
     match settings.shuffle {
         Shuffle::Streaming => Partitioning::Slices { decoded_bytes: (run_bytes / 16).max(1) },
         _ if is_progressive && !depends_on_division => {
             let divisor = if facts.is_costly { 16 } else { 1 };
             Partitioning::SlicesByFile { decoded_bytes: (partition_bytes / divisor).max(1) }
         }
-        _ if depends_on_division || settings.pack.is_some() || ending.sorted => {
+        _ if depends_on_division || packs_once || ending.sorted => {
             Partitioning::Whole { stored_bytes: partition_bytes }
         }
         _ => Partitioning::ByFile { stored_bytes: partition_bytes },

@@ -25,7 +25,7 @@ impl Plan {
 
     pub fn once_lines(&self) -> Vec<String> {
         let mut lines = Vec::new();
-        lines.extend(self.packing.as_ref().map(|packing| packing.line()));
+        lines.extend(self.packed_once.as_ref().map(|packing| packing.line()));
         step_lines(&self.once, lines.len(), &mut lines, &mut Vec::new());
         lines.iter().map(|line| self.readable(line)).collect()
     }

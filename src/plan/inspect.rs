@@ -138,7 +138,7 @@ fn is_sorted(plan: &LogicalPlan) -> bool {
     }
 }
 
-fn blocking_name(step: &LogicalPlan) -> Option<&'static str> {
+pub(super) fn blocking_name(step: &LogicalPlan) -> Option<&'static str> {
     match step {
         LogicalPlan::Join(_) => Some("a join"),
         LogicalPlan::Aggregate(_) => Some("an aggregate"),

@@ -1,16 +1,19 @@
 //! From a spec to a plan in two halves: what runs once, and what runs on each batch.
 
+mod arrange;
 mod bind;
 mod catalog;
 mod coercion;
 mod conversations;
 mod cut;
+mod defer;
 mod dependencies;
 mod division;
 mod explain;
 mod extensions;
 mod host;
 mod inspect;
+mod interleave;
 mod key;
 mod lineage;
 mod needs;
@@ -21,29 +24,31 @@ mod packing;
 mod reuse;
 mod special_tokens;
 mod unnest;
+mod views;
 mod widths;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use arrow::datatypes::{DataType, SchemaRef};
-use datafusion::common::tree_node::TreeNodeRecursion;
+use arrow::datatypes::SchemaRef;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, cast};
 
 use crate::batch::{Batcher, Cuts, OutputColumn};
+use crate::epoch::Shares;
 use crate::error::{Error, Result};
 use crate::functions::CallEnvironment;
 use crate::memory::{KIB, Kind, MIB, Pool, Reservation};
 use crate::monitor::Monitor;
 use crate::query::{Compiler, Exprs, Input, Lowering, Relation, Reuse};
-use crate::snapshot::{Cache, Packing, VERSION, cache};
-use crate::source::Partitioning;
+use crate::snapshot::{Arrangement, Cache, PackedOnce, Packing, VERSION, cache};
+use crate::source::{FileRow, Partitioning};
 use crate::spec::{
-    Ending, OutputItem, Params, Rewriter, Script, Settings, Shuffle, SpecText, expand_mixes,
-    expand_samples, take_ending, take_items,
+    Ending, Host, InterleaveCall, OutputItem, Params, Rewriter, Script, Settings, ShareChanges,
+    Shuffle, SpecText, expand_interleave, expand_mixes, expand_samples, take_ending, take_items,
 };
-use crate::task::{Driver, TaskContext};
+use crate::task::{Driver, TaskContext, Threads};
 use crate::value::Value;
 use crate::warning::Warning;
 use catalog::Catalog;
@@ -52,6 +57,7 @@ pub(crate) use key::{Fingerprint, plan_key};
 use needs::Needs;
 pub(crate) use needs::{NeedNode, text_digest};
 use packing::pack_columns;
+pub(crate) use views::View;
 
 pub(crate) struct Plan {
     /// Gives the stored columns, and after them the keys of `ORDER BY keys, random()`.
@@ -63,9 +69,15 @@ pub(crate) struct Plan {
     late_exprs: Vec<Expr>,
     pub batcher: Batcher,
     pub ending: Ending,
-    /// The output column that `bucket_by` names, and the stored list that gives its lengths.
-    pub bucket: Option<(usize, usize)>,
-    packing: Option<Packing>,
+    pub arrangement: Arrangement,
+    /// The output column that `bucket_by` names.
+    pub bucketed: Option<usize>,
+    pub packing: Option<Packing>,
+    /// Unless each epoch packs the rows.
+    pub packed_once: Option<PackedOnce>,
+    /// Those of an interleave, which are stored in place of the whole, and their shares.
+    pub views: Vec<View>,
+    pub shares: Shares,
     cut_tokens: Arc<AtomicU64>,
     pub needs: Needs,
     /// Hashes of what the functions read besides tables, by what a message calls each.
@@ -111,7 +123,7 @@ impl Plan {
         context: &TaskContext,
         threads: usize,
     ) -> Result<Self> {
-        let ending = take_ending(&mut script.query, params)?;
+        let (mut ending, mut call) = (take_ending(&mut script.query, params)?, None);
         let items = take_items(&mut script.query, params)?;
         let environment = CallEnvironment::new(
             &text.base,
@@ -125,28 +137,33 @@ impl Plan {
         let last = script.definitions.len();
         for (index, query) in script.queries_mut().enumerate() {
             expand_mixes(query, params)?;
+            expand_interleave(query, params, &mut call)?;
             catalog.open_tables(query, params)?;
             expand_samples(query, params)?;
             rewriter.rewrite(query, index == last)?;
         }
+        interleave::check(call.as_ref(), settings, &ending)?;
+        ending.shuffled |= call.is_some();
         let (cache, wanted) = (settings.cache(), extensions.pins.format);
         let unbound = cache.filter(|_| wanted != Some(VERSION)).map(|it| (it, script.clone()));
-        let bind = |script, catalog: &mut _| {
-            Self::bound(script, (ending, &items), params, settings, catalog)
+        let bind = |script, catalog: &mut Catalog| {
+            // Format 1 stored what a view's late calls gave, and so has another order.
+            let defers = catalog.corrects() && wanted != Some(1);
+            Self::bound(script, (ending, &items, call.as_ref()), defers, params, settings, catalog)
         };
         let mut plan = bind(script, &mut catalog)?;
         let (used, own_key) = (params.take_used(), plan.key);
         let seed = plan.is_progressive.then_some(settings.seed);
-        let key_in = |format: u32| {
+        let key_in = |key: u128, format: u32| {
             Fingerprint::default()
-                .add(format_args!("{:?}", (cache::revised(own_key), format, seed)))
+                .add(format_args!("{:?}", (cache::revised(key), format, seed)))
                 .number()
         };
         plan.format = wanted.unwrap_or(VERSION);
         // A state of version 1 belongs to such a snapshot, whatever else the cache has.
         if let Some((cache, script)) = unbound
             && !plan.is_progressive
-            && (wanted.is_some() || !cache.holds(VERSION, key_in(VERSION), context))
+            && (wanted.is_some() || !cache.holds(VERSION, key_in(own_key, VERSION), context))
         {
             let uncorrected = catalog.uncorrected(extensions);
             let first = uncorrected.and_then(|mut catalog| bind(script, &mut catalog).ok());
@@ -163,31 +180,48 @@ impl Plan {
             plan.partitioning =
                 Partitioning::Whole { stored_bytes: settings.tuning.partition_bytes };
         }
-        Ok(Self { key: key_in(plan.format), params: used, ..plan })
+        plan.views.iter_mut().for_each(|view| view.key = key_in(view.key, plan.format));
+        Ok(Self { key: key_in(own_key, plan.format), params: used, ..plan })
     }
 
     /// `script`'s tables are open in `catalog`. The result has the plan's own key, and no
     /// parameters.
     fn bound(
         mut script: Script,
-        (mut ending, items): (Ending, &[OutputItem]),
+        (mut ending, items, call): (Ending, &[OutputItem], Option<&InterleaveCall>),
+        defers: bool,
         params: &Params,
         settings: &Settings,
         catalog: &mut Catalog,
     ) -> Result<Self> {
         let pool = &Arc::clone(&catalog.shared.threads.pool);
-        let whole = catalog.bind_script(&mut script, items, params)?;
+        let mut whole = catalog.bind_script(&mut script, items, params)?;
         let lineages = lineage::LineageTracer::new(&catalog.shared.monitor).columns(&whole);
         let at_query = |error: Error| error.at(script.query_span);
 
         let mut needs = Needs::find(&whole, catalog, settings)?;
         let mut columns = output_columns(&whole, items);
-        let mut cut = cut::cut(whole, ending.shuffled && ending.sorted).map_err(at_query)?;
+        let named = arrange::named_outputs(settings, &columns, &mut ending)?;
+        // What is packed must be stored token by token.
+        let is_packed = settings.pack.is_some();
+        let deferred = (defers && !is_packed).then(|| defer::defer(&whole, named));
+        if let Some(deferred) = deferred.transpose().map_err(at_query)?.flatten() {
+            catalog.note_correction();
+            whole = deferred;
+        }
+        let keeps_keys = ending.shuffled && ending.sorted;
+        let stores_constants = is_packed || named[0].is_some();
+        let mut cut = cut::cut(whole, keeps_keys, stores_constants).map_err(at_query)?;
         let at_risk = special_tokens::at_risk(&columns, &cut.late, &cut.once)?;
+        let outputs = arrange::Outputs { columns: &columns, late: &cut.late, stored: &cut.stored };
+        let tagged = outputs.stored_columns(named)?;
         let pack = |length| pack_columns(length, &ending, &cut.stored, &mut columns, &mut cut.late);
         let packing = settings.pack.map(pack).transpose()?;
+        let arrangement = arrange::arrangement(&ending, tagged, packing.as_ref(), settings);
+        let mut stored = Arc::clone(cut.stored.inner());
         if let Some(packing) = &packing {
-            cut.stored = Arc::new(Arc::clone(&packing.stored).try_into()?);
+            stored = Arc::clone(if arrangement.packs { &packing.rows } else { &packing.sequences });
+            cut.stored = Arc::new(Arc::clone(&packing.sequences).try_into()?);
         }
         let definitions = cut.definitions();
         for (late, _) in cut.late.iter_mut().zip(lineages).filter(|(_, lineage)| lineage.is_whole())
@@ -200,16 +234,9 @@ impl Plan {
         let late = Exprs::compile(&late_exprs, &cut.stored, &props).map_err(at_query)?.within(pool);
         let options = settings.tensor_options(catalog.shared.has_labels, catalog.counts_lengths);
         let batcher = Batcher::new(&late.schema, &columns, &at_risk, &options)?;
-        let bucket = settings
-            .bucket_by
-            .as_deref()
-            .map(|name| bucket_columns(name, &columns, &late_exprs, &cut.stored, &ending));
-        // Bucketing picks rows from all over, so there is no source order left to keep.
-        ending.shuffled |= bucket.is_some();
 
         let facts = inspect::inspect(&cut.once).map_err(at_query)?;
         facts.check(settings, &ending)?;
-        let bucket = bucket.transpose()?;
         let seed = facts.draws.then_some(settings.seed);
         let once = catalog.optimize(cut.once.clone()).map_err(at_query)?;
         let needed = needs.settle(&once, &late_exprs)?;
@@ -220,27 +247,30 @@ impl Plan {
             .map(|(path, hash)| (format!("the hash of '{path}'"), hash.clone()));
         let fitted = needs.loaded_digest().map(|hash| (crate::epoch::FITTED.into(), hash));
         let function_files = files.chain(fitted).collect();
-        let key = plan_key(
-            &cut.once,
-            &format!(
-                "{:?}",
-                (
-                    ending.shuffled,
-                    ending.sorted,
-                    bucket.map(|(_, stored)| stored),
-                    seed,
-                    settings.pack,
-                    needed,
-                    settings.tuning.order_key()
-                )
-            ),
-        )?;
-        let stored =
-            cut.stored.fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
-        let waits_for_all = division::waits_for_all(&facts, &ending);
+        let packs_once = packing.as_ref().filter(|_| !arrangement.packs);
+        let (length, sizes) = (packs_once.map(|it| it.length), settings.tuning.order_key());
+        let mut how = format!(
+            "{:?}",
+            (ending.shuffled, ending.sorted, tagged[1], seed, length, needed, sizes)
+        );
+        // After the rest, so that a snapshot of version 1 is still found by its key.
+        if arrangement.weight.is_some() || arrangement.packs {
+            how += &arrangement.key();
+        }
+        let key = plan_key(&cut.once, &how)?;
+        let stored = stored.fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
+        let waits_for_all = division::waits_for_all(&facts, &ending, call.is_some());
         let is_progressive = settings.shuffle == Shuffle::Progressive && waits_for_all.is_none();
+        let partitioning = division::partitioning(&facts, &ending, settings, is_progressive);
+        let (views, shares) = match call {
+            Some(call) => (
+                View::all_of(&cut.once, call, &format!("{how} {partitioning:?}"), catalog)?,
+                ShareChanges::resolve(settings.shares.as_ref(), &call.views)?,
+            ),
+            None => Default::default(),
+        };
         Ok(Self {
-            partitioning: division::partitioning(&facts, &ending, settings, is_progressive),
+            partitioning,
             blocking: facts.blocking,
             blocking_besides_joins: facts.blocking_besides_joins,
             waits_for_all,
@@ -256,8 +286,12 @@ impl Plan {
             late_exprs,
             batcher,
             ending,
-            bucket,
+            arrangement,
+            bucketed: named[1],
+            packed_once: packs_once.map(|packing| PackedOnce::new(packing, ending.shuffled)),
             packing,
+            views,
+            shares,
             cut_tokens: Arc::clone(&catalog.shared.cut_tokens),
             needs,
             function_files,
@@ -279,7 +313,8 @@ impl Plan {
             monitor.warn(
                 Warning::FixedDraw,
                 "the query draws at random before its final select list, so every epoch repeats one draw; \
-                 draw in that list, or if one draw is meant, make it in CREATE TABLE … AS",
+                 draw in that list, or choose rows anew with sample_by or interleave; if one draw is meant, make it in \
+                 CREATE TABLE … AS",
             );
         }
     }
@@ -294,8 +329,15 @@ impl Plan {
     }
 
     /// Runs the joins, aggregates and sorts, and gives the rows that are left to stream. What their
-    /// functions need must be ready.
-    pub fn run_once(&self, reuse: Reuse, driver: &Driver) -> Result<Relation> {
+    /// functions need must be ready. They are those of `view`, if one is given, and `are_stored`
+    /// unless they go straight into batches.
+    pub fn run_once(
+        &self,
+        view: Option<&View>,
+        are_stored: bool,
+        reuse: Reuse,
+        driver: &Driver,
+    ) -> Result<Relation> {
         if self.is_uncorrected {
             return Err(Error::state(
                 "the snapshot that an earlier release stored is no longer in the cache",
@@ -304,29 +346,61 @@ impl Plan {
         }
         self.cut_tokens.store(0, Ordering::Relaxed);
         let _stage = driver.enter("running the query");
+        let once = view.map_or(&self.once, |view| &view.once);
         let mut rows =
-            Lowering::new(&self.compiler, driver, self.partitioning, reuse).relation(&self.once)?;
-        rows.widths = widths::widths(&self.once);
-        match &self.packing {
-            Some(packing) if self.is_progressive => packing.run(rows, true, driver),
-            Some(packing) => packing.run(reuse(rows)?, false, driver),
-            None => Ok(rows),
+            Lowering::new(&self.compiler, driver, self.partitioning, reuse).relation(once)?;
+        rows.widths = view.map_or_else(|| widths::widths(once), |view| view.widths.clone());
+        match (&self.packed_once, &self.packing) {
+            (Some(once), _) if self.is_progressive => once.run(rows, true, are_stored, driver),
+            (Some(once), _) => once.run(reuse(rows)?, false, are_stored, driver),
+            (None, Some(packing)) => Ok(packing.checked(rows)),
+            (None, None) => Ok(rows),
         }
     }
 
-    /// How many rows it gives, if that is known without running it.
+    /// Whether each of its rows is made from one row of a table, and some table has files.
+    pub fn has_source_rows(&self) -> bool {
+        self.blocking.is_none() && self.tables().any(|(_, table)| !table.files().is_empty())
+    }
+
+    /// Whether [`source_rows`](Self::source_rows) may run some of the query.
+    pub fn drops_or_adds_rows(&self) -> bool {
+        let does = |step: &LogicalPlan| {
+            Ok(matches!(step, LogicalPlan::Filter(_) | LogicalPlan::Unnest(_)))
+        };
+        self.once.exists(does).unwrap_or(true)
+    }
+
+    /// The file and row of each of `rows`, of `view` if one is given. Each is a partition and a
+    /// number in it, and `counts` are the rows of each partition.
+    pub fn source_rows(
+        &self,
+        view: Option<&View>,
+        rows: &[(usize, u64)],
+        counts: &[u64],
+        threads: &Threads,
+        driver: &Driver,
+    ) -> Result<Vec<Option<FileRow>>> {
+        let once = view.map_or(&self.once, |view| &view.once);
+        let mut lowering = Lowering::new(&self.compiler, driver, self.partitioning, &Ok);
+        lowering.source_rows(once, rows, Some(counts), threads)
+    }
+
+    /// How many rows an epoch has, if that is known without running it.
     pub fn stated_rows(&self) -> Option<u64> {
-        division::stated_rows(&self.once).filter(|_| self.packing.is_none())
+        let has_all = self.packing.is_none() && self.arrangement.weight.is_none();
+        division::stated_rows(&self.once).filter(|_| has_all)
     }
 
     /// Every optimized query that a build may run.
     pub fn queries(&self) -> impl Iterator<Item = &LogicalPlan> {
-        self.needs.plans().chain([&self.once])
+        self.needs.plans().chain([&self.once]).chain(self.views.iter().map(|view| &view.once))
     }
 
     /// What the last run of the query has cut so far.
     pub fn cuts(&self) -> Cuts {
-        let (by_pack, is_partial) = self.packing.as_ref().map_or((0, false), Packing::cut_tokens);
+        let (by_pack, is_partial) =
+            self.packed_once.as_ref().map_or((0, false), PackedOnce::cut_tokens);
         Cuts { by_pack, by_max_length: self.cut_tokens.load(Ordering::Relaxed), is_partial }
     }
 }
@@ -364,7 +438,7 @@ impl Settings {
             nulls: self.nulls,
             float: self.float,
             chosen: self.tensors.as_deref(),
-            marks_real: self.last == crate::epoch::Last::Pad,
+            marks_real: self.last == crate::epoch::Last::Pad || self.skip_rows.is_some(),
         }
     }
 }
@@ -395,47 +469,4 @@ fn output_columns(plan: &LogicalPlan, items: &[OutputItem]) -> Vec<OutputColumn>
         }
     };
     fields.iter().enumerate().map(column).collect()
-}
-
-fn bucket_columns(
-    name: &str,
-    columns: &[OutputColumn],
-    late: &[Expr],
-    stored: &datafusion::common::DFSchema,
-    ending: &Ending,
-) -> Result<(usize, usize)> {
-    if ending.sorted || ending.limit.is_some() || ending.offset > 0 {
-        return Err(Error::setting("bucket_by chooses the order of rows, so the query cannot also sort them or limit a shuffle")
-            .with_help("end the query with ORDER BY random() alone; a LIMIT can go in a subquery"));
-    }
-    let exact = columns.iter().position(|column| column.name == name);
-    let output = exact
-        .or_else(|| columns.iter().position(|column| column.name.eq_ignore_ascii_case(name)))
-        .ok_or_else(|| {
-            Error::setting(format!(
-                "bucket_by names \"{name}\", which is not a column of the query"
-            ))
-            .suggest(name, columns.iter().map(|column| &column.name))
-        })?;
-    let read = late[output]
-        .column_refs()
-        .into_iter()
-        .filter_map(|column| stored.maybe_index_of_column(column));
-    let list = read.filter(|&index| has_length(stored.field(index).data_type())).min().ok_or_else(
-        || {
-            Error::setting(format!("bucket_by needs a list, and \"{name}\" is not one"))
-                .at(columns[output].span)
-        },
-    )?;
-    Ok((output, list))
-}
-
-fn has_length(data_type: &DataType) -> bool {
-    match data_type {
-        DataType::List(_) | DataType::LargeList(_) => true,
-        DataType::Struct(fields) => {
-            fields.first().is_some_and(|field| has_length(field.data_type()))
-        }
-        _ => false,
-    }
 }

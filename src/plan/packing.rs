@@ -12,7 +12,7 @@ use crate::batch::{Layout, OutputColumn, POSITIONS, Padding};
 use crate::error::{Error, Result};
 use crate::functions::Call;
 use crate::rows::{compact, int64_lists, plain_type};
-use crate::snapshot::Packing;
+use crate::snapshot::{Packing, has_length};
 use crate::spec::Ending;
 
 const LENGTHS: &str = "lengths";
@@ -21,17 +21,25 @@ fn numbers() -> DataType {
     DataType::new_list(DataType::Int64, true)
 }
 
-/// The type of `data_type`'s packed values, if it is a list or a struct of lists.
-fn packed_type(data_type: &DataType) -> Option<DataType> {
-    match data_type {
+/// The type that a column is packed from, and the type that it has in a sequence.
+fn packed_types(plain: &DataType) -> Option<[DataType; 2]> {
+    match plain {
         DataType::List(item) | DataType::FixedSizeList(item, _) => {
-            Some(DataType::List(Arc::clone(item)))
+            Some([(); 2].map(|()| DataType::List(Arc::clone(item))))
         }
         DataType::Struct(fields) if !fields.is_empty() => {
-            let field = |field: &Arc<Field>| {
-                Some(Field::new(field.name(), packed_type(field.data_type())?, true))
+            let types = fields.iter().map(|field| packed_types(field.data_type()));
+            let types = types.collect::<Option<Vec<_>>>()?;
+            let with_types = |side: usize| {
+                let field = |(own, types): (&Arc<Field>, &[DataType; 2])| {
+                    Field::new(own.name(), types[side].clone(), true)
+                };
+                DataType::Struct(fields.iter().zip(&types).map(field).collect())
             };
-            Some(DataType::Struct(fields.iter().map(field).collect::<Option<_>>()?))
+            Some([0, 1].map(with_types))
+        }
+        one if one.is_primitive() || *one == DataType::Boolean => {
+            Some([one.clone(), DataType::new_list(one.clone(), true)])
         }
         _ => None,
     }
@@ -61,22 +69,26 @@ pub(super) fn pack_columns(
         .with_help("end the query with ORDER BY random() alone; a LIMIT can go in a subquery"));
     }
     let mut fields: Vec<_> = stored.fields().iter().map(|field| field.as_ref().clone()).collect();
-    let mut names = vec![String::new(); fields.len()];
+    let (mut rows, mut names) = (fields.clone(), vec![String::new(); fields.len()]);
     for (column, late) in columns.iter_mut().zip(late.iter()) {
+        let refuse = |what: &str, help: &str| {
+            let message =
+                format!("pack needs each column to be {what}, and \"{}\" is not", column.name);
+            Error::setting(message).with_help(help).at(column.span)
+        };
         let index = stored_column(late).and_then(|own| stored.maybe_index_of_column(own));
-        let packed = |index: usize| {
-            Some((index, packed_type(&plain_type(fields[index].data_type()).ok()?)?))
-        };
-        let Some((index, data_type)) = index.and_then(packed) else {
-            return Err(Error::setting(format!(
-                "pack needs each column to be a list that is computed once, and \"{}\" is not",
-                column.name
-            ))
-                    .with_help("leave it out, compute it in a subquery, or repeat it for each token with array_repeat")
-                    .at(column.span));
-        };
-        (fields[index], names[index]) =
-            (Field::new(fields[index].name(), data_type, true), column.name.clone());
+        let index = index
+            .ok_or_else(|| refuse("computed once", "leave it out, or compute it in a subquery"))?;
+        let types =
+            packed_types(&plain_type(stored.field(index).data_type())?).ok_or_else(|| {
+                refuse(
+                    "a list or a number",
+                    "leave it out, or turn it into a number, as hash_bucket does",
+                )
+            })?;
+        [rows[index], fields[index]] =
+            types.map(|it| Field::new(stored.field(index).name(), it, true));
+        names[index] = column.name.clone();
         let mut padding = match &column.layout {
             Layout::Plain => Padding::default(),
             Layout::Pad(padding)
@@ -99,6 +111,10 @@ pub(super) fn pack_columns(
         padding.lengths.splice(..padding.lengths.len().min(1), [Some(length)]);
         column.layout = Layout::Pad(padding);
     }
+    if !rows.iter().any(|field| has_length(field.data_type())) {
+        return Err(Error::setting("pack needs a list to join, and no column of the query is one")
+            .with_help("select the tokens, as in tokenize(text, 'gpt2') AS ids"));
+    }
     fields.push(Field::new(LENGTHS, numbers(), true));
     let added: [(&str, Numbering); 2] =
         [(POSITIONS, |_, place| place), ("__segments", |row, _| row + 1)];
@@ -113,7 +129,8 @@ pub(super) fn pack_columns(
                 .call(vec![col(LENGTHS)]),
         );
     }
-    Ok(Packing::new(length, ending.shuffled, names, Arc::new(Schema::new(fields))))
+    let [rows, sequences] = [rows, fields].map(|fields| Arc::new(Schema::new(fields)));
+    Ok(Packing { length, names, rows, sequences })
 }
 
 /// A token's number, from its row's place in the sequence and its own in the row.

@@ -225,7 +225,7 @@ pub(super) fn evaluate_all(
     exprs.iter().map(|expr| Ok(expr.evaluate(batch)?.into_array(batch.num_rows())?)).collect()
 }
 
-fn random_site(expr: &Expr) -> Option<u64> {
+pub(crate) fn random_site(expr: &Expr) -> Option<u64> {
     let Expr::ScalarFunction(call) = expr else { return None };
     match call.args.as_slice() {
         [Expr::Literal(ScalarValue::Int64(Some(site)), _)] if call.name() == RANDOM => {

@@ -24,8 +24,8 @@ use crate::wire::InlineValue;
 
 pub(crate) struct Lowering<'a> {
     compiler: &'a Compiler,
-    driver: &'a Driver,
-    partitioning: Partitioning,
+    pub(super) driver: &'a Driver,
+    pub(super) partitioning: Partitioning,
     reuse: Reuse<'a>,
     /// The results of `CREATE TABLE … AS`, by the address of their input.
     computed: HashMap<*const Input, Relation>,
@@ -79,7 +79,7 @@ impl<'a> Lowering<'a> {
         self.apply(compiled, step, vec![rows])
     }
 
-    fn compile(&mut self, step: &LogicalPlan) -> Result<CompiledStep> {
+    pub(super) fn compile(&mut self, step: &LogicalPlan) -> Result<CompiledStep> {
         let subqueries = scalar_subqueries(step)?.into_iter().map(|plan| self.scalar(&plan));
         let subqueries = subqueries.collect::<Result<_>>()?;
         let binding = StepBinding {

@@ -42,6 +42,7 @@ mod scalar;
 mod scan;
 mod sequence;
 mod sort;
+mod source_rows;
 mod store;
 mod stored;
 mod take;
@@ -53,7 +54,7 @@ pub(crate) use builtin::{builtin_name, builtin_window_name, is_builtin};
 pub(crate) use compile::Compiler;
 #[cfg(feature = "cluster")]
 pub(crate) use compiled::{PLAN_STEPS, PlanSteps, StepBinding, StepValue};
-pub(crate) use exprs::{Exprs, RANDOM};
+pub(crate) use exprs::{Exprs, RANDOM, random_site};
 pub(crate) use input::{Input, InputKind};
 pub(crate) use keys::KeySource;
 pub(crate) use lower::Lowering;

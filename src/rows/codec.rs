@@ -3,6 +3,7 @@
 //! A row is its length (only if that varies), a null bit and a slot for each fixed-width column,
 //! the other columns one after another, and for a sort its key and the key's length.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, RecordBatch, RecordBatchOptions};
@@ -120,7 +121,14 @@ impl Codec {
     /// The last column of `row`, where that is a 64-bit tag.
     #[inline]
     pub fn tag(&self, row: &[u8]) -> u64 {
-        row[..self.head_bytes].last_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes))
+        self.tag_before(row, 0)
+    }
+
+    /// The tag that so many `others` follow.
+    #[inline]
+    pub fn tag_before(&self, row: &[u8], others: usize) -> u64 {
+        let head = &row[..self.head_bytes - others * size_of::<u64>()];
+        head.last_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes))
     }
 
     pub(super) fn encoder<'a>(
@@ -165,13 +173,26 @@ impl Codec {
     }
 
     pub fn decode(&self, rows: &[&[u8]]) -> Result<RecordBatch> {
+        self.decode_with(rows, None)
+    }
+
+    /// Decodes only the `items` of each row's outermost lists, so that a little of a long row costs
+    /// little.
+    pub fn decode_slices(&self, rows: &[&[u8]], items: &[Range<usize>]) -> Result<RecordBatch> {
+        self.decode_with(rows, Some(items))
+    }
+
+    fn decode_with(&self, rows: &[&[u8]], items: Option<&[Range<usize>]>) -> Result<RecordBatch> {
         let (shortest, total) = (rows.iter())
             .fold((usize::MAX, 0), |(least, sum), row| (row.len().min(least), sum + row.len()));
         if shortest < self.head_bytes {
             return Err(malformed());
         }
         let varying_bytes = total - rows.len() * self.head_bytes;
-        let leaf_bytes = varying_bytes.min(2 * varying_bytes / self.varying.len().max(1));
+        let leaf_bytes = match items {
+            None => varying_bytes.min(2 * varying_bytes / self.varying.len().max(1)),
+            Some(items) => items.iter().map(Range::len).sum::<usize>() * size_of::<u32>(),
+        };
         let mut builders: Vec<_> = (self.varying.iter())
             .map(|&column| ColumnBuilder::new(&self.stored[column], rows.len(), leaf_bytes))
             .collect();
@@ -182,14 +203,13 @@ impl Codec {
             // SAFETY: the buffer was made with this capacity, and is borrowed for as long.
             unsafe { std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), bytes_of(slot)) }
         });
-        let any_nulls = self
-            .gather_slots(
-                rows,
-                &mut outs.enumerate().collect::<Vec<_>>(),
-                varying_bytes,
-                |mut rest| builders.iter_mut().try_for_each(|builder| builder.read(1, &mut rest)),
-            )
-            .ok_or_else(|| unreadable(total))?;
+        let (outs, mut items) = (&mut outs.enumerate().collect::<Vec<_>>(), items.map(<[_]>::iter));
+        let read = |mut rest: &[u8]| match items.as_mut().and_then(Iterator::next) {
+            None => builders.iter_mut().try_for_each(|it| it.read(1, &mut rest)),
+            Some(own) => builders.iter_mut().try_for_each(|it| it.read_slice(own, &mut rest)),
+        };
+        let any_nulls =
+            self.gather_slots(rows, outs, varying_bytes, read).ok_or_else(|| unreadable(total))?;
 
         let mut columns: Vec<Option<ArrayRef>> = vec![None; self.plain.len()];
         for (index, (slot, mut values)) in self.slots.iter().zip(values).enumerate() {

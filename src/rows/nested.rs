@@ -241,10 +241,7 @@ impl ColumnBuilder {
 
     /// Reads `count` values, and moves `input` past them. `None` if they are not all there.
     pub fn read(&mut self, count: usize, input: &mut &[u8]) -> Option<()> {
-        match take(input, 1)? {
-            [0] => self.nulls.append_n_non_nulls(count),
-            _ => take(input, count)?.iter().for_each(|&valid| self.nulls.append(valid != 0)),
-        }
+        self.read_nulls(count, &(0..count), input)?;
         match self.shape {
             ValueShape::Fixed(width) => {
                 self.values.extend_from_slice(take(input, count.checked_mul(width)?)?)
@@ -261,6 +258,56 @@ impl ColumnBuilder {
                 for child in &mut self.children {
                     child.read(count.checked_mul(size)?, input)?;
                 }
+            }
+        }
+        Some(())
+    }
+
+    /// Reads one value, which is a list or a struct, and keeps only `items` of its outermost lists.
+    pub fn read_slice(&mut self, items: &Range<usize>, input: &mut &[u8]) -> Option<()> {
+        if !matches!(self.shape, ValueShape::List | ValueShape::Repeat(1)) {
+            return self.read(1, input);
+        }
+        self.read_nulls(1, &(0..1), input)?;
+        if let ValueShape::Repeat(_) = self.shape {
+            return self.children.iter_mut().try_for_each(|child| child.read_slice(items, input));
+        }
+        let count = super::read_u32(take(input, 4)?)?;
+        self.offsets.push(self.offsets.last()?.checked_add_unsigned(items.len() as u32)?);
+        self.children[0].read_part(count, items, input)
+    }
+
+    /// As [`read`](Self::read), but keeps only `part` of the values.
+    fn read_part(&mut self, count: usize, part: &Range<usize>, input: &mut &[u8]) -> Option<()> {
+        self.read_nulls(count, part, input)?;
+        let (count, part) = match self.shape {
+            ValueShape::Fixed(size) | ValueShape::Repeat(size) => {
+                (count.checked_mul(size)?, part.start * size..part.end * size)
+            }
+            ValueShape::Bytes | ValueShape::List => {
+                let lengths = take(input, count.checked_mul(4)?)?;
+                let sum = |bytes: &[u8]| {
+                    bytes.as_chunks().0.iter().map(|it| u32::from_le_bytes(*it) as usize).sum()
+                };
+                let (before, mut own) = lengths.split_at_checked(4 * part.start)?;
+                let (start, kept) = (sum(before), self.read_lengths(part.len(), &mut own)?);
+                (start + kept + sum(own), start..start + kept)
+            }
+        };
+        if let ValueShape::Fixed(_) | ValueShape::Bytes = self.shape {
+            self.values.extend_from_slice(take(input, count)?.get(part)?);
+            return Some(());
+        }
+        self.children.iter_mut().try_for_each(|child| child.read_part(count, &part, input))
+    }
+
+    #[inline(always)]
+    fn read_nulls(&mut self, count: usize, part: &Range<usize>, input: &mut &[u8]) -> Option<()> {
+        match take(input, 1)? {
+            [0] => self.nulls.append_n_non_nulls(part.len()),
+            _ => {
+                let flags = take(input, count)?.get(part.clone())?;
+                flags.iter().for_each(|&valid| self.nulls.append(valid != 0))
             }
         }
         Some(())

@@ -2,11 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::arrangement::RowOrder;
+use super::blocks::window_count;
 use super::mix::Mixer;
+use super::provenance::Provenance;
 use super::shards::{PartitionKeys, ShardCache};
-use super::windows::window_count;
 use super::writer::RunWriter;
-use super::{Arrangement, Snapshot, StoredRun};
+use super::{Snapshot, StoredRun, TaskRuns};
 use crate::error::Result;
 use crate::monitor::StageTimer;
 use crate::query::Relation;
@@ -19,16 +21,22 @@ impl Snapshot {
     /// Every run depends on its place in the whole.
     pub fn build(&self, rows: Relation, target: &Target, driver: &Driver) -> Result<Self> {
         let (_stage, writer) = (self.enter(driver), RunWriter::new(self, target));
-        let sections = match self.arrangement {
-            Arrangement::Grouped => driver.run_one(&WriteGroups { rows, writer })?,
+        let (sections, partitions) = match self.arrangement.order {
+            RowOrder::Grouped => {
+                let sections = driver.run_one(&WriteGroups { rows, writer })?;
+                let rows = sections.iter().flatten().map(|run| u64::from(run.shape().1)).sum();
+                (sections, vec![rows])
+            }
             _ => {
                 let numbers = (0..rows.partitions).collect();
-                vec![driver.run(&WriteRuns { rows, numbers, writer })?.concat()]
+                let all = TaskRuns::joined(driver.run(&WriteRuns { rows, numbers, writer })?);
+                (vec![all.runs], all.partitions)
             }
         };
-        let mixer = Mixer { like: self, target, shards: None, driver };
+        let mut mixer = Mixer::new(self, target, None, driver);
         let sections = sections.into_iter().map(|section| mixer.mix_evenly(section));
-        Ok(self.with_sections(sections.collect::<Result<Vec<_>>>()?))
+        let snapshot = self.with_sections(sections.collect::<Result<Vec<_>>>()?);
+        Ok(snapshot.with_provenance(Provenance { partitions, groups: mixer.groups }))
     }
 
     /// The runs of a file do not depend on the other files. The rows are the same whether they go
@@ -50,21 +58,24 @@ impl Snapshot {
                     let writer = RunWriter::new(self, target);
                     writer.partition(&rows, partition, numbers[partition], context)
                 };
-                shards.obtain_partitions(keys, self, &write, &driver.context)?
+                let all =
+                    shards.obtain_partitions(keys, self, &write, &driver.context)?.into_iter();
+                all.zip(numbers).map(|(own, it)| own.completed(it, self.arrangement)).collect()
             }
         };
-        let mut runs: Vec<_> = runs.into_iter().flatten().collect();
+        let TaskRuns { mut runs, partitions } = TaskRuns::joined(runs);
         let windows = window_count(&runs, driver.tuning());
-        let mixer = Mixer { like: self, target, shards: shards.map(|it| it.0), driver };
+        let mut mixer = Mixer::new(self, target, shards.map(|it| it.0), driver);
         if mixer.is_needed(&runs, windows) {
             runs = mixer.mix_neighbours(runs, windows)?;
         }
-        Ok(self.with_sections([runs]))
+        Ok(self
+            .with_sections([runs])
+            .with_provenance(Provenance { partitions, groups: mixer.groups }))
     }
 
     fn enter(&self, driver: &Driver) -> StageTimer {
-        let is_ordered = self.arrangement == Arrangement::Ordered;
-        driver.enter(if is_ordered { "storing rows" } else { "shuffling" })
+        driver.enter(if self.arrangement.is_ordered() { "storing rows" } else { "shuffling" })
     }
 }
 
@@ -79,7 +90,7 @@ struct WriteRuns {
 register_stage!(WriteRuns);
 
 impl Stage for WriteRuns {
-    type Output = Vec<StoredRun>;
+    type Output = TaskRuns;
 
     fn tasks(&self) -> usize {
         self.rows.partitions

@@ -6,9 +6,10 @@
 use std::sync::OnceLock;
 
 use super::Snapshot;
+use super::window::LoadedWindow;
 use super::windows::Windows;
 use crate::error::Result;
-use crate::rows::{LoadedRows, Run};
+use crate::rows::Run;
 use crate::task::TaskContext;
 
 impl Snapshot {
@@ -51,7 +52,12 @@ impl Download {
     }
 
     /// As [`Windows::load`], for a window that this [`has`](Self::has).
-    pub fn load(&self, window: usize, all: &Windows, context: &TaskContext) -> Result<LoadedRows> {
+    pub fn load(
+        &self,
+        window: usize,
+        all: &Windows,
+        context: &TaskContext,
+    ) -> Result<LoadedWindow> {
         let copies = self.fetch(all, context)?;
         let spans = all.stretches(&[window]).into_iter().map(|(first, run, blocks)| {
             let copy = || &copies[copies.partition_point(|copy| copy.0 <= first) - 1].1;

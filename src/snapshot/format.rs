@@ -13,7 +13,8 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::cache_dir::CacheDir;
 use super::cache_files::{CacheFiles, ListedPart, SHARD, VERSION, shard_file, split_name};
 use super::entry::{CacheEntry, ListedSnapshot, SnapshotRequest};
-use super::{Arrangement, ShardPlace, Snapshot, StoredRun};
+use super::provenance::{Provenance, RunOrigin};
+use super::{ShardPlace, Snapshot, StoredRun};
 use crate::batch::Cuts;
 use crate::error::{Error, Result};
 use crate::memory::{Kind, MIB};
@@ -43,6 +44,8 @@ pub(super) struct Manifest {
     made_from: Vec<HexKey>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     partitions: Vec<HexKey>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    provenance: Option<Provenance>,
     sections: Vec<Vec<RunEntry>>,
     index_start: u64,
     index_hash: u64,
@@ -99,6 +102,10 @@ struct RunEntry {
     digest: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     tags_start: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    numbers_start: Option<u64>,
+    #[serde(default)]
+    origin: RunOrigin,
 }
 
 pub(super) fn header() -> Vec<u8> {
@@ -137,19 +144,25 @@ pub(super) fn tail(
 ) -> Result<Vec<u8>> {
     let mut index = Vec::new();
     let mut entry = |run: &StoredRun| {
-        for BlockEnd(bytes, rows) in run.tags.iter().chain([&run.rows]).flat_map(|run| run.ends()) {
+        for BlockEnd(bytes, rows) in
+            run.parts().into_iter().rev().flatten().flat_map(|it| it.ends())
+        {
             index.extend(bytes.to_le_bytes().into_iter().chain(rows.to_le_bytes()));
         }
-        let (part, start, tags_start) = match (run.in_shard, run.rows.stored_at()) {
-            (Some(place), _) => (None, place.start, place.tags_start),
-            (None, Some((part, start))) => {
-                let tags_start = run.tags.as_ref().and_then(|tags| Some(tags.stored_at()?.1));
-                (part.or(own_part), start, tags_start)
+        index.extend(run.sums.iter().flat_map(|sum| sum.to_le_bytes()));
+        let (part, starts) = match (run.in_shard, run.rows.stored_at()) {
+            (Some(place), _) => (None, place.starts),
+            (None, at) => {
+                let starts = run.parts().map(|part| Some(part?.stored_at()?.1));
+                (at.and_then(|at| at.0).or(own_part), starts)
             }
-            (None, None) => return Err(Error::internal("a run of the cache is elsewhere")),
+        };
+        let [Some(start), tags_start, numbers_start] = starts else {
+            return Err(Error::internal("a run of the cache is elsewhere"));
         };
         let (shard, blocks) = (run.in_shard.map(|it| HexKey(it.key)), run.blocks.len() as u32);
-        Ok(RunEntry { part, shard, start, blocks, digest: run.rows.digest, tags_start })
+        let (digest, origin) = (run.rows.digest, run.origin);
+        Ok(RunEntry { part, shard, start, blocks, digest, tags_start, numbers_start, origin })
     };
     let sections = snapshot
         .sections
@@ -165,6 +178,7 @@ pub(super) fn tail(
         cuts: snapshot.cuts,
         made_from: snapshot.made_from.iter().copied().map(HexKey).collect(),
         partitions: snapshot.partitions.iter().copied().map(HexKey).collect(),
+        provenance: snapshot.provenance.as_deref().cloned(),
         sections,
         index_start,
         index_hash: xxh3_64(&index),
@@ -279,10 +293,11 @@ pub(super) fn open(
         None => sound_shards(&folder, &manifest.shards(), context)?,
     };
 
-    let mut numbers = index.as_chunks::<4>().0.iter().map(|bytes| u32::from_le_bytes(*bytes));
-    let mut run = |start: u64, entry: &RunEntry| {
-        let ends: Option<Vec<_>> =
-            (0..entry.blocks).map(|_| Some(BlockEnd(numbers.next()?, numbers.next()?))).collect();
+    let mut rest = index.as_chunks::<8>().0;
+    let mut of_blocks = |entry: &RunEntry| {
+        Some(rest.split_off(..entry.blocks as usize)?.iter().map(|it| u64::from_le_bytes(*it)))
+    };
+    let run = |start: u64, entry: &RunEntry, ends: Option<Vec<BlockEnd>>| {
         let within = |end: u64| ends.filter(|ends| is_sound(ends, end.saturating_sub(start)));
         let elsewhere = match (entry.shard, entry.part) {
             (Some(HexKey(key)), _) => Some((shards.get(&key), "a shard")),
@@ -302,16 +317,34 @@ pub(super) fn open(
         }
     };
     let mut stored_run = |entry: &RunEntry| {
-        let tags = entry.tags_start.map(|start| run(start, entry)).transpose()?;
-        let rows = run(entry.start, entry)?;
+        let mut part = |start| {
+            let end = |both: u64| BlockEnd(both as u32, (both >> 32) as u32);
+            run(start, entry, of_blocks(entry).map(|ends| ends.map(end).collect()))
+        };
+        let numbers = entry.numbers_start.map(&mut part).transpose()?;
+        let tags = entry.tags_start.map(&mut part).transpose()?;
+        let rows = part(entry.start)?;
         let same_rows =
-            |tags: &Arc<Run>| tags.ends().iter().zip(rows.ends()).all(|(a, b)| a.1 == b.1);
-        if tags.as_ref().is_some_and(same_rows) != matches!(arrangement, Arrangement::Bucketed(_)) {
+            |other: &Arc<Run>| other.ends().iter().zip(rows.ends()).all(|(a, b)| a.1 == b.1);
+        if tags.is_some() != arrangement.size.is_some()
+            || !tags.iter().chain(&numbers).all(same_rows)
+        {
             return Err(wrong_index());
         }
-        let place =
-            |HexKey(key)| ShardPlace { key, start: entry.start, tags_start: entry.tags_start };
-        Ok(StoredRun { in_shard: entry.shard.map(place), ..StoredRun::new(rows, tags) })
+        let sums = match arrangement.has_sums() {
+            true => of_blocks(entry).ok_or_else(wrong_index)?.collect(),
+            false => Arc::default(),
+        };
+        let starts = [Some(entry.start), entry.tags_start, entry.numbers_start];
+        let in_shard = entry.shard.map(|HexKey(key)| ShardPlace { key, starts });
+        Ok(StoredRun {
+            tags,
+            numbers,
+            sums,
+            origin: entry.origin,
+            in_shard,
+            ..StoredRun::new(rows)
+        })
     };
     let sections = manifest
         .sections
@@ -322,6 +355,7 @@ pub(super) fn open(
         cuts: manifest.cuts,
         made_from: manifest.made_from.iter().map(|key| key.0).collect(),
         partitions: manifest.partitions.iter().map(|key| key.0).collect(),
+        provenance: manifest.provenance.map(Arc::new),
         sections,
         ..Snapshot::of(codec, arrangement, manifest.widths)
     })

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::shards::{PartitionKeys, ShardCache};
-use super::{Arrangement, Snapshot, StoredRun};
+use super::{Arrangement, Snapshot, StoredRun, TaskRuns};
 use crate::error::Result;
 use crate::memory::Kind;
 use crate::query::{Flow, Operator, Relation, Sink};
@@ -21,7 +21,7 @@ pub(crate) fn keep_chunks(
     context: &TaskContext,
 ) -> Result<Relation> {
     let _stage = context.monitor.enter("storing rows for later builds");
-    let like = Snapshot::empty(&rows.schema, Arrangement::Ordered, &[])?;
+    let like = Snapshot::empty(&rows.schema, Arrangement::ORDERED, &[])?;
     let write = |partition: usize, target: &Target, context: &TaskContext| {
         let mut runs = Vec::new();
         rows.read(partition, context, |chunk| {
@@ -29,12 +29,13 @@ pub(crate) fn keep_chunks(
                 context.pool.reserve(Kind::Query, batch_bytes(&chunk), "rows to store")?;
             let (bytes, bounds) = like.codec.encode(&chunk)?;
             let row = |index: usize| &bytes[bounds[index] as usize..bounds[index + 1] as usize];
-            runs.push(StoredRun::new(Run::write(row, &[chunk.num_rows()], target, context)?, None));
+            runs.push(StoredRun::new(Run::write(row, &[chunk.num_rows()], target, context)?));
             Ok(())
         })?;
-        Ok(runs)
+        Ok(TaskRuns { runs, partitions: Vec::new() })
     };
     let partitions = shards.obtain_partitions(keys, &like, &write, context)?;
+    let partitions = partitions.into_iter().map(|task| task.runs).collect();
     let operator = ReadChunks { codec: Arc::clone(&like.codec), partitions };
     let mut kept = Relation::new(&rows.schema, rows.partitions, rows.estimated_bytes, operator);
     // These decide how later steps run, which must not depend on the cache.

@@ -2,19 +2,19 @@
 //! than chance. That takes a pass when there are more windows than a run has blocks.
 
 use std::hash::Hash;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
+use super::blocks::{BlockIndex, window_count};
+use super::provenance::{MixedGroup, RunOrigin, mixed_permutation};
 use super::shards::ShardCache;
-use super::windows::{BlockIndex, window_count};
 use super::writer::RunWriter;
-use super::{Arrangement, Snapshot, StoredRun};
+use super::{Snapshot, StoredRun, TaskRuns};
 use crate::chunking::groups_by_size;
-use crate::epoch::deal;
 use crate::error::Result;
 use crate::memory::Kind;
-use crate::random::Rng;
 use crate::rows::{LoadedRows, Run, Target};
 use crate::task::{Driver, Stage, TaskContext, register_stage};
 
@@ -22,17 +22,28 @@ const MAX_PASSES: u64 = 4;
 
 pub(super) struct Mixer<'a> {
     /// Has the columns of the runs.
-    pub like: &'a Snapshot,
-    pub target: &'a Target,
-    /// Takes the new runs in place of `target`.
-    pub shards: Option<&'a ShardCache>,
-    pub driver: &'a Driver,
+    like: &'a Snapshot,
+    target: &'a Target,
+    shards: Option<&'a ShardCache>,
+    driver: &'a Driver,
+    /// What it has mixed so far.
+    pub groups: Vec<MixedGroup>,
 }
 
-impl Mixer<'_> {
+impl<'a> Mixer<'a> {
+    /// `shards` take the new runs in place of `target`.
+    pub fn new(
+        like: &'a Snapshot,
+        target: &'a Target,
+        shards: Option<&'a ShardCache>,
+        driver: &'a Driver,
+    ) -> Self {
+        Self { like, target, shards, driver, groups: Vec::new() }
+    }
+
     /// Whether an epoch of so many `windows` needs `runs` mixed.
     pub fn is_needed(&self, runs: &[StoredRun], windows: usize) -> bool {
-        self.like.arrangement != Arrangement::Ordered
+        !self.like.arrangement.is_ordered()
             && chance_of_sharing_a_block(runs) * windows as f64 > 1.0
     }
 
@@ -42,12 +53,12 @@ impl Mixer<'_> {
     }
 
     /// In groups that each take every so-manyth run, which needs the fewest passes.
-    pub fn mix_evenly(&self, mut runs: Vec<StoredRun>) -> Result<Vec<StoredRun>> {
+    pub fn mix_evenly(&mut self, mut runs: Vec<StoredRun>) -> Result<Vec<StoredRun>> {
         let mut together = 1.0;
         for pass in 1..=MAX_PASSES {
             let windows = window_count(&runs, self.driver.tuning());
             together *= chance_of_sharing_a_block(&runs);
-            if self.like.arrangement == Arrangement::Ordered || together * windows as f64 <= 1.0 {
+            if self.like.arrangement.is_ordered() || together * windows as f64 <= 1.0 {
                 break;
             }
             let _stage = self.driver.enter("shuffling again");
@@ -64,7 +75,7 @@ impl Mixer<'_> {
     /// In groups of neighbours, so that a file that comes or goes leaves the other groups as they
     /// were. An epoch of so many `windows` will have these runs, and perhaps others.
     pub fn mix_neighbours(
-        &self,
+        &mut self,
         mut runs: Vec<StoredRun>,
         windows: usize,
     ) -> Result<Vec<StoredRun>> {
@@ -95,25 +106,39 @@ impl Mixer<'_> {
     }
 
     /// The old runs are freed before the next group starts. The permutations follow from `name`.
-    fn mix_group(&self, runs: Vec<StoredRun>, name: [u64; 2]) -> Result<Vec<StoredRun>> {
-        let blocks = runs.iter().map(|run| run.blocks.len());
-        let count = window_count(&runs, self.driver.tuning());
+    fn mix_group(&mut self, runs: Vec<StoredRun>, name: [u64; 2]) -> Result<Vec<StoredRun>> {
+        let group = MixedGroup {
+            name,
+            windows: window_count(&runs, self.driver.tuning()),
+            runs: runs.iter().map(|run| (run.shape(), run.blocks.clone())).collect(),
+        };
+        let mut mixed = self.write_group(runs, &group)?;
+        for (window, run) in mixed.iter_mut().enumerate() {
+            run.origin = RunOrigin::Mixed(self.groups.len(), window);
+        }
+        self.groups.push(group);
+        Ok(mixed)
+    }
+
+    fn write_group(&self, runs: Vec<StoredRun>, group: &MixedGroup) -> Result<Vec<StoredRun>> {
+        let (name, count) = (group.name, group.windows);
         let stage = MixRuns {
             index: BlockIndex::new(runs.iter()),
-            windows: deal(blocks, count, Rng::new("mix", &name)),
+            windows: group.deal(),
             name,
             writer: RunWriter::new(self.like, self.target),
         };
         let Some(shards) = self.shards else {
             let mixed = self.driver.run(&stage)?;
-            runs.into_iter()
-                .flat_map(|it| it.tags.into_iter().chain([it.rows]))
-                .for_each(Run::discard);
+            runs.iter().flat_map(StoredRun::parts).flatten().cloned().for_each(Run::discard);
             return Ok(mixed);
         };
         let mut hash = Xxh3::new();
         name.hash(&mut hash);
-        runs.iter().for_each(|run| (run.in_shard, &run.blocks).hash(&mut hash));
+        for run in &runs {
+            let place = run.in_shard.map(|it| (it.key, it.starts[0].unwrap_or(0), it.starts[1]));
+            (place, &run.blocks).hash(&mut hash);
+        }
         let key = |window: usize| {
             let mut hash = hash.clone();
             window.hash(&mut hash);
@@ -121,9 +146,11 @@ impl Mixer<'_> {
         };
         let keys: Vec<_> = (0..count).map(key).collect();
         let write = |window, target: &Target, context: &TaskContext| {
-            Ok(vec![stage.write(window, &RunWriter::new(self.like, target), context)?])
+            let run = stage.write(window, &RunWriter::new(self.like, target), context)?;
+            Ok(TaskRuns { runs: vec![run], partitions: Vec::new() })
         };
-        Ok(shards.obtain_all(&keys, self.like, &write, &self.driver.context)?.concat())
+        let mixed = shards.obtain_all(&keys, self.like, &write, &self.driver.context)?;
+        Ok(mixed.into_iter().flat_map(|task| task.runs).collect())
     }
 }
 
@@ -152,20 +179,27 @@ impl Stage for MixRuns {
 
 impl MixRuns {
     fn write(&self, task: usize, writer: &RunWriter, context: &TaskContext) -> Result<StoredRun> {
-        let [pass, group] = self.name;
-        let spans = self.index.spans(&self.windows[task], |run| Some(&run.rows));
-        let mut loaded = LoadedRows::read(
-            &writer.codec,
-            &spans,
-            Kind::Shuffle,
-            "a window of the shuffle",
-            context,
-        )?;
-        Rng::new("mixed run", &[pass, group, task as u64]).shuffle(&mut loaded.starts);
+        let permuted = |codec, part: fn(&StoredRun) -> Option<&Arc<Run>>| {
+            let (spans, what) =
+                (self.index.spans(&self.windows[task], part), "a window of the shuffle");
+            let mut loaded = LoadedRows::read(codec, &spans, Kind::Shuffle, what, context)?;
+            mixed_permutation(self.name, task).shuffle(&mut loaded.starts);
+            Ok::<_, crate::Error>(loaded)
+        };
+        let loaded = permuted(&writer.codec, |run| Some(&run.rows))?;
         let row = |index: usize| loaded.row_at(loaded.starts[index]);
         let cuts = Run::even_cuts(loaded.starts.len(), loaded.bytes(), &context.tuning);
         context.monitor.add_rows(loaded.starts.len());
-        writer.with_tags(Run::write(row, &cuts, &writer.target, context)?, row, context)
+        let mut run =
+            writer.with_tags(Run::write(row, &cuts, &writer.target, context)?, row, context)?;
+        drop(loaded);
+        let codec = writer.arrangement.number_codec()?;
+        let numbers = permuted(&codec, |run| run.numbers.as_ref())?;
+        if !numbers.starts.is_empty() {
+            let row = |index: usize| numbers.row_at(numbers.starts[index]);
+            run.numbers = Some(writer.beside(&run.rows, row, context)?);
+        }
+        Ok(run)
     }
 }
 

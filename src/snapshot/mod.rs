@@ -5,6 +5,8 @@
 //! one read for each epoch, with no sort.
 
 mod agreement;
+mod arrangement;
+mod blocks;
 mod bucket;
 mod build;
 pub(crate) mod cache;
@@ -19,10 +21,19 @@ mod format;
 mod kept;
 mod lease;
 mod mix;
+mod numbers;
 mod pack;
+mod passes;
 mod progressive;
+mod provenance;
 mod read;
+mod rules;
+mod sequences;
 mod shards;
+mod skipped;
+mod tags;
+mod trace;
+mod window;
 mod windows;
 mod writer;
 
@@ -30,13 +41,15 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use arrow::datatypes::{Schema, SchemaRef};
 use serde::{Deserialize, Serialize};
 
 use crate::batch::Cuts;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::rows::{Codec, Run, sent};
+use crate::wire;
 pub(crate) use agreement::{agree_on_files, announce_files};
+pub(crate) use arrangement::{Arrangement, RowNumbering, RowOrder};
 pub(crate) use cache_dir::CacheDir;
 #[cfg(feature = "cluster")]
 pub(crate) use cache_dir::random_number;
@@ -48,49 +61,34 @@ pub use entry::CacheEntry;
 pub(crate) use entry::{Cache, SnapshotRequest};
 pub(crate) use kept::keep_chunks;
 pub(crate) use lease::Lease;
-pub(crate) use pack::Packing;
+pub(crate) use pack::PackedOnce;
+pub(crate) use passes::ViewPasses;
 pub(crate) use progressive::GrowingSnapshot;
+pub(crate) use provenance::{PlaceIndex, Provenance, partition_and_row};
+use provenance::{RunOrigin, RunShape};
+pub(crate) use rules::{Buckets, EpochRules, WindowSize};
+pub(crate) use sequences::Packing;
 pub(crate) use shards::{PartitionKeys, ShardCache, ShardCounts};
-pub(crate) use windows::{Buckets, Windows};
-
-/// How an epoch orders the stored rows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-pub(crate) enum Arrangement {
-    Ordered,
-    Shuffled,
-    /// In order of a tag that numbers the sort keys, and shuffled within each.
-    Grouped,
-    /// Shuffled, and then batched by a tag that is the length of this column.
-    Bucketed(usize),
-}
-
-impl Arrangement {
-    fn is_tagged(self) -> bool {
-        matches!(self, Self::Grouped | Self::Bucketed(_))
-    }
-
-    fn codec(self, stored: &SchemaRef, widths: &[u8]) -> Result<Arc<Codec>> {
-        let tag = self.is_tagged().then(tag_field);
-        let fields: Vec<_> = stored.fields().iter().cloned().chain(tag).collect();
-        Codec::narrowed(&Arc::new(Schema::new(fields)), widths)
-    }
-}
-
-fn tag_field() -> Arc<Field> {
-    Arc::new(Field::new("tag", DataType::UInt64, true))
-}
-
-fn tag_codec() -> Result<Arc<Codec>> {
-    Codec::new(&Arc::new(Schema::new(vec![tag_field()])))
-}
+pub(crate) use skipped::SkippedRows;
+pub(crate) use tags::has_length;
+pub(crate) use trace::TracedRow;
+pub(crate) use window::LoadedWindow;
+pub(crate) use windows::Windows;
 
 #[derive(Clone, Deserialize, Serialize)]
 struct StoredRun {
     #[serde(with = "sent::run")]
     rows: Arc<Run>,
-    /// When bucketed, the tags again in matching blocks, to count batches without reading rows.
+    /// For rows with sizes, the tags again in matching blocks, to count without reading rows.
     #[serde(with = "sent::optional_run")]
     tags: Option<Arc<Run>>,
+    /// If the arrangement has a numbering, the numbers in matching blocks.
+    #[serde(with = "sent::optional_run")]
+    numbers: Option<Arc<Run>>,
+    /// One for each block, if the arrangement has sums.
+    #[serde(with = "wire::shared")]
+    sums: Arc<[u64]>,
+    origin: RunOrigin,
     /// All of them, except in the first epoch of the progressive shuffle.
     blocks: Range<usize>,
     /// The rows may be read from a local copy, which does not know this.
@@ -98,20 +96,76 @@ struct StoredRun {
     in_shard: Option<ShardPlace>,
 }
 
-#[derive(Clone, Copy, Hash)]
+#[derive(Clone, Copy)]
 struct ShardPlace {
     key: u128,
-    start: u64,
-    tags_start: Option<u64>,
+    /// Those of [`StoredRun::parts`].
+    starts: [Option<u64>; 3],
 }
 
 impl StoredRun {
-    fn new(rows: Arc<Run>, tags: Option<Arc<Run>>) -> Self {
-        Self { blocks: rows.all(), rows, tags, in_shard: None }
+    fn new(rows: Arc<Run>) -> Self {
+        let (tags, numbers, sums, origin, in_shard) = Default::default();
+        Self { blocks: rows.all(), rows, tags, numbers, sums, origin, in_shard }
+    }
+
+    /// Its rows, tags and numbers.
+    fn parts(&self) -> [Option<&Arc<Run>>; 3] {
+        [Some(&self.rows), self.tags.as_ref(), self.numbers.as_ref()]
+    }
+
+    fn shape(&self) -> RunShape {
+        let all = self.rows.all();
+        RunShape(self.origin, self.rows.rows_in(all.clone()) as u32, all.len() as u32)
     }
 
     fn footprint(&self) -> usize {
         self.rows.footprint_in(self.blocks.clone())
+    }
+}
+
+/// What one task has stored.
+#[derive(Clone, Default, Deserialize, Serialize)]
+struct TaskRuns {
+    runs: Vec<StoredRun>,
+    /// Its part of [`Provenance::partitions`].
+    partitions: Vec<u64>,
+}
+
+impl TaskRuns {
+    /// Tells the runs that they are of `partition`.
+    fn of_partition(mut self, partition: usize) -> Self {
+        for run in &mut self.runs {
+            if let RunOrigin::Written(own, ..) = &mut run.origin {
+                *own = partition;
+            }
+        }
+        self
+    }
+
+    /// For a partition's shard that does not say how its runs were made, which its `number` tells.
+    fn completed(mut self, number: usize, arrangement: Arrangement) -> Self {
+        if self.partitions.is_empty() && arrangement.numbering.is_none() {
+            let mut rows = 0;
+            for (index, run) in self.runs.iter_mut().enumerate() {
+                let name = (!arrangement.is_ordered()).then_some([number, index]);
+                run.origin = RunOrigin::Written(0, rows, name);
+                rows += u64::from(run.shape().1);
+            }
+            self.partitions.push(rows);
+        }
+        self
+    }
+
+    /// From those of each partition.
+    fn joined(all: Vec<Self>) -> Self {
+        let mut joined = Self::default();
+        for (partition, own) in all.into_iter().enumerate() {
+            let Self { runs, partitions } = own.of_partition(partition);
+            joined.runs.extend(runs);
+            joined.partitions.extend(partitions);
+        }
+        joined
     }
 }
 
@@ -128,6 +182,9 @@ pub(crate) struct Snapshot {
     /// For the progressive shuffle, the shard of each of the query's partitions.
     #[serde(skip)]
     pub partitions: Vec<u128>,
+    /// `None` if an earlier release stored it.
+    #[serde(skip)]
+    provenance: Option<Arc<Provenance>>,
     /// What the codec was narrowed by.
     widths: Vec<u8>,
     /// Sections follow each other in every epoch, and only the runs within one are mixed.
@@ -145,8 +202,29 @@ impl Snapshot {
     }
 
     fn of(codec: Arc<Codec>, arrangement: Arrangement, widths: Vec<u8>) -> Self {
-        let (cuts, made_from, partitions, sections, _lease) = Default::default();
-        Self { codec, arrangement, cuts, made_from, partitions, widths, sections, _lease }
+        let (cuts, made_from, partitions, provenance, sections, _lease) = Default::default();
+        Self {
+            codec,
+            arrangement,
+            cuts,
+            made_from,
+            partitions,
+            provenance,
+            widths,
+            sections,
+            _lease,
+        }
+    }
+
+    fn with_provenance(self, provenance: Provenance) -> Self {
+        Self { provenance: Some(Arc::new(provenance)), ..self }
+    }
+
+    pub fn provenance(&self) -> Result<&Provenance> {
+        self.provenance.as_deref().ok_or_else(|| {
+            Error::state("an earlier release stored this snapshot, without the places of its rows")
+                .with_help("run without the cache, or empty it with `loader cache clear`")
+        })
     }
 
     /// One with the same columns, and these rows.
@@ -160,13 +238,14 @@ impl Snapshot {
 
     /// Its rows, and after them those of each of `others`.
     pub fn followed_by(&self, others: &[&Self]) -> Self {
-        self.with_sections([&self].into_iter().chain(others).flat_map(|it| it.sections.clone()))
+        let sections = [&self].into_iter().chain(others).flat_map(|it| it.sections.clone());
+        Self { provenance: self.provenance.clone(), ..self.with_sections(sections) }
     }
 
-    /// The columns, without the tag.
+    /// The columns, without the tags.
     fn stored_schema(&self) -> SchemaRef {
         let fields = self.codec.schema().fields();
-        Arc::new(Schema::new(&fields[..fields.len() - usize::from(self.arrangement.is_tagged())]))
+        Arc::new(Schema::new(&fields[..fields.len() - self.arrangement.tags()]))
     }
 
     fn stored_runs(&self) -> impl Iterator<Item = &StoredRun> {

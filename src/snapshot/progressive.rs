@@ -10,11 +10,12 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
+use super::blocks::window_count;
 use super::mix::Mixer;
+use super::provenance::Provenance;
 use super::shards::{PartitionKeys, ShardCache};
-use super::windows::window_count;
 use super::writer::RunWriter;
-use super::{Snapshot, StoredRun};
+use super::{Snapshot, StoredRun, TaskRuns};
 use crate::error::{Error, Result};
 use crate::memory::Kind;
 use crate::query::Relation;
@@ -32,7 +33,7 @@ pub(crate) struct GrowingSnapshot {
     seed: u64,
     /// The partitions, as they are to be built.
     order: Vec<usize>,
-    built: Mutex<Vec<Option<Vec<StoredRun>>>>,
+    built: Mutex<Vec<Option<TaskRuns>>>,
     has_grown: Condvar,
     /// The runs of the last round, once all are built and mixed.
     late: OnceLock<Vec<StoredRun>>,
@@ -75,8 +76,8 @@ impl GrowingSnapshot {
                 context,
             )
         };
-        let take = |partition: usize, runs| {
-            self.built.lock()[partition] = Some(runs);
+        let take = |partition: usize, runs: TaskRuns| {
+            self.built.lock()[partition] = Some(runs.of_partition(partition));
             self.has_grown.notify_all();
         };
         let mut missing = self.order.clone();
@@ -98,15 +99,18 @@ impl GrowingSnapshot {
         let mut turns: Vec<_> = self.order.iter().copied().zip(0..).collect();
         turns.sort_unstable();
         let (mut whole, mut early, mut late) = (Vec::new(), Vec::new(), Vec::new());
+        let mut partitions = Vec::new();
         for (partition, turn) in turns {
-            for run in self.built.lock()[partition].iter().flatten() {
+            let built = self.built.lock()[partition].clone().unwrap_or_default();
+            partitions.extend(built.partitions);
+            for run in &built.runs {
                 let [before, own, after] = self.split(run, turn);
                 whole.push(run.clone());
                 early.extend(own);
                 late.extend(before.into_iter().chain(after));
             }
         }
-        let mixer = Mixer { like: &self.like, target, shards: shards.map(|it| it.0), driver };
+        let mut mixer = Mixer::new(&self.like, target, shards.map(|it| it.0), driver);
         let windows = window_count(&whole, driver.tuning());
         if mixer.is_needed(&whole, windows) {
             // Apart, so that the last round can be read without the early rows.
@@ -116,7 +120,8 @@ impl GrowingSnapshot {
         }
         let _ = self.late.set(late);
         self.has_grown.notify_all();
-        Ok(self.like.with_sections([whole]))
+        let provenance = Provenance { partitions, groups: mixer.groups };
+        Ok(self.like.with_sections([whole]).with_provenance(provenance))
     }
 
     /// The blocks before a run's early ones, those, and the rest. `turn` is its partition's.
@@ -146,7 +151,7 @@ impl GrowingSnapshot {
             let (wanted, mut places) = (LEAST_PLACES.max(turn / 4), Vec::new());
             while turn < count && (places.len() < wanted || count - turn < LEAST_PLACES) {
                 let partition = self.order[turn];
-                let runs = self.wait_for(|built| built[partition].clone(), wait)?;
+                let runs = self.wait_for(|built| built[partition].clone(), wait)?.runs;
                 let early = runs.iter().filter_map(|run| self.split(run, turn)[1].take());
                 places.extend(
                     Some((partition, early.collect::<Vec<_>>())).filter(|it| !it.1.is_empty()),
@@ -166,7 +171,7 @@ impl GrowingSnapshot {
 
     fn wait_for<T>(
         &self,
-        look: impl Fn(&[Option<Vec<StoredRun>>]) -> Option<T>,
+        look: impl Fn(&[Option<TaskRuns>]) -> Option<T>,
         wait: &mut dyn FnMut() -> Result<()>,
     ) -> Result<T> {
         loop {

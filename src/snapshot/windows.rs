@@ -1,178 +1,176 @@
-//! One epoch's view of a snapshot: a row for each position, a window at a time.
+//! One epoch's view of a snapshot: a row or a packed sequence for each position, a window at a time.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
-use super::{Arrangement, Snapshot, StoredRun, tag_codec};
-use crate::epoch::{bucket, deal};
+use super::arrangement::{RowNumbering, RowOrder};
+use super::blocks::{BlockIndex, window_count};
+use super::numbers::LoadedNumbers;
+use super::rules::EpochRules;
+use super::window::{LoadedWindow, replace_skipped};
+use super::{Snapshot, StoredRun};
+use crate::epoch::{PackMode, Piece, deal, pieces, sample};
 use crate::error::{Error, Result};
 use crate::memory::{Kind, Reservation};
 use crate::random::Rng;
-use crate::rows::{LoadedRows, Run};
+use crate::rows::{Codec, LoadedRows, Run};
 use crate::task::TaskContext;
-use crate::tuning::Tuning;
 
-/// How bucketed rows are cut into batches.
-#[derive(Clone, Copy)]
-pub(crate) struct Buckets {
-    pub batch: usize,
-    pub max_tokens: Option<u64>,
-    /// What `pad` does to a length: cuts or pads it to `fixed`, or rounds it up to `multiple`.
-    pub fixed: Option<u64>,
-    pub multiple: u64,
-}
-
-impl Buckets {
-    fn padded(&self, length: u64) -> u64 {
-        self.fixed.unwrap_or_else(|| length.div_ceil(self.multiple).saturating_mul(self.multiple))
-    }
-}
-
-/// Finds blocks by a number that runs through all the runs.
-#[derive(Deserialize, Serialize)]
-pub(super) struct BlockIndex {
-    runs: Vec<StoredRun>,
-    firsts: Vec<u32>,
-}
-
-impl BlockIndex {
-    pub fn new<'a>(runs: impl Iterator<Item = &'a StoredRun>) -> Self {
-        let runs: Vec<_> = runs.cloned().collect();
-        let firsts = runs
-            .iter()
-            .scan(0, |next, run| Some(std::mem::replace(next, *next + run.blocks.len() as u32)));
-        Self { firsts: firsts.collect(), runs }
-    }
-
-    fn find(&self, block: u32) -> (&StoredRun, Range<usize>) {
-        let run = self.firsts.partition_point(|&first| first <= block) - 1;
-        let within = self.runs[run].blocks.start + (block - self.firsts[run]) as usize;
-        (&self.runs[run], within..within + 1)
-    }
-
-    /// Neighbouring `blocks` of one run become one span.
-    pub fn spans(
-        &self,
-        blocks: &[u32],
-        which: impl Fn(&StoredRun) -> Option<&Arc<Run>>,
-    ) -> Vec<(&Run, Range<usize>)> {
-        let stretches = self.stretches(blocks);
-        stretches.filter_map(|(_, run, blocks)| Some((&**which(run)?, blocks))).collect()
-    }
-
-    /// Each stretch of neighbours in `blocks`: its first block's number, its run, and its place
-    /// there.
-    pub fn stretches<'a>(
-        &'a self,
-        blocks: &[u32],
-    ) -> impl Iterator<Item = (u32, &'a StoredRun, Range<usize>)> {
-        let follows = |a: &u32, b: &u32| a + 1 == *b && self.firsts.binary_search(b).is_err();
-        blocks.chunk_by(follows).map(|stretch| {
-            let (run, first) = self.find(stretch[0]);
-            (stretch[0], run, first.start..first.start + stretch.len())
-        })
-    }
-}
-
-pub(super) fn window_count(runs: &[StoredRun], tuning: &Tuning) -> usize {
-    let footprint: usize = runs.iter().map(StoredRun::footprint).sum();
-    // No more than the runs, so that the many groups of a section with one run stay in one window.
-    footprint.div_ceil(tuning.run_bytes).clamp(1, runs.len().max(1))
-}
+/// What ordering a window takes for each of its rows, and packing it for each piece.
+const ORDER_BYTES: usize = 32;
+const PIECE_BYTES: usize = 64;
 
 pub(crate) struct Windows {
     snapshot: Arc<Snapshot>,
     index: BlockIndex,
-    /// The blocks of each window. Empty for an ordered snapshot, whose windows are its blocks.
+    /// The blocks of each window. Empty if the windows are the blocks.
     hands: Vec<Vec<u32>>,
-    /// The position at which each window ends.
+    /// Under `sample_by`, the offset at which each window's draws start.
+    offsets: Vec<u64>,
+    /// Where each window ends: in positions or, under `concat`, in tokens.
     ends: Vec<u64>,
-    buckets: Option<Buckets>,
-    key: [u64; 2],
+    /// How many of those a position has.
+    unit: u64,
+    rules: EpochRules,
     _memory: Reservation,
 }
 
 impl Windows {
+    /// Where the positions of a window do not follow from the index, this reads the rows' tags.
     pub fn new(
         snapshot: &Arc<Snapshot>,
-        seed: u64,
-        epoch: u64,
-        buckets: Option<Buckets>,
+        rules: EpochRules,
+        threads: usize,
         context: &TaskContext,
     ) -> Result<Self> {
+        const WHAT: &str = "the order of an epoch's blocks";
         let blocks: usize = snapshot.stored_runs().map(|run| run.blocks.len()).sum();
-        let memory = context.pool.reserve(
-            Kind::Shuffle,
-            blocks * size_of::<u64>(),
-            "the order of an epoch's blocks",
-        )?;
-        let index = BlockIndex::new(snapshot.stored_runs());
+        let mut memory = context.pool.reserve(Kind::Shuffle, blocks * size_of::<u64>(), WHAT)?;
+        let (index, arrangement) = (BlockIndex::new(snapshot.stored_runs()), snapshot.arrangement);
         let rows_of = |block: u32| {
             let (run, blocks) = index.find(block);
             run.rows.rows_in(blocks) as u64
         };
-        let mut hands = Vec::new();
-        let mut ends: Vec<u64> = if snapshot.arrangement == Arrangement::Ordered {
-            (0..blocks as u32).map(rows_of).collect()
-        } else {
-            let mut first = 0;
-            for (number, runs) in snapshot.sections.iter().enumerate() {
-                let counts = runs.iter().map(|run| run.blocks.len());
-                let mut dealt = deal(
-                    counts.clone(),
-                    window_count(runs, &context.tuning),
-                    Rng::new("deal", &[seed, epoch, number as u64]),
-                );
-                dealt.iter_mut().flatten().for_each(|block| *block += first);
-                hands.append(&mut dealt);
-                first += counts.sum::<usize>() as u32;
-            }
-            hands.iter().map(|hand| hand.iter().copied().map(rows_of).sum()).collect()
+        let sum_of = |hand: &Vec<u32>| {
+            let sums = hand.iter().map(|&block| index.find(block));
+            sums.map(|(run, blocks)| u128::from(run.sums[blocks.start])).sum::<u128>()
         };
-        (1..ends.len()).for_each(|window| ends[window] += ends[window - 1]);
-        Ok(Self {
-            snapshot: Arc::clone(snapshot),
-            index,
-            hands,
-            ends,
-            buckets,
-            key: [seed, epoch],
-            _memory: memory,
-        })
+        let (mut hands, mut offsets, mut counts) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut first, mut weight) = (0, 0);
+        for (number, runs) in snapshot.sections.iter().enumerate() {
+            let rng = |purpose| Rng::new(purpose, &[rules.key[0], rules.key[1], number as u64]);
+            let sizes = runs.iter().map(|run| run.blocks.len());
+            let end = first + sizes.clone().sum::<usize>() as u32;
+            let mut dealt: Vec<Vec<u32>> = if !arrangement.is_ordered() {
+                let count = (rules.window_size)
+                    .map_or_else(|| window_count(runs, &context.tuning), |size| size.windows(runs));
+                memory.grow(count * 3 * size_of::<Vec<u32>>(), WHAT)?;
+                deal(sizes, count, rng("deal"))
+            } else if arrangement.packs {
+                let mut blocks = 0..;
+                sizes.map(|size| blocks.by_ref().take(size).collect()).collect()
+            } else {
+                counts.extend((first..end).map(rows_of));
+                Vec::new()
+            };
+            dealt.iter_mut().flatten().for_each(|block| *block += first);
+            if arrangement.weight.is_some() {
+                let sums: Vec<_> = dealt.iter().map(sum_of).collect();
+                let drawn = sample::offsets(&sums, &mut weight, rng("sample"));
+                offsets.extend(drawn.iter().map(|it| it.0));
+                counts.extend(drawn.iter().map(|it| it.1));
+            } else if arrangement.packs {
+                counts.extend(dealt.iter().map(|hand| sum_of(hand) as u64));
+            } else {
+                counts.extend(
+                    dealt.iter().map(|hand| hand.iter().copied().map(rows_of).sum::<u64>()),
+                );
+            }
+            hands.append(&mut dealt);
+            first = end;
+        }
+        let (snapshot, packing) = (Arc::clone(snapshot), rules.packing);
+        let unit = packing.filter(|it| it.0 == PackMode::Concat).map_or(1, |it| it.1.into());
+        let mut all =
+            Self { snapshot, index, hands, offsets, ends: counts, unit, rules, _memory: memory };
+        if packing.is_some_and(|it| it.0 == PackMode::Split || arrangement.weight.is_some()) {
+            all.ends = all.each_by_tags(threads, context, |window, sizes| {
+                if packing.is_some_and(|it| it.0 == PackMode::Concat) {
+                    return Ok(sizes.iter().sum());
+                }
+                let (pieces, _memory) = all.pieces(window, &sizes, 0, context)?;
+                Ok(pieces.last().map_or(0, |last| u64::from(last.sequence) + 1))
+            })?;
+        }
+        (1..all.ends.len()).for_each(|window| all.ends[window] += all.ends[window - 1]);
+        Ok(all)
     }
 
     pub fn snapshot(&self) -> &Snapshot {
         &self.snapshot
     }
 
+    pub fn rules(&self) -> &EpochRules {
+        &self.rules
+    }
+
+    fn end(&self) -> u64 {
+        self.ends.last().copied().unwrap_or(0)
+    }
+
+    /// How many positions there are. If more rows are to follow, they fill up the last sequence, so
+    /// that does not count yet.
+    pub fn total(&self, is_final: bool) -> u64 {
+        if is_final { self.end().div_ceil(self.unit) } else { self.end() / self.unit }
+    }
+
     /// The windows up to the last that has rows.
     pub fn count(&self) -> usize {
-        self.snapshot.rows().checked_sub(1).map_or(0, |last| self.containing(last) + 1)
+        self.ends.partition_point(|&end| end < self.end()) + usize::from(self.end() > 0)
     }
 
-    pub fn containing(&self, position: u64) -> usize {
-        self.ends.partition_point(|&end| end <= position)
+    /// The windows that have a part in `positions`, of which there are some.
+    pub fn covering(&self, positions: &Range<u64>) -> RangeInclusive<usize> {
+        let containing = |at: u64| self.ends.partition_point(|&end| end <= at);
+        let last = (positions.end * self.unit).min(self.end()) - 1;
+        containing(positions.start * self.unit)..=containing(last)
     }
 
-    pub fn positions(&self, window: usize) -> Range<u64> {
+    /// Each window that has a part in `positions`, with that part.
+    pub fn parts(&self, positions: &Range<u64>) -> impl Iterator<Item = (usize, Range<u64>)> {
+        let windows = self.covering(positions).filter(|&window| !self.span(window).is_empty());
+        windows.map(|window| {
+            let own = self.positions(window);
+            (window, own.start.max(positions.start)..own.end.min(positions.end))
+        })
+    }
+
+    fn span(&self, window: usize) -> Range<u64> {
         window.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[window]
     }
 
+    /// Under `concat`, the first and the last may also be those of its neighbours.
+    pub fn positions(&self, window: usize) -> Range<u64> {
+        let span = self.span(window);
+        span.start / self.unit..span.end.div_ceil(self.unit)
+    }
+
     fn rng(&self, purpose: &str, window: usize) -> Rng {
-        Rng::new(purpose, &[self.key[0], self.key[1], window as u64])
+        Rng::new(purpose, &[self.rules.key[0], self.rules.key[1], window as u64])
+    }
+
+    fn blocks(&self, window: usize) -> Vec<u32> {
+        self.hands.get(window).cloned().unwrap_or_else(|| vec![window as u32])
+    }
+
+    pub fn bytes(&self, window: usize) -> u64 {
+        let stretches = self.stretches(&[window]).into_iter();
+        stretches.map(|(_, run, blocks)| run.bytes_in(blocks).len() as u64).sum()
     }
 
     /// The stretches of blocks that make up `windows`.
     pub(super) fn stretches(&self, windows: &[usize]) -> Vec<(u32, &Run, Range<usize>)> {
-        let mut blocks = Vec::new();
-        for &window in windows {
-            match self.hands.get(window) {
-                Some(hand) => blocks.extend(hand),
-                None => blocks.push(window as u32),
-            }
-        }
+        let mut blocks: Vec<_> = windows.iter().flat_map(|&window| self.blocks(window)).collect();
         blocks.sort_unstable();
         self.index
             .stretches(&blocks)
@@ -180,14 +178,30 @@ impl Windows {
             .collect()
     }
 
-    /// Reads a window, with its rows in the order of their positions.
-    pub fn load(&self, window: usize, context: &TaskContext) -> Result<LoadedRows> {
-        let stretches = self.stretches(&[window]).into_iter();
-        self.load_from(
-            window,
-            &stretches.map(|(_, run, blocks)| (run, blocks)).collect::<Vec<_>>(),
-            context,
-        )
+    /// The runs of a window, each with the rows that the window has of it, in the order read.
+    pub(super) fn sources(&self, window: usize) -> Vec<(&StoredRun, Range<u32>)> {
+        let rows = |run: &StoredRun, block| run.rows.rows_in(0..block) as u32;
+        let blocks = self.blocks(window);
+        let stretches = self.index.stretches(&blocks);
+        stretches.map(|(_, run, own)| (run, rows(run, own.start)..rows(run, own.end))).collect()
+    }
+
+    pub(super) fn numbers(&self, window: usize, context: &TaskContext) -> Result<LoadedNumbers> {
+        let spans = self.index.spans(&self.blocks(window), |run| run.numbers.as_ref());
+        LoadedNumbers::read(self.snapshot.arrangement, &spans, context)
+    }
+
+    pub fn load(&self, window: usize, context: &TaskContext) -> Result<LoadedWindow> {
+        self.arrange(window, self.read(window, context)?, false, context)
+    }
+
+    /// As [`load`](Self::load), with the index of each row.
+    pub(super) fn load_indexed(
+        &self,
+        window: usize,
+        context: &TaskContext,
+    ) -> Result<LoadedWindow> {
+        self.arrange(window, self.read(window, context)?, true, context)
     }
 
     /// `spans` are the window's blocks, or copies of them.
@@ -196,88 +210,207 @@ impl Windows {
         window: usize,
         spans: &[(&Run, Range<usize>)],
         context: &TaskContext,
-    ) -> Result<LoadedRows> {
-        let Snapshot { codec, arrangement, .. } = &*self.snapshot;
-        let mut loaded =
-            LoadedRows::read(codec, spans, Kind::Shuffle, "a window of the snapshot", context)?;
-        if *arrangement == Arrangement::Ordered {
-            return Ok(loaded);
-        }
-        self.rng("window", window).shuffle(&mut loaded.starts);
-        if !arrangement.is_tagged() {
-            return Ok(loaded);
-        }
-        let _memory = context.pool.reserve(
-            Kind::Shuffle,
-            loaded.starts.len() * 32,
-            "sorting a window of the snapshot",
-        )?;
-        let mut tagged: Vec<_> =
-            loaded.starts.iter().map(|&start| (codec.tag(loaded.row_at(start)), start)).collect();
-        tagged.sort_by_key(|&(tag, _)| tag);
-        let ranges = match self.buckets {
-            Some(buckets) => {
-                self.batches(window, tagged.iter().map(|&(length, _)| length), buckets)?
-            }
-            None => std::iter::once(0..tagged.len()).collect(),
-        };
-        loaded.starts =
-            ranges.into_iter().flat_map(|range| &tagged[range]).map(|&(_, start)| start).collect();
-        Ok(loaded)
+    ) -> Result<LoadedWindow> {
+        self.arrange(window, self.read_spans(spans, context)?, false, context)
     }
 
-    fn batches(
+    fn read(&self, window: usize, context: &TaskContext) -> Result<LoadedRows> {
+        self.read_spans(&self.index.spans(&self.blocks(window), |run| Some(&run.rows)), context)
+    }
+
+    fn read_spans(
+        &self,
+        spans: &[(&Run, Range<usize>)],
+        context: &TaskContext,
+    ) -> Result<LoadedRows> {
+        let what = "a window of the snapshot";
+        LoadedRows::read(&self.snapshot.codec, spans, Kind::Shuffle, what, context)
+    }
+
+    /// The indexes of those of `rows` that the epoch has, in the order drawn. They may be tags alone.
+    fn drawn(&self, window: usize, rows: &LoadedRows, codec: &Codec) -> Vec<u32> {
+        let (arrangement, count) = (self.snapshot.arrangement, rows.starts.len());
+        let mut order: Vec<_> = (0..count as u32).collect();
+        if !arrangement.is_ordered() {
+            self.rng("window", window).shuffle(&mut order);
+        }
+        if let Some(&offset) = self.offsets.get(window) {
+            let weights = rows.rows(0..count).map(|row| arrangement.weight_of(codec, row));
+            let (weights, mut is_drawn) = (Vec::from_iter(weights), sample::drawing(offset));
+            order.retain(|&row| is_drawn(weights[row as usize]));
+        }
+        order
+    }
+
+    fn arrange(
         &self,
         window: usize,
-        sorted: impl ExactSizeIterator<Item = u64>,
-        buckets: Buckets,
-    ) -> Result<Vec<Range<usize>>> {
-        let rng = self.rng("buckets", window);
-        let Some(budget) = buckets.max_tokens else {
-            return Ok(bucket::by_rows(
-                sorted.len(),
-                self.positions(window).start,
-                buckets.batch,
-                rng,
-            ));
-        };
-        let lengths: Vec<_> = sorted.map(|length| buckets.padded(length)).collect();
-        match lengths.last().filter(|&&longest| longest > budget) {
-            Some(longest) => {
-                Err(Error::data(format!("a row has {longest} tokens, and max_tokens is {budget}"))
-                    .with_help(format!(
-                        "raise max_tokens, or cut the list with a slice such as x[:{budget}]"
-                    )))
+        mut rows: LoadedRows,
+        keeps_indexes: bool,
+        context: &TaskContext,
+    ) -> Result<LoadedWindow> {
+        let (Snapshot { codec, arrangement, .. }, start) =
+            (&*self.snapshot, self.span(window).start);
+        if arrangement.tags() == 0 && self.rules.skipped.is_none() && !keeps_indexes {
+            if !arrangement.is_ordered() {
+                self.rng("window", window).shuffle(&mut rows.starts);
             }
-            None => Ok(bucket::by_tokens(&lengths, budget, rng)),
+            return Ok(LoadedWindow::new(rows, window, start));
         }
+        const WHAT: &str = "ordering a window of the snapshot";
+        let is_sorted = arrangement.is_bucketed() || arrangement.order == RowOrder::Grouped;
+        let row_bytes = if is_sorted { ORDER_BYTES } else { ORDER_BYTES / 2 };
+        let mut memory =
+            context.pool.reserve(Kind::Shuffle, rows.starts.len() * row_bytes, WHAT)?;
+        let mut order = self.drawn(window, &rows, codec);
+        let tag = |rows: &LoadedRows, row: u32| codec.tag(rows.row_at(rows.starts[row as usize]));
+        let mut batches = None;
+        if is_sorted {
+            let mut tagged: Vec<_> = order.iter().map(|&row| (tag(&rows, row), row)).collect();
+            tagged.sort_by_key(|&(tag, _)| tag);
+            let (sizes, rng) = (tagged.iter().map(|it| it.0), self.rng("buckets", window));
+            batches = self.rules.buckets.map(|it| it.batches(sizes, start, rng)).transpose()?;
+            order.iter_mut().zip(tagged).for_each(|(row, sorted)| *row = sorted.1);
+        }
+        let mut loaded = LoadedWindow::new(rows, window, start / self.unit);
+        if arrangement.packs {
+            let sizes: Vec<_> = order.iter().map(|&row| tag(&loaded.rows, row)).collect();
+            (loaded.pieces, _) =
+                self.pieces(window, &sizes, (start % self.unit) as u32, context)?;
+        }
+        self.skip(&mut loaded, &mut order, is_sorted, context)?;
+        if let Some(batches) = batches {
+            let is_copy = |place: &usize| loaded.copies.binary_search(&(*place as u32)).is_ok();
+            let places = (0..).zip(batches.iter().cloned().flatten());
+            loaded.copies = places.filter(|it| is_copy(&it.1)).map(|it| it.0).collect();
+            order = batches.into_iter().flat_map(|batch| &order[batch]).copied().collect();
+        }
+        loaded.rows.starts = order.iter().map(|&row| loaded.rows.starts[row as usize]).collect();
+        loaded.indexes = if keeps_indexes { order } else { Vec::new() };
+        let kept = [&loaded.indexes, &loaded.copies].map(|it| size_of_val(&it[..]));
+        memory.resize(kept[0] + kept[1] + loaded.pieces.capacity() * size_of::<Piece>(), WHAT)?;
+        Ok(LoadedWindow { _memory: Some(memory), ..loaded })
     }
 
-    /// Under a token budget, the position at which each batch ends. Only the lengths are read.
-    pub fn batch_ends(&self, threads: usize, context: &TaskContext) -> Result<Option<Vec<u64>>> {
-        let Some(buckets) = self.buckets.filter(|buckets| buckets.max_tokens.is_some()) else {
-            return Ok(None);
+    /// Packs rows of those `sizes`, after `offset` tokens. Also gives what covers the work.
+    fn pieces(
+        &self,
+        window: usize,
+        sizes: &[u64],
+        offset: u32,
+        context: &TaskContext,
+    ) -> Result<(Vec<Piece>, Reservation)> {
+        let (mode, length) =
+            self.rules.packing.ok_or_else(|| Error::internal("pack is not set"))?;
+        let most = sizes.len() + (sizes.iter().sum::<u64>() / u64::from(length)) as usize;
+        let memory = context.pool.reserve(Kind::Shuffle, most * PIECE_BYTES, "packing a window")?;
+        let lengths: Vec<_> = sizes.iter().map(|&size| size as u32).collect();
+        let rng = (!self.snapshot.arrangement.is_ordered()).then(|| self.rng("sequences", window));
+        let pieces = match mode {
+            PackMode::Concat => pieces::concat(&lengths, length, offset),
+            _ => pieces::split(&lengths, length, rng),
         };
-        let codec = tag_codec()?;
-        let ends = context.threads(threads).map(self.hands.len(), |window, threads| {
+        Ok((pieces, memory))
+    }
+
+    /// Whether each row of a window is skipped, in the order read.
+    fn marks(&self, window: usize, rows: usize, context: &TaskContext) -> Result<Vec<bool>> {
+        let mut marks = vec![false; rows];
+        let Some(skipped) = &self.rules.skipped else { return Ok(marks) };
+        if self.snapshot.arrangement.numbering.is_some() {
+            let numbers = self.numbers(window, context)?;
+            return Ok((0..rows as u32)
+                .map(|row| numbers.of(row).any(|it| skipped.has(it)))
+                .collect());
+        }
+        let mut first = 0;
+        for (run, own) in self.sources(window) {
+            let found = skipped.in_run(run, own.clone()).iter();
+            found.for_each(|row| marks[first + (row - own.start) as usize] = true);
+            first += own.len();
+        }
+        Ok(marks)
+    }
+
+    /// Takes the rows of `skip_rows` out of `loaded`, whose rows are to come in `order`.
+    fn skip(
+        &self,
+        loaded: &mut LoadedWindow,
+        order: &mut [u32],
+        is_sorted: bool,
+        context: &TaskContext,
+    ) -> Result<()> {
+        let Some(skipped) = &self.rules.skipped else { return Ok(()) };
+        let (window, arrangement) = (loaded.source, self.snapshot.arrangement);
+        if arrangement.numbering == Some(RowNumbering::Listed) {
+            let numbers = self.numbers(window, context)?;
+            let stays = |row| numbers.of(row).map(|number| !skipped.has(number));
+            let thinned = (0..).zip(&*order).filter(|&(_, &row)| !stays(row).all(|it| it));
+            loaded.thinned = thinned.map(|(place, &row)| (place, stays(row).collect())).collect();
+            return Ok(());
+        }
+        let marks = self.marks(window, loaded.rows.starts.len(), context)?;
+        if arrangement.packs {
+            loaded.pieces.retain(|piece| !marks[order[piece.row as usize] as usize]);
+            return Ok(());
+        }
+        if let Some(copies) = replace_skipped(order, |row| marks[row as usize], is_sorted) {
+            loaded.copies = copies;
+            return Ok(());
+        }
+        // In growing strides first, since an ordered result may have a long stretch skipped.
+        let count = self.ends.len();
+        for distance in (0..count.ilog2()).map(|power| 1 << power).chain(0..count) {
+            loaded.source = (window + distance) % count;
+            loaded.rows = self.read(loaded.source, context)?;
+            let marks = self.marks(loaded.source, loaded.rows.starts.len(), context)?;
+            let real = (0..).zip(&marks).filter(|it| !it.1).map(|it| it.0);
+            if real.clone().next().is_some() {
+                order.iter_mut().zip(real.cycle()).for_each(|(row, real)| *row = real);
+                loaded.copies = (0..order.len() as u32).collect();
+                return Ok(());
+            }
+        }
+        Err(Error::setting("skip_rows leaves no row that could be copied in place of the others")
+            .with_help("to leave a whole view out, give it the share 0"))
+    }
+
+    /// Gives `job` the sizes of each window's rows, in the order drawn. Only tags are read.
+    fn each_by_tags<T: Send>(
+        &self,
+        threads: usize,
+        context: &TaskContext,
+        job: impl Fn(usize, Vec<u64>) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        const WHAT: &str = "the lengths of a window";
+        let codec = self.snapshot.arrangement.tag_codec()?;
+        context.threads(threads).map(self.hands.len(), |window, threads| {
             let context = &context.with_cancel(threads.cancel.clone());
             let spans = self.index.spans(&self.hands[window], |run| run.tags.as_ref());
-            let loaded = LoadedRows::read(
-                &codec,
-                &spans,
-                Kind::Shuffle,
-                "the lengths of a window",
-                context,
-            )?;
-            let mut lengths: Vec<_> =
-                loaded.rows(0..loaded.starts.len()).map(|row| codec.tag(row)).collect();
-            lengths.sort_unstable();
+            let tags = LoadedRows::read(&codec, &spans, Kind::Shuffle, WHAT, context)?;
+            let _memory = context.pool.reserve(Kind::Shuffle, tags.starts.len() * 20, WHAT)?;
+            let order = self.drawn(window, &tags, &codec).into_iter();
+            job(
+                window,
+                order.map(|row| codec.tag(tags.row_at(tags.starts[row as usize]))).collect(),
+            )
+        })
+    }
+
+    /// Under a token budget, the position at which each batch ends.
+    pub fn batch_ends(&self, threads: usize, context: &TaskContext) -> Result<Option<Vec<u64>>> {
+        let Some(buckets) = self.rules.buckets.filter(|buckets| buckets.max_tokens.is_some())
+        else {
+            return Ok(None);
+        };
+        let ends = self.each_by_tags(threads, context, |window, mut sizes| {
+            sizes.sort_unstable();
             let mut end = self.positions(window).start;
-            let ends =
-                self.batches(window, lengths.into_iter(), buckets)?.into_iter().map(|rows| {
-                    end += rows.len() as u64;
-                    end
-                });
+            let batches = buckets.batches(sizes.into_iter(), end, self.rng("buckets", window))?;
+            let ends = batches.into_iter().map(|rows| {
+                end += rows.len() as u64;
+                end
+            });
             Ok(ends.collect::<Vec<_>>())
         })?;
         Ok(Some(ends.concat()))

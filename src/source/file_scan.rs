@@ -14,9 +14,10 @@ use super::chunk::{self, Batches, until_error};
 use super::conform::conform;
 use super::file::{ReadAhead, SourceFile};
 use super::file_group::{FileGroup, ScannedFiles};
+use super::file_rows::RowFinder;
 use super::format::{FileSplit, Format, ScanRequest};
 use super::partitioning::Partitioning;
-use super::table::Scan;
+use super::table::{FileRow, Scan};
 use super::tensor::shaped_batch;
 use super::{hive, schema};
 use crate::chunking::groups_by_size;
@@ -25,7 +26,7 @@ use crate::memory::{self, Reservation};
 use crate::rows::{
     CHUNK_BYTES, decoded_batch_bytes, least_bytes, least_row_bytes, most_chunk_rows,
 };
-use crate::task::CancelToken;
+use crate::task::{CancelToken, Threads};
 
 /// Opening a file costs about as much as reading this many bytes.
 const OPENING_BYTES: u64 = 16 * 1024;
@@ -206,6 +207,19 @@ impl Scan for FileScan {
             are_parsed: format.is_parsed(),
             read_share: if format.is_parsed() { 1.0 } else { column_share(wanted) },
         })
+    }
+
+    fn file_rows(
+        &self,
+        rows: &[(usize, u64)],
+        counts: Option<&[u64]>,
+        threads: &Threads,
+    ) -> Result<Vec<Option<FileRow>>> {
+        let ScanPlan {
+            table: ScannedTable { files, format, .. }, wanted, splits, partitions, ..
+        } = &*self.0;
+        RowFinder { files, format: &**format, wanted, splits, partitions }
+            .find(rows, counts, threads)
     }
 
     fn open(&self, partition: usize, cancel: &CancelToken) -> Result<Batches> {

@@ -18,7 +18,7 @@ use super::partitioning::Partitioning;
 use super::schema::Disagreements;
 use super::trace::Places;
 use crate::error::Result;
-use crate::task::CancelToken;
+use crate::task::{CancelToken, Threads};
 
 pub(crate) trait Table: Send + Sync {
     fn schema(&self) -> SchemaRef;
@@ -120,8 +120,26 @@ pub(crate) trait Scan: Send + Sync {
         None
     }
 
+    /// Where each of `rows` lies, if it reads files. Each is a partition and a number in it.
+    /// `counts`, if known, are the rows of each partition, which spares counting them.
+    fn file_rows(
+        &self,
+        rows: &[(usize, u64)],
+        _counts: Option<&[u64]>,
+        _threads: &Threads,
+    ) -> Result<Vec<Option<FileRow>>> {
+        Ok(vec![None; rows.len()])
+    }
+
     /// Reads one partition. It may be read again, and from any thread.
     fn open(&self, partition: usize, cancel: &CancelToken) -> Result<Batches>;
+}
+
+/// A file as the spec spells it, and a row of it, counted from 0.
+#[derive(Clone)]
+pub(crate) struct FileRow {
+    pub file: String,
+    pub row: u64,
 }
 
 /// Conditions over a table's whole schema, all of which a wanted row meets.

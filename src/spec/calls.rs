@@ -29,7 +29,8 @@ use crate::warning::Warning;
 
 /// Where the hidden draws are numbered from. The final select list has a range of its own, so that
 /// adding a call there moves no other.
-const FIRST_SITES: [u64; 2] = [2 << 32, 3 << 32];
+const FIRST_SITES: [u64; 2] = [FIRST_HIDDEN_SITE, 3 << 32];
+pub(crate) const FIRST_HIDDEN_SITE: u64 = 2 << 32;
 
 /// The planner, as this pass needs it.
 pub(crate) trait Host {

@@ -35,7 +35,7 @@ fn fill(query: &mut Query, hole: &str, value: &Value) {
     });
 }
 
-fn derived(
+pub(super) fn derived(
     query: Query,
     alias: Option<TableAlias>,
     name: Option<&Ident>,
@@ -64,12 +64,59 @@ pub(crate) fn expand_mixes(query: &mut Query, params: &Params) -> Result<()> {
     })
 }
 
-fn mix(arguments: &[FunctionArg], params: &Params) -> Result<Query> {
+/// The views that a call of `function` names, each with its share.
+pub(super) fn views_and_shares<'a>(
+    function: &str,
+    arguments: impl IntoIterator<Item = &'a FunctionArg>,
+    most: usize,
+    params: &Params,
+) -> Result<Vec<(Ident, f64)>> {
     let wrong = |what: &str| {
-        Error::spec(format!("mix {what}"))
-            .with_help("write mix(web => 0.7, code => 0.3), with a share for each view")
+        Error::spec(format!("{function} {what}")).with_help(format!(
+            "write {function}(web => 0.7, code => 0.3), with a share for each view"
+        ))
     };
-    let (mut views, mut shares, mut rows) = (Vec::<Ident>::new(), Vec::new(), None);
+    let mut views = Vec::<(Ident, f64)>::new();
+    for argument in arguments {
+        match parts(argument)? {
+            (Some(name), _)
+                if views.iter().any(|it| it.0.value.eq_ignore_ascii_case(&name.value)) =>
+            {
+                return Err(wrong(&format!("is given \"{}\" twice", name.value)));
+            }
+            _ if views.len() == most => return Err(wrong(&format!("takes 1 to {most} views"))),
+            (Some(name), value) => {
+                let share =
+                    params.constant(value)?.as_float().filter(|share| (0.0..1e300).contains(share));
+                let share = share.ok_or_else(|| {
+                    wrong("takes shares that are numbers from 0").at(span_of(value))
+                })?;
+                views.push((name.clone(), share));
+            }
+            (None, _) => return Err(wrong("needs a view's name before each share")),
+        }
+    }
+    if views.iter().all(|(_, share)| *share == 0.0) {
+        return Err(wrong(&format!("takes 1 to {most} views, with shares that are not all 0")));
+    }
+    Ok(views)
+}
+
+/// Puts each of `views` where `query` has `__view` and its number.
+pub(super) fn fill_views(query: &mut Query, views: &[(Ident, f64)]) -> Result<()> {
+    each_table(query, &mut |table| {
+        if let TableFactor::Table { name, .. } = table
+            && let Some(Ok(number)) =
+                name.to_string().strip_prefix("__view").map(str::parse::<usize>)
+        {
+            *name = ObjectName::from(vec![views[number].0.clone()]);
+        }
+        Ok(())
+    })
+}
+
+fn mix(arguments: &[FunctionArg], params: &Params) -> Result<Query> {
+    let (mut others, mut rows) = (Vec::new(), None);
     for argument in arguments {
         match parts(argument)? {
             (Some(name), value)
@@ -79,29 +126,11 @@ fn mix(arguments: &[FunctionArg], params: &Params) -> Result<Query> {
             {
                 rows = Some(params.count(value, 1, "rows")?.into());
             }
-            (Some(name), _)
-                if views.iter().any(|view| view.value.eq_ignore_ascii_case(&name.value)) =>
-            {
-                return Err(wrong(&format!("is given \"{}\" twice", name.value)));
-            }
-            (Some(name), value) => {
-                let share =
-                    params.constant(value)?.as_float().filter(|share| (0.0..1e300).contains(share));
-                let share = share.ok_or_else(|| {
-                    wrong("takes shares that are numbers from 0").at(span_of(value))
-                })?;
-                shares.push((name.value.clone(), Value::Float(share)));
-                views.push(name.clone());
-            }
-            (None, _) => return Err(wrong("needs a view's name before each share")),
+            _ => others.push(argument),
         }
     }
-    if views.len() > MAX_MIXED_VIEWS || shares.iter().all(|(_, share)| *share == Value::Float(0.0))
-    {
-        return Err(wrong(&format!(
-            "takes 1 to {MAX_MIXED_VIEWS} views, with shares that are not all 0"
-        )));
-    }
+    let views = views_and_shares("mix", others, MAX_MIXED_VIEWS, params)?;
+    let shares = views.iter().map(|(name, share)| (name.value.clone(), Value::Float(*share)));
     let counts: String =
         (0..views.len()).map(|view| format!("(SELECT count(*) FROM __view{view}), ")).collect();
     let part = |own: usize| {
@@ -114,18 +143,9 @@ fn mix(arguments: &[FunctionArg], params: &Params) -> Result<Query> {
     };
     let mut query =
         template(&(0..views.len()).map(part).collect::<Vec<_>>().join(" UNION ALL BY NAME "))?;
-    fill(&mut query, "__shares", &Value::Struct(shares));
+    fill(&mut query, "__shares", &Value::Struct(shares.collect()));
     fill(&mut query, "__rows", &rows.unwrap_or(Value::Null));
-    each_table(&mut query, &mut |table| {
-        if let TableFactor::Table { name, .. } = table
-            && let Some(Ok(number)) =
-                name.to_string().strip_prefix("__view").map(str::parse::<usize>)
-        {
-            *name = ObjectName::from(vec![views[number].clone()]);
-        }
-        Ok(())
-    })?;
-    Ok(query)
+    fill_views(&mut query, &views).map(|()| query)
 }
 
 /// Runs after the tables are opened, which gives each path its alias.

@@ -6,10 +6,13 @@ use std::path::PathBuf;
 use arrow::compute::kernels::cast_utils::string_to_datetime;
 
 use super::params::{Assignment, Params};
+use super::shares::ShareChanges;
+use super::skip_list::SkipList;
 use crate::batch::{DType, Nulls};
-use crate::epoch::Last;
+use crate::epoch::{Last, PackMode};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{MIB, MIN_LIMIT_BYTES, system};
+use crate::message::cut;
 use crate::store::is_url;
 use crate::tuning::Tuning;
 use crate::value::Value;
@@ -22,6 +25,10 @@ macro_rules! with_settings {
         $then! {
             /// Rows in a batch, on each rank.
             batch(usize) "N" "1024" anyone: usize = 1024, |value| count(value, 1..=1 << 30);
+            /// In place of `batch`: the rows of a step over all ranks, which are then the same on
+            /// every `world` that divides it.
+            global_batch(usize) "N" "none" anyone: Option<u64> = None,
+                |value| count(value, 1..=1 << 30).map(Some);
             /// The memory limit, at least 128MiB. `MiB` and a bare `m` are binary, `MB` is decimal.
             memory(impl Into<Value>) "SIZE" "1GiB, or half the container's limit if less"
                 anyone: usize = default_memory(), memory;
@@ -51,17 +58,31 @@ macro_rules! with_settings {
             /// Which tensors to give, and under what names: `ids AS input_ids, ids__mask AS
             /// attention_mask`.
             tensors(&str) "LIST" "all" anyone: Option<String> = None, |value| text(value).map(Some);
-            /// A list column: rows of like length share a batch.
+            /// A column of lists or of numbers: rows of like length, or like number, share a batch.
             bucket_by(&str) "COLUMN" "none" anyone: Option<String> = None,
                 |value| text(value).map(Some);
             /// With `bucket_by`, in place of `batch`: as many rows as keep rows × longest within
             /// this.
             max_tokens(usize) "N" "none" anyone: Option<u64> = None,
                 |value| count(value, 1..=1 << 32).map(Some);
-            /// Packs whole rows, whose columns are lists of one length, into sequences of this
-            /// length.
+            /// Packs rows, whose lists are of one length, into sequences of this length.
             pack(usize) "LENGTH" "none" anyone: Option<usize> = None,
                 |value| count(value, 1..=1 << 24).map(Some);
+            /// How `pack` fills a sequence: with `whole` rows; `split`, which cuts only a row that
+            /// is too long, into several; or `concat`, which lays rows end to end.
+            pack_mode(&str) "WORD" "whole" anyone: PackMode = PackMode::Whole,
+                |value| choice(value, PackMode::WORDS);
+            /// A column of numbers from 0: how often each row comes in an epoch, on average.
+            sample_by(&str) "COLUMN" "none" anyone: Option<String> = None,
+                |value| text(value).map(Some);
+            /// The shares of `interleave`, from given steps of the run on: `0: web=0.7, code=0.3;
+            /// 5000: web=0.4, code=0.6`.
+            shares(impl Into<Value>) "SCHEDULE" "as in the spec" anyone: Option<ShareChanges> = None,
+                |value| ShareChanges::parse(value).map(Some);
+            /// Places that `trace` gave, or a file of them. Those rows come no more, and all others
+            /// keep their steps.
+            skip_rows(impl Into<Value>) "LIST" "none" anyone: Option<SkipList> = None,
+                |value| SkipList::parse(value).map(Some);
             /// A folder that `save_fitted` wrote. The fitted functions load their state from it,
             /// and learn nothing.
             fitted(impl Into<Value>) "DIR" "none" anyone: Option<PathBuf> = None,
@@ -72,8 +93,8 @@ macro_rules! with_settings {
             /// training; or `streaming`, which is approximate and writes nothing.
             shuffle(&str) "WORD" "global" anyone: Shuffle = Shuffle::Global,
                 |value| choice(value, Shuffle::WORDS);
-            /// With the progressive or streaming shuffle, the batches that each rank takes in an
-            /// epoch. Several streaming ranks need it.
+            /// With `interleave`, or the progressive or streaming shuffle, the batches that each
+            /// rank takes in an epoch. The first needs it, as do several streaming ranks.
             steps_per_epoch(u64) "N" "until the rows end" anyone: Option<u64> = None,
                 |value| count(value, 1..=1 << 48).map(Some);
             /// A folder or URL that keeps the snapshot between runs and shares it between ranks.
@@ -128,6 +149,11 @@ pub enum Shuffle {
 impl Last {
     pub(crate) const WORDS: &[(&str, Self)] =
         &[("keep", Self::Keep), ("drop", Self::Drop), ("pad", Self::Pad)];
+}
+
+impl PackMode {
+    pub(crate) const WORDS: &[(&str, Self)] =
+        &[("whole", Self::Whole), ("split", Self::Split), ("concat", Self::Concat)];
 }
 
 impl Nulls {
@@ -190,8 +216,10 @@ macro_rules! define {
             }
 
             fn set(&mut self, name: &str, value: &Value) -> Result<()> {
-                let wrong =
-                    |wanted| Error::setting(format!("{name} must be {wanted}, not {value}"));
+                let wrong = |wanted| {
+                    let value = cut(&value.to_string(), 200);
+                    Error::setting(format!("{name} must be {wanted}, not {value}"))
+                };
                 match name {
                     $(stringify!($name) => {
                         let parse: fn(&Value) -> Parsed<$type> = $parse;
@@ -233,7 +261,13 @@ impl Settings {
                 .map_err(|error| error.with_kind(ErrorKind::Spec).at(*span))?;
         }
         settings.fitted = settings.fitted.take().map(|dir| spec_folder.join(dir));
+        settings.skip_rows.iter_mut().for_each(|list| list.start_at(spec_folder));
         by_caller.iter().try_for_each(|(name, value)| settings.set(name, value))?;
+        let is_given = |name: &str| by_caller.iter().any(|it| it.0 == name);
+        // A caller's `global_batch` takes the place of a spec's `batch`.
+        let has_batch = is_given("batch")
+            || !is_given("global_batch") && in_spec.iter().any(|it| it.name == "batch");
+        settings.divide_global_batch(has_batch)?;
         settings.fitted =
             settings.fitted.take().map(|dir| std::path::absolute(&dir).unwrap_or(dir));
         settings.check_together()?;
@@ -244,8 +278,49 @@ impl Settings {
         Policy { allowed: self.allow.clone(), strict: self.strict }
     }
 
+    /// How rows are packed, and to what length, if each epoch does that.
+    pub fn epoch_packing(&self) -> Option<(PackMode, u32)> {
+        let length = self.pack.filter(|_| self.pack_mode != PackMode::Whole)?;
+        Some((self.pack_mode, length as u32))
+    }
+
+    /// Works out `batch`, which must agree if it is also set.
+    fn divide_global_batch(&mut self, has_batch: bool) -> Result<()> {
+        let (Some(rows), world) = (self.global_batch, self.world as u64) else { return Ok(()) };
+        if !rows.is_multiple_of(world) {
+            let below = Some(rows / world * world).filter(|&it| it > 0);
+            let near = below.map_or(String::new(), |below| format!("{below} or "));
+            return Err(Error::setting(format!(
+                "world is {world}, which does not divide global_batch, {rows}"
+            ))
+            .with_help(format!(
+                "run on another number of ranks, or make it {near}{}",
+                rows.next_multiple_of(world)
+            )));
+        } else if has_batch && self.batch as u64 * world != rows {
+            return Err(Error::setting(format!(
+                "global_batch is {rows}, and batch gives {} rows to each of {world} ranks",
+                self.batch
+            ))
+            .with_help("leave out one or the other"));
+        }
+        self.batch = (rows / world) as usize;
+        Ok(())
+    }
+
     fn check_together(&self) -> Result<()> {
         let streaming = self.shuffle == Shuffle::Streaming;
+        let by_position = [
+            ("global_batch", self.global_batch.is_some()),
+            ("sample_by", self.sample_by.is_some()),
+            ("skip_rows", self.skip_rows.is_some()),
+        ];
+        if let Some((name, _)) = by_position.iter().find(|it| it.1 && streaming) {
+            return Err(Error::setting(format!(
+                "{name} must count the rows and find each again, which the streaming shuffle does not"
+            ))
+            .with_help("use --shuffle progressive, which also starts at once"));
+        }
         let conflicts = [
             (
                 self.rank >= self.world,
@@ -268,9 +343,26 @@ impl Settings {
                 "leave out one or the other",
             ),
             (
-                self.steps_per_epoch.is_some() && self.shuffle == Shuffle::Global,
-                "steps_per_epoch is for the streaming shuffle and the progressive one",
-                "to shorten each epoch, add LIMIT after ORDER BY random()",
+                self.pack.is_none() && self.pack_mode != PackMode::Whole,
+                "pack_mode needs pack",
+                "set pack to the length of a sequence",
+            ),
+            (
+                self.global_batch.is_some() && self.max_tokens.is_some(),
+                "global_batch gives every step as many rows, and max_tokens as many as fit",
+                "leave out one or the other; with pack, global_batch also fixes a step's tokens",
+            ),
+            (
+                self.sample_by.is_some()
+                    && self.pack.is_some()
+                    && self.pack_mode == PackMode::Whole,
+                "sample_by draws rows in each epoch, and pack_mode 'whole' packs them only once",
+                "set pack_mode to 'split', which also keeps each row whole that fits",
+            ),
+            (
+                self.skip_rows.is_some() && self.refresh,
+                "skip_rows goes by the places of rows, which the files that refresh takes in would move",
+                "leave out refresh, or filter the rows out with WHERE",
             ),
             (
                 self.cluster.is_some() && !cfg!(feature = "cluster"),

@@ -43,6 +43,11 @@ OTHER_SHAPES = {
     "bucketed": "SET loader.bucket_by = 'xs'; SET loader.max_tokens = 999;"
     " SELECT range(id % 9) AS xs FROM 'events'",
     "packed": "SET loader.pack = 32; SELECT range(id % 9) AS xs FROM 'events' ORDER BY random()",
+    "sampled and packed": "SET loader.sample_by = 'w'; SET loader.pack = 32;"
+    " SET loader.pack_mode = 'split'; SELECT range(id % 40) AS xs, id % 4 / 2.0 AS w FROM 'events'",
+    "interleaved": "SET loader.steps_per_epoch = 9; CREATE VIEW a AS SELECT id FROM 'events';"
+    " CREATE VIEW b AS SELECT max(id) AS id FROM 'events' GROUP BY item;"
+    " SELECT id FROM interleave(a => 3, b => 1)",
     "lookup": "CREATE VIEW t AS SELECT value AS k, value + 1 AS v FROM range(30000);"
     " SELECT id, v FROM (SELECT value AS id, lookup(value % 30000, 't', missing => 'zero') AS v"
     " FROM range(90000)) WHERE v >= 0 ORDER BY random()",
@@ -130,12 +135,30 @@ def test_any_number_of_executors_give_the_batches_of_none(client, clusters, name
     assert assert_as_local(client, SPECS[name], cache)
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--global-batch=128", "--world=2", "--pack=16", "--pack-mode=concat"],
+        ["--sample-by=w", "--bucket-by=xs"],
+        ["--pack=64"],
+    ],
+)
+def test_lanes_draws_and_skipped_rows_from_a_store(client, flags):
+    sql = "SELECT range(id % 40) AS xs, id % 4 / 2.0 AS w FROM 'events' ORDER BY random()"
+    cache, flags = f"s3://bucket/{len(flags)}-flags", [*flags, "--skip-rows=1,2,3,5000"]
+    client.run("prepare", "-c", sql, *SMALL, *flags, "--cache", cache)
+    assert assert_as_local(client, sql, cache, *flags)
+
+
 @pytest.mark.parametrize("name", [*SPECS, *OTHER_SHAPES])
 def test_every_shape_in_a_shared_folder(client, clusters, tmp_path, name):
     sql = (SPECS | OTHER_SHAPES)[name]
     flags = ["--param", "share=0.5", "--seed", 3] if "$share" in sql else []
     succeed(client, prepare(client, sql, tmp_path, clusters[3], *flags))
     assert bool(assert_as_local(client, sql, tmp_path, *flags)) == (name != "empty")
+    if name in ("packed", "sampled and packed", "interleaved", "grouped"):
+        trace = ["trace", "-c", sql, *SMALL, *flags, "--step", 1]
+        assert client.run(*trace, "--cache", tmp_path) == client.run(*trace)
     assert {path.suffix for path in tmp_path.iterdir()} <= {".snapshot", ".part"}
     client.run("cache", "clear", tmp_path)
     assert not list(tmp_path.iterdir())

@@ -71,6 +71,15 @@ def test_shards_of_version_2_still_serve_copies_of_their_files(reader):
     assert stats["shards_built"] == 0 < stats["shards_reused"]
 
 
+@pytest.mark.parametrize("job", ["packed", "interleaved"])
+def test_the_numbers_sums_and_lanes_of_version_2_still_open(reader, job):
+    shutil.copytree(SAMPLES / "v2" / job, ".", dirs_exist_ok=True)
+    flags = ["--resume", "state.json", "--cache", "cache", *TINY]
+    assert ids(*flags, "--stats", "stats", reader=reader) == json.loads(Path("rest.json").read_text())
+    assert json.loads(Path("stats").read_text())["cache_hit"]
+    assert reader.run("trace", "spec.sql", "--step=3", *flags) == Path("trace.csv").read_bytes()
+
+
 def test_a_run_resumes_after_files_land_in_a_partition_that_it_does_not_read(reader):
     sql = "SELECT n FROM 'events' WHERE day < 3 ORDER BY random()"
     reader.write("events/day=2/a.csv", "n\n1\n2\n3\n")

@@ -1,6 +1,8 @@
 """Packed batches under a real model, what is cut, and the text specs in queries/."""
 
+import csv
 import json
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -68,6 +70,31 @@ def test_the_loss_on_packed_batches_is_the_loss_on_their_rows(reader, train_on, 
     assert loss(packed) == pytest.approx(alone, rel=1e-6)
     # The test can tell: with a cache, rows see each other.
     assert abs(loss(batch | {"use_cache": True} for batch in packed) - alone) > 1e-3
+
+
+def test_the_pre_training_spec_gives_whole_documents_in_its_shares(reader):
+    tokenizer = tokenizer_at(OURS)
+
+    def documents(source):
+        texts = [row["text"] for row in lines(f"{source}.jsonl")]
+        return [[*tokenizer.encode(text, add_special_tokens=False).ids, 3] for text in texts]
+
+    sources = {source: documents(source) for source in ["web", "code", "books"]}
+    found = quietly(reader, QUERIES / "pretrain.sql", "--epochs=2")
+    for step, shares in [(0, [0.7, 0.2, 0.1]), (60, [0.5, 0.3, 0.2]), (99, [0.3, 0.4, 0.3])]:
+        place = [f"--epoch={step // 50}", f"--step={step % 50}"]
+        trace = reader.run("trace", QUERIES / "pretrain.sql", *place).decode()
+        rows, batch = list(csv.DictReader(trace.splitlines())), found[step]
+        views = list({row["sequence"]: row["view"] for row in rows}.values())
+        assert all(abs(views.count(it) - 16 * share) < 1 for it, share in zip(sources, shares, strict=True))
+        for sequence, own in groupby(rows, lambda row: int(row["sequence"])):
+            for segment, row in enumerate(own, 1):
+                mask = batch["segment_ids"][sequence] == segment
+                ids = batch["input_ids"][sequence][mask].tolist()
+                document = sources[row["view"]][int(row["file_row"])]
+                assert any(document[at : at + len(ids)] == ids for at in range(len(document)))
+                assert ids[-1] == 3 or mask[-1]
+                assert batch["labels"][sequence][mask].tolist() == [-100, *ids[1:]]
 
 
 def test_bounds_are_as_flash_attention_takes_them(batches, reader):

@@ -12,6 +12,7 @@ ROWS = 43
 ROW = "SELECT value AS id, [value / 43.0, value % 3] AS x, value % 5 / 2.0 AS labels"
 ORDERED = f"{ROW} FROM range({ROWS})"
 SHUFFLED = f"{ORDERED} ORDER BY random()"
+INTERLEAVED = f"WITH a AS ({ORDERED}), b AS ({ORDERED}) SELECT * FROM interleave(a => 1, b => 1)"
 SETTINGS = {"batch": 4, "float": "f32"}
 # Its small windows give its epochs different numbers of batches.
 BUDGETED = f"{ROW}, range(1 + value * 7 % 12) AS items FROM range(300) ORDER BY random()"

@@ -11,6 +11,7 @@ from ranks import (
     BUDGET,
     BUDGETED,
     EARLY,
+    INTERLEAVED,
     ORDERED,
     PROGRESSIVE,
     RANK,
@@ -159,7 +160,14 @@ def test_a_run_resumes_with_another_batch_size(batch):
 
 
 @pytest.mark.parametrize(
-    ("spec", "settings"), [(BUDGETED, BUDGET), (SHUFFLED, STREAM)], ids=["max_tokens", "streaming"]
+    ("spec", "settings"),
+    [
+        (BUDGETED, BUDGET),
+        (SHUFFLED, STREAM),
+        (SHUFFLED, {"global_batch": 8, "sample_by": "labels", "skip_rows": [3], "float": "f32"}),
+        (INTERLEAVED, {"steps_per_epoch": 5, "shares": "7: a=1, b=3", **SETTINGS}),
+    ],
+    ids=["max_tokens", "streaming", "sample_by", "interleave"],
 )
 def test_other_ways_of_batching(spec, settings):
     expected = epochs(4, spec, settings)

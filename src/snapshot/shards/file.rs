@@ -20,7 +20,7 @@ use crate::snapshot::entry::SnapshotRequest;
 use crate::snapshot::evict::draft_name;
 use crate::snapshot::format::{self, SHARD_HEADER_BYTES, SnapshotSource, Stored};
 use crate::snapshot::lease::Lease;
-use crate::snapshot::{ShardPlace, Snapshot, StoredRun};
+use crate::snapshot::{Provenance, ShardPlace, Snapshot, TaskRuns};
 use crate::task::TaskContext;
 use crate::warning::Warning;
 
@@ -31,6 +31,11 @@ const SILENCE: Duration = Duration::from_secs(5);
 /// What another's claim in an object store last held, and since when.
 #[derive(Default)]
 pub(super) struct SeenClaim(Option<(Option<Bytes>, Instant)>);
+
+pub(super) fn runs_of(shard: Snapshot) -> TaskRuns {
+    let partitions = shard.provenance.map(|it| it.partitions.clone()).unwrap_or_default();
+    TaskRuns { runs: shard.sections.concat(), partitions }
+}
 
 pub(super) struct ShardFile<'a> {
     /// Of its key, in the cache that has `folder`.
@@ -115,8 +120,10 @@ impl ShardFile<'_> {
         job(&SnapshotRequest { key, earlier_key: None, spec: "", schema, arrangement })
     }
 
-    fn head(&self, runs: &[StoredRun], cuts: Cuts) -> Result<Vec<u8>> {
-        let shard = Snapshot { cuts, ..self.like.with_sections([runs.to_vec()]) };
+    fn head(&self, task: &TaskRuns, cuts: Cuts) -> Result<Vec<u8>> {
+        let provenance = Provenance { partitions: task.partitions.clone(), groups: Vec::new() };
+        let shard = Snapshot { cuts, ..self.like.with_sections([task.runs.clone()]) };
+        let shard = shard.with_provenance(provenance);
         self.as_request(|request| format::head(&shard, request, None))
     }
 
@@ -124,8 +131,8 @@ impl ShardFile<'_> {
     pub fn build(
         &self,
         owner: u64,
-        write: &dyn Fn(&Target) -> Result<Vec<StoredRun>>,
-    ) -> Result<Option<(Vec<StoredRun>, u64)>> {
+        write: &dyn Fn(&Target) -> Result<TaskRuns>,
+    ) -> Result<Option<(TaskRuns, u64)>> {
         let (key, name) = (self.files.key(), self.files.name(SHARD));
         let CacheLocation::Folder(dir) = &self.folder.location else {
             return self.upload(write).map(Some);
@@ -139,9 +146,8 @@ impl ShardFile<'_> {
         let (runs, cuts) = Cuts::during(|| write(&Target::File(Arc::clone(&stored))));
         let mut runs = runs?;
         let start_of = |run: &Arc<Run>| run.stored_at().map_or(0, |(_, start)| start);
-        for run in &mut runs {
-            let (start, tags_start) = (start_of(&run.rows), run.tags.as_ref().map(start_of));
-            run.in_shard = Some(ShardPlace { key, start, tags_start });
+        for run in &mut runs.runs {
+            run.in_shard = Some(ShardPlace { key, starts: run.parts().map(|it| it.map(start_of)) });
         }
         let (head, end) = (self.head(&runs, cuts)?, stored.end.load(Ordering::Relaxed));
         stored.write(0, &format::shard_header(key, end))?;
@@ -152,25 +158,22 @@ impl ShardFile<'_> {
         }
         // By its name from now on, since there may be far more shards than descriptors.
         let len = end + head.len() as u64;
-        Ok(Some((self.read(len)?.sections.concat(), len)))
+        Ok(Some((runs_of(self.read(len)?), len)))
     }
 
     /// The runs that it gives stay on this machine, which so need not download them.
-    fn upload(
-        &self,
-        write: &dyn Fn(&Target) -> Result<Vec<StoredRun>>,
-    ) -> Result<(Vec<StoredRun>, u64)> {
+    fn upload(&self, write: &dyn Fn(&Target) -> Result<TaskRuns>) -> Result<(TaskRuns, u64)> {
         let (runs, cuts) = Cuts::during(|| write(&Target::Temporary(Kind::Shuffle)));
         let (key, mut runs, mut end) = (self.files.key(), runs?, SHARD_HEADER_BYTES as u64);
         let mut all = Vec::new();
-        for run in &mut runs {
+        for run in &mut runs.runs {
             let mut append = |run: &Arc<Run>| {
                 all.push(Arc::clone(run));
                 end += run.bytes() as u64;
                 end - run.bytes() as u64
             };
-            let (start, tags_start) = (append(&run.rows), run.tags.as_ref().map(append));
-            run.in_shard = Some(ShardPlace { key, start, tags_start });
+            let starts = run.parts().map(|part| part.map(&mut append));
+            run.in_shard = Some(ShardPlace { key, starts });
         }
         let (header, head) = (format::shard_header(key, end), self.head(&runs, cuts)?);
         let (len, mut reader) = (end + head.len() as u64, RunReader::new(all));

@@ -15,17 +15,17 @@ use super::cache_dir::{CacheDir, random_number};
 use super::cache_files::{CacheFiles, SHARD, file_name, split_name};
 use super::entry::{Cache, WAITING};
 use super::lease::Lease;
-use super::{Snapshot, StoredRun, evict};
+use super::{Snapshot, TaskRuns, evict};
 use crate::batch::Cuts;
 use crate::error::Result;
 use crate::rows::Target;
 use crate::source::ScannedFiles;
 use crate::task::TaskContext;
-use file::{SeenClaim, ShardFile};
+use file::{SeenClaim, ShardFile, runs_of};
 pub(crate) use sources::PartitionKeys;
 
 /// Writes the runs of a task.
-type WriteRuns<'a> = &'a (dyn Fn(usize, &Target, &TaskContext) -> Result<Vec<StoredRun>> + Sync);
+type WriteRuns<'a> = &'a (dyn Fn(usize, &Target, &TaskContext) -> Result<TaskRuns> + Sync);
 
 /// A cache's shards, as one build sees them. Those that it has asked for stay while it lives.
 pub(crate) struct ShardCache {
@@ -143,7 +143,7 @@ impl ShardCache {
         like: &Snapshot,
         write: WriteRuns,
         context: &TaskContext,
-    ) -> Result<Vec<Vec<StoredRun>>> {
+    ) -> Result<Vec<TaskRuns>> {
         let write = |partition: usize, target: &Target, context: &TaskContext| {
             let runs = write(partition, target, context)?;
             // Now, while the system still has the file's pages.
@@ -164,9 +164,9 @@ impl ShardCache {
         like: &Snapshot,
         write: WriteRuns,
         context: &TaskContext,
-    ) -> Result<Vec<Vec<StoredRun>>> {
+    ) -> Result<Vec<TaskRuns>> {
         let (all, tasks) =
-            (Mutex::new(vec![Vec::new(); keys.len()]), Vec::from_iter(0..keys.len()));
+            (Mutex::new(vec![TaskRuns::default(); keys.len()]), Vec::from_iter(0..keys.len()));
         self.obtain(keys, &tasks, like, write, &|task, runs| all.lock()[task] = runs, context)?;
         Ok(all.into_inner())
     }
@@ -179,7 +179,7 @@ impl ShardCache {
         tasks: &[usize],
         like: &Snapshot,
         write: WriteRuns,
-        take: &(dyn Fn(usize, Vec<StoredRun>) + Sync),
+        take: &(dyn Fn(usize, TaskRuns) + Sync),
         context: &TaskContext,
     ) -> Result<()> {
         let listed = self.protect(keys, context)?;
@@ -240,9 +240,9 @@ impl ShardCache {
         key: u128,
         pending: &mut PendingShard,
         like: &Snapshot,
-        write: &dyn Fn(&Target) -> Result<Vec<StoredRun>>,
+        write: &dyn Fn(&Target) -> Result<TaskRuns>,
         context: &TaskContext,
-    ) -> Result<Option<Vec<StoredRun>>> {
+    ) -> Result<Option<TaskRuns>> {
         let shard =
             ShardFile { files: self.files.of_key(key), folder: &self.folder, like, context };
         let find = || self.folder.find(&file_name(key, SHARD), &context.cancel);
@@ -252,7 +252,7 @@ impl ShardCache {
             let counts = &mut self.held.lock().counts;
             counts.reused += 1;
             counts.reused_cuts = counts.reused_cuts.plus(opened.cuts);
-            Ok::<_, crate::Error>(Some(opened.sections.concat()))
+            Ok::<_, crate::Error>(Some(runs_of(opened)))
         };
         if let Some(runs) = reuse(pending.listed.take())? {
             return Ok(Some(runs));

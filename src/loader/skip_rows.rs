@@ -1,0 +1,97 @@
+//! Reads the places of `skip_rows`.
+
+use std::io::Read;
+use std::path::Path;
+
+use arrow::array::{ArrayRef, AsArray};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, UInt64Type};
+use datafusion::logical_expr::execution_props::ExecutionProps;
+
+use crate::error::{Error, Result};
+use crate::memory::{Kind, Reservation};
+use crate::source::{FileTable, Partitioning, Request, RowFilter, SourceContext, Table};
+use crate::spec::SkipList;
+use crate::task::TaskContext;
+
+const WHAT: &str = "the places of skip_rows";
+const HELP: &str =
+    "give whole numbers from 0, one to a line, or a table with a column \"row\", as trace gives";
+
+pub(super) struct SkipPlaces {
+    /// Each once.
+    pub sorted: Vec<u64>,
+    memory: Reservation,
+}
+
+impl SkipPlaces {
+    pub fn read(list: &SkipList, context: &TaskContext) -> Result<Self> {
+        let mut places = Self { sorted: Vec::new(), memory: context.pool.nothing(Kind::Shuffle) };
+        match list {
+            SkipList::Places(given) => places.extend(given)?,
+            SkipList::File(path, base) => match numbers_in(&base.join(path), context)? {
+                Some(found) => places.extend(&found)?,
+                None => {
+                    places.read_table(path, base, context).map_err(|it| it.within("skip_rows"))?
+                }
+            },
+        }
+        places.sorted.sort_unstable();
+        places.sorted.dedup();
+        Ok(places)
+    }
+
+    fn extend(&mut self, places: &[u64]) -> Result<()> {
+        self.memory.grow(2 * size_of_val(places), WHAT)?;
+        self.sorted.extend(places);
+        Ok(())
+    }
+
+    fn read_table(&mut self, path: &str, base: &Path, context: &TaskContext) -> Result<()> {
+        let (paths, options) = (vec![path.into()], Default::default());
+        let request = Request { function: None, paths, options, base: base.into() };
+        let partition_bytes = context.tuning.partition_bytes;
+        let (pool, monitor) = (context.pool.clone(), context.monitor.clone());
+        let source = SourceContext { pool, monitor, partition_bytes, choice: Default::default() };
+        let table = FileTable::open(&request, &source, &context.threads(1))?;
+        let schema = table.schema();
+        let only = (schema.fields().len() == 1).then_some(0);
+        let column = schema.index_of("row").ok().or(only).ok_or_else(|| {
+            Error::setting(format!("'{path}' has several columns, and none is \"row\""))
+                .with_help(HELP)
+        })?;
+        let filter = RowFilter { conditions: &[], props: &ExecutionProps::new() };
+        let scan =
+            table.scan(&[column], filter, Partitioning::Whole { stored_bytes: partition_bytes })?;
+        for partition in 0..scan.partitions() {
+            for batch in scan.open(partition, &context.cancel)? {
+                let places = as_places(batch?.column(0)).ok_or_else(|| {
+                    Error::setting(format!("'{path}' has a value that is no place")).with_help(HELP)
+                })?;
+                self.extend(places.as_primitive::<UInt64Type>().values())?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn as_places(column: &ArrayRef) -> Option<ArrayRef> {
+    let places =
+        cast(column, &DataType::UInt64).ok().filter(|_| column.data_type().is_integer())?;
+    (places.null_count() == 0).then_some(places)
+}
+
+/// `None` unless `path` is a local file of nothing but places.
+fn numbers_in(path: &Path, context: &TaskContext) -> Result<Option<Vec<u64>>> {
+    const START_BYTES: u64 = 256;
+    let read = |most: u64| {
+        let mut bytes = Vec::new();
+        std::fs::File::open(path).and_then(|file| file.take(most).read_to_end(&mut bytes)).ok()?;
+        SkipList::places_in(&encoding_rs::UTF_8.decode(&bytes).0)
+    };
+    let Some(bytes) = read(START_BYTES).and(path.metadata().ok()).map(|it| it.len()) else {
+        return Ok(None);
+    };
+    let _memory = context.pool.reserve(Kind::Readers, (bytes as usize).saturating_mul(4), WHAT)?;
+    Ok(read(bytes))
+}

@@ -1,0 +1,66 @@
+//! The shuffled passes over the views of an interleave.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::Snapshot;
+use super::rules::EpochRules;
+use super::windows::Windows;
+use crate::epoch::PackMode;
+use crate::error::{Error, Result};
+use crate::task::TaskContext;
+
+/// It outlasts an epoch, since a pass does.
+pub(crate) struct ViewPasses {
+    name: String,
+    snapshot: Arc<Snapshot>,
+    /// With the number of the pass in place of the epoch.
+    rules: EpochRules,
+    threads: usize,
+    known: Mutex<KnownPasses>,
+}
+
+#[derive(Default)]
+struct KnownPasses {
+    /// The last two that were asked for, since a step may have rows of both.
+    latest: VecDeque<(u64, Arc<Windows>)>,
+    lengths: BTreeMap<u64, u64>,
+}
+
+impl ViewPasses {
+    pub fn new(name: &str, snapshot: Arc<Snapshot>, rules: EpochRules, threads: usize) -> Self {
+        Self { name: name.into(), snapshot, rules, threads, known: Mutex::default() }
+    }
+
+    /// Whether all have one length, which they do unless that depends on the order or the draws.
+    pub fn are_equal(&self) -> bool {
+        let is_drawn = self.snapshot.arrangement.weight.is_some();
+        self.rules.packing.is_none_or(|(mode, _)| mode == PackMode::Concat && !is_drawn)
+    }
+
+    pub fn windows(&self, pass: u64, context: &TaskContext) -> Result<Arc<Windows>> {
+        let known = &mut *context.cancel.lock(&self.known)?;
+        if let Some((_, windows)) = known.latest.iter().find(|it| it.0 == pass) {
+            return Ok(Arc::clone(windows));
+        }
+        known.latest.truncate(1);
+        let rules = EpochRules { key: [self.rules.key[0], pass], ..self.rules.clone() };
+        let windows = Arc::new(Windows::new(&self.snapshot, rules, self.threads, context)?);
+        known.lengths.insert(if self.are_equal() { 0 } else { pass }, windows.total(true));
+        known.latest.push_front((pass, Arc::clone(&windows)));
+        Ok(windows)
+    }
+
+    /// It is never 0, so it is only for a view that has a share.
+    pub fn length(&self, pass: u64, context: &TaskContext) -> Result<u64> {
+        let key = if self.are_equal() { 0 } else { pass };
+        let known = context.cancel.lock(&self.known)?.lengths.get(&key).copied();
+        match known.map_or_else(|| self.windows(pass, context).map(|it| it.total(true)), Ok)? {
+            0 => Err(Error::data(format!("\"{}\" has a share, but no rows", self.name))
+                .with_help("check its filter, or give it the share 0")),
+            length => Ok(length),
+        }
+    }
+}
