@@ -226,7 +226,9 @@ class Batches(Iterator[Any]):
             self._epochs.note_batches(self._given)
         if self._step is not None:
             self._step.rows, unpadded, skipped = self._pass.rows
-            self._step.real = sorted({*range(unpadded)} - {*skipped}) if skipped else range(unpadded)
+            self._step.real = (
+                sorted({*range(unpadded)} - {*skipped}) if skipped else range(unpadded)
+            )
             self._step.end_of_dataloader = self._given == self._steps
         return batch
 

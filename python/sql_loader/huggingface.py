@@ -149,7 +149,10 @@ class TrainerMixin(_Base):
         if shuffle == "streaming" or (shuffle == "progressive" and is_training):
             return most
         # The snapshot's rows are then not those of an epoch.
-        if order.keys() & {"pack_mode", "sample_by", "steps_per_epoch"} and "max_tokens" not in order:
+        if (
+            order.keys() & {"pack_mode", "sample_by", "steps_per_epoch"}
+            and "max_tokens" not in order
+        ):
             return most
         rows = dataloader.loader.prepare()
         return rows if "max_tokens" in order else min(rows, most)
@@ -190,7 +193,7 @@ class TrainerMixin(_Base):
 
     def _run_epoch(self, **kwargs: Any) -> Any:
         if self._position is not None:
-            # Epochs differ in length under `max_tokens` or `split`, or after a resume on another world.
+            # Epochs differ in length under `max_tokens` or `split`, or on another world.
             steps = self._position.begin(kwargs["epoch"])
             updates = math.ceil(steps / self.args.gradient_accumulation_steps)
             kwargs |= {"steps_in_epoch": steps, "num_update_steps_per_epoch": updates}

@@ -200,9 +200,13 @@ impl Pool {
     fn has_room_in(&self, process: &Resident, bytes: usize) -> bool {
         const MARGIN_BYTES: usize = 12 * MIB;
         self.unchecked_bytes.store(0, Ordering::Relaxed);
+        let uncounted = self.budget.slack_bytes.min(2 * MARGIN_BYTES);
         let fits = || {
-            process.bytes().unwrap_or(0).saturating_add(bytes)
-                <= self.budget.limit_bytes - MARGIN_BYTES
+            let (resident, code) = process.bytes_and_file_backed().unwrap_or_default();
+            // A buffer that is counted becomes resident only as it is written.
+            let once_written = code + self.counts.lock().total.current_bytes + uncounted;
+            once_written.max(resident + MARGIN_BYTES).saturating_add(bytes)
+                <= self.budget.limit_bytes
         };
         fits()
             || [trim_heap, process.reclaim].iter().any(|trim| {

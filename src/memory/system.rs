@@ -69,13 +69,13 @@ impl Resident {
         Some(Self { statm: File::open("/proc/self/statm").ok()?, reclaim })
     }
 
-    /// Allocates nothing.
-    pub fn bytes(&self) -> Option<usize> {
+    /// The size, and the part of it that files back, which is mostly code. Allocates nothing.
+    pub fn bytes_and_file_backed(&self) -> Option<(usize, usize)> {
         let mut text = [0; 96];
         let len = rustix::io::pread(&self.statm, &mut text, 0).ok()?;
-        let pages: usize =
-            std::str::from_utf8(&text[..len]).ok()?.split(' ').nth(1)?.parse().ok()?;
-        Some(pages * rustix::param::page_size())
+        let mut fields = std::str::from_utf8(&text[..len]).ok()?.split(' ').skip(1);
+        let mut next = || Some(fields.next()?.parse::<usize>().ok()? * rustix::param::page_size());
+        Some((next()?, next()?))
     }
 }
 

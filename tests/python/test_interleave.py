@@ -3,7 +3,6 @@
 import pickle
 from collections import Counter
 
-import numpy as np
 import pytest
 import sql_loader
 from sharding import ids, loader, plain, write_days

@@ -40,7 +40,8 @@ def epochs(query, **settings):
         "SELECT * FROM a",
         "SELECT * FROM bare",
         "SELECT id, n, square FROM a WHERE id > 2 ORDER BY random()",
-        "WITH c AS (SELECT n AS m, * EXCLUDE (n) FROM a) SELECT m AS n, id, square FROM c ORDER BY -id",
+        "WITH c AS (SELECT n AS m, * EXCLUDE (n) FROM a)"
+        " SELECT m AS n, id, square FROM c ORDER BY -id",
         "SELECT * FROM (SELECT * FROM a ORDER BY id DESC LIMIT 9) x",
         "SELECT a.* FROM a LEFT JOIN pool USING (id)",
         "SELECT *, row_number() OVER (ORDER BY id) AS place FROM a",
@@ -100,6 +101,8 @@ def test_what_is_bucketed_sampled_or_packed_is_still_computed_first():
     lists = "CREATE VIEW lists AS SELECT value, range(1 + value % 5) FROM range(40);"
     view = "SELECT lookup(value, 'lists') AS x, lookup(value % 2, 'squares') AS w FROM range(40)"
     sql = f"{VIEWS} {lists} SELECT * FROM ({view}) v"
-    assert all(np.ptp(it["x__lengths"]) == 0 for it in sql_loader.Loader(sql, bucket_by="x", batch=8))
+    assert all(
+        np.ptp(it["x__lengths"]) == 0 for it in sql_loader.Loader(sql, bucket_by="x", batch=8)
+    )
     assert next(iter(sql_loader.Loader(sql, sample_by="w")))["w"].tolist() == [1] * 20
     assert next(iter(sql_loader.Loader(sql, pack=8)))["x__lengths"].sum() == 120

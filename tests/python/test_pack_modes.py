@@ -54,7 +54,9 @@ def flat(lists):
 def test_every_token_comes_once_in_its_right_place(mode, seed):
     rng = random.Random(seed)
     length, world = rng.choice([1, 7, 16, 64]), rng.choice([1, 1, 3])
-    lengths = [rng.choice([0, 1, length, rng.randrange(40), rng.randrange(300)]) for _ in range(150)]
+    lengths = [
+        rng.choice([0, 1, length, rng.randrange(40), rng.randrange(300)]) for _ in range(150)
+    ]
     table, sql = table_of(lengths), rng.choice([SQL, SQL, "SELECT * FROM t"])
     settings = {"pack": length, "pack_mode": mode, "batch": 32, "last": "pad", "world": world}
     settings |= {"tables": {"t": table}, "strict": True, "allow": "late_start"}

@@ -75,7 +75,9 @@ def test_shards_of_version_2_still_serve_copies_of_their_files(reader):
 def test_the_numbers_sums_and_lanes_of_version_2_still_open(reader, job):
     shutil.copytree(SAMPLES / "v2" / job, ".", dirs_exist_ok=True)
     flags = ["--resume", "state.json", "--cache", "cache", *TINY]
-    assert ids(*flags, "--stats", "stats", reader=reader) == json.loads(Path("rest.json").read_text())
+    assert ids(*flags, "--stats", "stats", reader=reader) == json.loads(
+        Path("rest.json").read_text()
+    )
     assert json.loads(Path("stats").read_text())["cache_hit"]
     assert reader.run("trace", "spec.sql", "--step=3", *flags) == Path("trace.csv").read_bytes()
 

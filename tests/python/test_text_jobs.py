@@ -86,7 +86,9 @@ def test_the_pre_training_spec_gives_whole_documents_in_its_shares(reader):
         trace = reader.run("trace", QUERIES / "pretrain.sql", *place).decode()
         rows, batch = list(csv.DictReader(trace.splitlines())), found[step]
         views = list({row["sequence"]: row["view"] for row in rows}.values())
-        assert all(abs(views.count(it) - 16 * share) < 1 for it, share in zip(sources, shares, strict=True))
+        assert all(
+            abs(views.count(it) - 16 * share) < 1 for it, share in zip(sources, shares, strict=True)
+        )
         for sequence, own in groupby(rows, lambda row: int(row["sequence"])):
             for segment, row in enumerate(own, 1):
                 mask = batch["segment_ids"][sequence] == segment

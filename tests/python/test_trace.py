@@ -61,7 +61,9 @@ def assert_traced(source, step, batch, places):
     trace, found = source.trace(step).to_pydict(), members(batch)
     assert [places[row] for row in trace["row"]] == [id for id, _ in found]
     assert trace.get("sequence", list(range(len(found)))) == [at for _, at in found]
-    assert trace.get("real") == ([batch["__real"][at] for _, at in found] if "__real" in batch else None)
+    assert trace.get("real") == (
+        [batch["__real"][at] for _, at in found] if "__real" in batch else None
+    )
     return trace
 
 
@@ -81,7 +83,10 @@ def test_a_trace_is_the_ids_and_skipped_rows_leave_all_others_in_their_places(jo
     assert plain(source) == before
 
     skipped = {*source.trace(steps[1], epoch=0)["row"].to_pylist(), *range(0, len(places), 9)}
-    amended, gone = opened(skip_rows=skipped, cache="cache", **settings), {places[it] for it in skipped}
+    amended, gone = (
+        opened(skip_rows=skipped, cache="cache", **settings),
+        {places[it] for it in skipped},
+    )
     after = plain(amended)
     assert len(after) == len(before) and not any(after[steps[1]]["__real"])
     for old, new in zip(before, after, strict=True):
@@ -113,7 +118,11 @@ def test_a_trace_is_the_ids_and_skipped_rows_leave_all_others_in_their_places(jo
 def test_places_are_those_of_the_unshuffled_result(sql, settings):
     write_days(range(2))
     unshuffled = sql.split(" ORDER BY random()")[0].replace(", random()", "")
-    places = [id for batch in loader(unshuffled, tuning=settings.get("tuning", TUNING)) for id in batch["id"].tolist()]
+    places = [
+        id
+        for batch in loader(unshuffled, tuning=settings.get("tuning", TUNING))
+        for id in batch["id"].tolist()
+    ]
     source = opened(sql, **settings)
     batches = plain(opened(sql, **settings))
     for step in [0, 3, len(batches) - 1]:

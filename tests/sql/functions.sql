@@ -271,8 +271,8 @@ SELECT lookup(x, 'tens') AS y FROM (VALUES ([1, 2]), ([3]), ([4])) t(x);
 
 -- case: pack needs lists
 -- flags: --pack 4
-SELECT [value] AS x, value AS id FROM range(2);
--- error 2: "id" is not
+SELECT value AS id FROM range(2);
+-- error 2: pack | list
 
 -- case: pack needs lists of one length
 -- flags: --pack 4
