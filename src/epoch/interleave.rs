@@ -28,7 +28,7 @@ pub(crate) trait PassLengths {
 
 /// Positions of one pass over a view, which one lane takes.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Turn {
+pub(crate) struct PassSlice {
     pub view: usize,
     pub lane: usize,
     pub pass: u64,
@@ -118,30 +118,30 @@ impl Interleaver {
     }
 
     /// The rows of the next batch, in their order.
-    pub fn next(&mut self, lengths: &dyn PassLengths) -> Result<Vec<Turn>> {
+    pub fn next(&mut self, lengths: &dyn PassLengths) -> Result<Vec<PassSlice>> {
         self.enter_phases(lengths)?;
         let ([rank, ranks], rows) = (self.place, self.division.rows());
         let (batch, width) = (rows / ranks, rows / self.phase.lanes() as u64);
         let (from, to) = (rank * batch, (rank + 1) * batch);
         let lanes = (from / width) as usize..to.div_ceil(width) as usize;
-        let (mut turns, step) = (Vec::new(), self.step - self.phase_start);
+        let (mut slices, step) = (Vec::new(), self.step - self.phase_start);
         for (view, cursor) in self.views.iter_mut().enumerate() {
             if self.phase.has(view) {
-                cursor.take(view, &self.phase, step, lanes.clone(), lengths, &mut turns)?;
+                cursor.take(view, &self.phase, step, lanes.clone(), lengths, &mut slices)?;
             }
         }
         self.step += 1;
-        turns.sort_by_key(|turn| turn.lane);
+        slices.sort_by_key(|slice| slice.lane);
         // The first and the last lane may be shared with a neighbour.
         let mut end = lanes.start as u64 * width;
-        turns.retain_mut(|Turn { positions, .. }| {
+        slices.retain_mut(|PassSlice { positions, .. }| {
             let start = end;
             end += positions.end - positions.start;
             let position = |slot: u64| positions.start + slot.clamp(start, end) - start;
             *positions = position(from)..position(to);
             !positions.is_empty()
         });
-        Ok(turns)
+        Ok(slices)
     }
 }
 
@@ -197,13 +197,13 @@ impl ViewCursor {
         step: u64,
         lanes: Range<usize>,
         lengths: &dyn PassLengths,
-        turns: &mut Vec<Turn>,
+        slices: &mut Vec<PassSlice>,
     ) -> Result<()> {
         let rows_of = phase.rows_in(view, step);
         let mut wanted: Vec<_> = lanes.clone().map(&rows_of).collect();
         let mut give = |cursor: &Self, lane: usize, counts: Range<u64>| {
-            let turn = |positions| Turn { view, lane, pass: cursor.pass, positions };
-            turns.extend(cursor.left.at(counts).map(turn));
+            let slice = |positions| PassSlice { view, lane, pass: cursor.pass, positions };
+            slices.extend(cursor.left.at(counts).map(slice));
         };
         if self.is_shared(phase) {
             let mut next = phase.before(view, step) + (0..lanes.start).map(&rows_of).sum::<u64>();
@@ -284,10 +284,11 @@ mod tests {
         }
     }
 
-    fn rows_of(turns: Vec<Turn>) -> Vec<(usize, u64, u64)> {
-        let rows =
-            |turn: Turn| turn.positions.map(move |position| (turn.view, turn.pass, position));
-        turns.into_iter().flat_map(rows).collect()
+    fn rows_of(slices: Vec<PassSlice>) -> Vec<(usize, u64, u64)> {
+        let rows = |slice: PassSlice| {
+            slice.positions.map(move |position| (slice.view, slice.pass, position))
+        };
+        slices.into_iter().flat_map(rows).collect()
     }
 
     #[test]

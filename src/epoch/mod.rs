@@ -18,7 +18,7 @@ mod state;
 pub(crate) use deal::deal;
 pub(crate) use division::Division;
 pub use division::Last;
-pub(crate) use interleave::{Interleaver, PassLengths, Turn};
+pub(crate) use interleave::{Interleaver, PassLengths, PassSlice};
 pub(crate) use lanes::lanes_for;
 pub(crate) use phase::MOST_ROWS;
 pub(crate) use pieces::{PackMode, Piece};

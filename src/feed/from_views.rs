@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use super::gather::{Gatherer, WindowRows, WindowSlot};
 use super::{Feed, Job};
-use crate::epoch::{Cursor, Division, Interleaver, PassLengths, Shares, Turn};
+use crate::epoch::{Cursor, Division, Interleaver, PassLengths, PassSlice, Shares};
 use crate::error::Result;
 use crate::random::mix;
 use crate::snapshot::ViewPasses;
@@ -45,7 +45,7 @@ impl ViewShare {
     }
 
     /// What makes the batch of `step`.
-    pub fn turns(&self, step: u64, context: &TaskContext) -> Result<Vec<Turn>> {
+    pub fn slices(&self, step: u64, context: &TaskContext) -> Result<Vec<PassSlice>> {
         self.start(step, context)?.next(&KnownLengths(&self.views, context))
     }
 }
@@ -80,10 +80,10 @@ impl Feed for ViewFeed {
             Some(interleaver) => interleaver,
             none => none.insert(share.start(self.step, context)?),
         };
-        let turns = interleaver.next(&KnownLengths(&share.views, context))?;
-        let count: u64 = turns.iter().map(|it| it.positions.end - it.positions.start).sum();
+        let slices = interleaver.next(&KnownLengths(&share.views, context))?;
+        let count: u64 = slices.iter().map(|it| it.positions.end - it.positions.start).sum();
         let mut rows = WindowRows::new(&self.gatherer, count as usize);
-        for Turn { view, lane, pass, positions } in turns {
+        for PassSlice { view, lane, pass, positions } in slices {
             let windows = share.views[view].windows(pass, context)?;
             rows.push(&windows, &positions, |window| {
                 let known = self.known.entry((view, pass, window)).or_default();

@@ -92,9 +92,9 @@ impl Core {
             members.fill_up(step.real, step.rows);
         } else {
             let share = self.view_share(build, (epoch, &found.earlier), found.own, context)?;
-            for turn in share.turns(found.own, context)? {
-                let windows = share.views[turn.view].windows(turn.pass, context)?;
-                members.add(turn.view, &windows, turn.positions, context)?;
+            for slice in share.slices(found.own, context)? {
+                let windows = share.views[slice.view].windows(slice.pass, context)?;
+                members.add(slice.view, &windows, slice.positions, context)?;
             }
         }
 

@@ -34,25 +34,6 @@ def within(sql, mib=128, code_mib=0):
     return int(outcome) if outcome.isdigit() else outcome
 
 
-DOCUMENTS = "SELECT array_repeat(value::INT, 100 + value % 400) AS x FROM range({})"
-LONG_RUNS = {
-    "lanes": f"SET loader.global_batch = 256; {DOCUMENTS.format(100_000)} ORDER BY random()",
-    "a long row": "SET loader.pack = 512; SET loader.pack_mode = 'concat';"
-    " SELECT array_repeat(value::INT, 1500000) AS x FROM range(12) ORDER BY random()",
-    "rows of one token": "SET loader.pack = 512; SELECT [value::INT] AS x FROM range(700000)"
-    " ORDER BY random()",
-    "many copies": "SET loader.sample_by = 'w';"
-    " SELECT 1e4 AS w, array_repeat(value, 500) AS x FROM range(4)",
-}
-
-
-@pytest.mark.parametrize("name", LONG_RUNS)
-def test_the_settings_of_a_long_run_fit_the_least_limit(name):
-    rows = {"lanes": 100_000, "a long row": 35157, "many copies": 40_000}.get(name)
-    outcome = within(LONG_RUNS[name])
-    assert outcome == rows if rows else outcome in range(1368, 1372)
-
-
 def listed(form, count):
     return ", ".join(form.format(n) for n in range(count))
 

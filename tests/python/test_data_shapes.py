@@ -110,3 +110,25 @@ def test_a_json_document_larger_than_memory(measured, tmp_path):
     assert "records =>" in measured("SELECT count(*) AS n FROM 't.json'")
     sql = "SELECT sum(octet_length(text)) AS n FROM read_json('t.json', records => 'rows')"
     assert measured(sql) == {"n": count * 1000}
+
+
+DOCUMENTS = "SELECT array_repeat(value::INT, 100 + value % 400) AS x FROM range({})"
+LONG_RUNS = {
+    "lanes": f"SET loader.global_batch = 256; {DOCUMENTS.format(100_000)} ORDER BY random()",
+    "a long row": "SET loader.batch = 256; SET loader.pack = 512; SET loader.pack_mode = 'concat';"
+    " SELECT array_repeat(value::INT, 1500000) AS x FROM range(12) ORDER BY random()",
+    "rows of one token": "SET loader.pack = 512; SELECT [value::INT] AS x FROM range(700000)"
+    " ORDER BY random()",
+    "many copies": "SET loader.sample_by = 'w';"
+    " SELECT 1e4 AS w, array_repeat(value, 500) AS x FROM range(4)",
+}
+
+
+@pytest.mark.parametrize("name", LONG_RUNS)
+def test_the_settings_of_a_long_run_fit_the_least_limit(program, tmp_path, name):
+    flags = ["-c", LONG_RUNS[name], "--memory", "128MiB", "--stats", tmp_path / "stats"]
+    done = subprocess.run([sys.executable, "-c", MEASURE, program, *flags], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    assert int(done.stderr.split()[-1]) <= 128
+    rows = {"lanes": [100_000], "a long row": [35157], "many copies": [40_000]}
+    assert json.loads((tmp_path / "stats").read_text())["rows"] in rows.get(name, range(1368, 1372))
