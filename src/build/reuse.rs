@@ -27,7 +27,7 @@ impl Build {
         let purpose = |partition: usize| {
             // The numbers of rows have that of their partition in them.
             let numbered = arrangement.numbering.map_or(String::new(), |_| partition.to_string());
-            // Those of a progressive build must say how they were made, since no plan is run on them.
+            // Those of a progressive build must say how they were made: no plan is run on them.
             let kind = if self.plan.is_progressive { "named runs" } else { "runs" };
             format!("{kind} {} {layout}{numbered}", numbers[partition])
         };

@@ -1,8 +1,8 @@
 //! Makes an epoch's batches on worker threads, ahead of the caller and in order.
 //!
 //! A [`Feed`] hands out one job for each batch: from the snapshot, from those of an interleave's
-//! views, or straight from the query's partitions. A worker gathers the job's rows, computes the late
-//! columns, and fills the tensors.
+//! views, or straight from the query's partitions. A worker gathers the job's rows, computes the
+//! late columns, and fills the tensors.
 
 mod downloads;
 mod from_partitions;

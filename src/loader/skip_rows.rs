@@ -3,9 +3,10 @@
 use std::io::Read;
 use std::path::Path;
 
-use arrow::array::{ArrayRef, AsArray};
+use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, UInt64Type};
+use arrow::util::display::array_value_to_string;
 use datafusion::logical_expr::execution_props::ExecutionProps;
 
 use crate::error::{Error, Result};
@@ -56,7 +57,8 @@ impl SkipPlaces {
         let table = FileTable::open(&request, &source, &context.threads(1))?;
         let schema = table.schema();
         let only = (schema.fields().len() == 1).then_some(0);
-        let column = schema.index_of("row").ok().or(only).ok_or_else(|| {
+        let named = schema.fields().iter().position(|it| it.name().eq_ignore_ascii_case("row"));
+        let column = schema.index_of("row").ok().or(named).or(only).ok_or_else(|| {
             Error::setting(format!("'{path}' has several columns, and none is \"row\""))
                 .with_help(HELP)
         })?;
@@ -65,8 +67,9 @@ impl SkipPlaces {
             table.scan(&[column], filter, Partitioning::Whole { stored_bytes: partition_bytes })?;
         for partition in 0..scan.partitions() {
             for batch in scan.open(partition, &context.cancel)? {
-                let places = as_places(batch?.column(0)).ok_or_else(|| {
-                    Error::setting(format!("'{path}' has a value that is no place")).with_help(HELP)
+                let places = as_places(batch?.column(0)).map_err(|value| {
+                    Error::setting(format!("'{path}' has {value}, which is no place"))
+                        .with_help(HELP)
                 })?;
                 self.extend(places.as_primitive::<UInt64Type>().values())?;
             }
@@ -75,10 +78,19 @@ impl SkipPlaces {
     }
 }
 
-fn as_places(column: &ArrayRef) -> Option<ArrayRef> {
-    let places =
-        cast(column, &DataType::UInt64).ok().filter(|_| column.data_type().is_integer())?;
-    (places.null_count() == 0).then_some(places)
+/// The error shows the value that is most likely to be the cause.
+fn as_places(column: &ArrayRef) -> Result<ArrayRef, String> {
+    let places = cast(column, &DataType::UInt64).map_err(|_| column.data_type().to_string())?;
+    match (0..places.len()).find(|&row| places.is_null(row)) {
+        None if column.data_type().is_integer() || column.is_empty() => Ok(places),
+        Some(row) if column.is_null(row) => Err("an empty value".into()),
+        Some(row) => {
+            let value = array_value_to_string(column, row).unwrap_or_default();
+            Err(format!("{:?}", format!("{value:.60}")))
+        }
+        // A spreadsheet rounds the digits of a large number away.
+        None => Err(format!("numbers of the type {}", column.data_type())),
+    }
 }
 
 /// `None` unless `path` is a local file of nothing but places.

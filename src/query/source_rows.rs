@@ -133,8 +133,8 @@ impl Lowering<'_> {
         })
     }
 
-    /// The input row of each of the output's `rows`. For a chunk of `relation` and the number of its
-    /// first row, `numbers` gives that of the input row behind each output row.
+    /// The input row of each of the output's `rows`. For a chunk of `relation` and the number of
+    /// its first row, `numbers` gives that of the input row behind each output row.
     fn inputs_of(
         &self,
         relation: &Relation,

@@ -1,7 +1,7 @@
 //! `pack_mode = 'whole'`: sequences that are made once, before the snapshot.
 //!
-//! A row that is too long is stored with one element to spare, so that padding cuts it and counts it
-//! like any other. On its way to a snapshot, a sequence also lists the numbers of its rows.
+//! A row that is too long is stored with one element to spare, so that padding cuts it and counts
+//! it like any other. On its way to a snapshot, a sequence also lists the numbers of its rows.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! One epoch's view of a snapshot: a row or a packed sequence for each position, a window at a time.
+//! One epoch's view of a snapshot: a row or a sequence for each position, a window at a time.
 
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
@@ -227,7 +227,7 @@ impl Windows {
         LoadedRows::read(&self.snapshot.codec, spans, Kind::Shuffle, what, context)
     }
 
-    /// The indexes of those of `rows` that the epoch has, in the order drawn. They may be tags alone.
+    /// The indexes of those of `rows` that the epoch has, in the order drawn. Tags alone will do.
     fn drawn(&self, window: usize, rows: &LoadedRows, codec: &Codec) -> Vec<u32> {
         let (arrangement, count) = (self.snapshot.arrangement, rows.starts.len());
         let mut order: Vec<_> = (0..count as u32).collect();

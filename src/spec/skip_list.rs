@@ -39,7 +39,13 @@ impl SkipList {
 
     /// `None` unless `text` is only whole numbers from 0, on lines of their own or as a list.
     pub fn places_in(text: &str) -> Option<Vec<u64>> {
-        text.split(is_separator).filter(|word| !word.is_empty()).map(|it| it.parse().ok()).collect()
+        let words = |text| str::split(text, is_separator).filter(|word: &&str| !word.is_empty());
+        // Lines of several numbers are a table with no header, or have commas between thousands.
+        let lines = text.trim().lines().map(|line| words(line).count());
+        if !text.trim_start().starts_with('[') && lines.clone().count() > 1 && lines.max()? > 1 {
+            return None;
+        }
+        words(text).map(|word| word.parse().ok()).collect()
     }
 }
 

@@ -208,8 +208,11 @@ def test_the_ways_to_give_places():
     assert all(next(iter(sql_loader.Loader(sql, skip_rows="empty.txt")))["__real"])
 
     Path("words.txt").write_text("2\nseven\n")
+    Path("headless.txt").write_text("2,0\n7,1\n")
+    Path("floats.csv").write_text("Row,x\n2E+00,0\n")
     wrong = [([9], "has 9 rows"), ([-1], "whole numbers"), ([1.5], "whole numbers")]
-    wrong += [("absent.txt", "absent.txt"), ("words.txt", "no place"), (range(9), "no row")]
+    wrong += [("absent.txt", "absent.txt"), ("words.txt", "seven.*no place"), (range(9), "no row")]
+    wrong += [("headless.txt", "several columns"), ("floats.csv", "Float64")]
     for value, words in wrong:
         with pytest.raises(sql_loader.Error, match=words):
             list(sql_loader.Loader(sql, skip_rows=value))
