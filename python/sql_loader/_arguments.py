@@ -56,9 +56,15 @@ def _is_path(spec: str) -> bool:
     return not _STARTS_AS_SQL.match(spec) and re.fullmatch(r"\S+|.*\.sql", spec, re.I) is not None
 
 
+def _is_trace(table: Any) -> bool:
+    return "row" in getattr(table, "column_names", getattr(table, "columns", ()))
+
+
 def _places(places: Any, folder: Path) -> Any:
-    """A trace, its column or any collection as a list, and a path as one that survives `chdir`."""
-    if "row" in getattr(places, "column_names", getattr(places, "columns", ())):
+    """Traces, a column or any collection as a list, and a path as one that survives `chdir`."""
+    if isinstance(places, list | tuple) and places and all(map(_is_trace, places)):
+        return [place for trace in places for place in _places(trace, folder)]
+    if _is_trace(places):
         places = places["row"]
     if hasattr(places, "to_pylist"):
         return places.to_pylist()

@@ -10,7 +10,8 @@ use crate::output::OutputFormat;
 pub enum Command {
     Run(Builder, RunOptions),
     Describe(Builder),
-    Show(Builder),
+    /// With the step to show.
+    Show(Builder, Option<u64>),
     Trace(Builder, TraceOptions),
     /// With the file for `--stats`.
     Prepare(Builder, Option<PathBuf>),
@@ -45,7 +46,9 @@ pub fn parse() -> Command {
         Some(("describe", matches)) => Command::Describe(builder(matches)),
         Some(("cluster", matches)) => Command::Serve(matches.clone()),
         Some(("functions", _)) => Command::Functions,
-        Some(("show", matches)) => Command::Show(builder(matches)),
+        Some(("show", matches)) => {
+            Command::Show(builder(matches), matches.get_one("from-step").copied())
+        }
         Some(("trace", matches)) => {
             let step = matches.get_one("step").copied().unwrap_or_default();
             let (resume, names_epoch) = (path(matches, "resume"), matches.contains_id("epoch"));
@@ -121,10 +124,13 @@ fn program() -> clap::Command {
             "describe",
             "Print the tensors, the plan and the memory budget, without running the query",
         ))
-        .subcommand(with_spec(
-            "show",
-            "Print the first batch and the lengths of lists, for a person to read",
-        ))
+        .subcommand(
+            with_spec(
+                "show",
+                "Print the first batch and the lengths of lists, for a person to read",
+            )
+            .arg(count("from-step", "Print the batch of this step, from the whole result")),
+        )
         .subcommand(
             with_spec("trace", "Print which rows make one batch, as CSV that --skip-rows takes")
                 .arg(count("step", "The step of the epoch, counted from 0").required(true))

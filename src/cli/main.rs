@@ -72,7 +72,7 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Run(spec, options) => run::run(spec, &options, &display),
         Command::Describe(spec) => run::describe(spec, &display),
-        Command::Show(spec) => show::show(spec, &display),
+        Command::Show(spec, step) => show::show(spec, step, &display),
         Command::Trace(spec, options) => trace::trace(spec, &options, &display),
         Command::Prepare(spec, stats) => run::prepare(spec, stats.as_deref(), &display),
         Command::Functions => print(sql_loader::function_reference()),

@@ -18,14 +18,16 @@ const ELEMENTS: usize = 12;
 const INNER_LISTS: usize = 3;
 const TEXT_CHARACTERS: usize = 100;
 
-pub fn show(spec: Builder, display: &Display) -> Result<(), Failure> {
+pub fn show(spec: Builder, step: Option<u64>, display: &Display) -> Result<(), Failure> {
     let first_batch = |loader: &Loader| {
+        step.map(|step| loader.seek(step)).transpose()?;
         let mut batches = loader.epoch(loader.epochs().start)?;
         let batch = batches.next().transpose()?;
         Ok::<_, Failure>((batch.map(|batch| render(&batch, loader.is_preview())), batches))
     };
     let spec = spec.count_lengths();
-    let mut loader = display.build(spec.clone().preview())?;
+    let mut loader =
+        display.build(if step.is_some() { spec.clone() } else { spec.clone().preview() })?;
     let mut first = first_batch(&loader);
     // A filter may leave nothing of the sample.
     if loader.is_preview() && !matches!(first, Ok((Some(_), _))) {

@@ -18,7 +18,7 @@ use crate::error::Result;
 /// A view with no more rows than so many steps have is not worth cutting into stretches.
 const FEW_STEPS: u64 = 4;
 
-/// How many positions each pass over a view has, which is never 0.
+/// How many positions each pass over a view has. One is 0 only if a later one is not.
 pub(crate) trait PassLengths {
     fn length(&self, view: usize, pass: u64) -> Result<u64>;
 

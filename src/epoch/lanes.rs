@@ -36,6 +36,7 @@ pub(super) struct GlobalSteps {
     /// So many steps are full, and then one ends at each of `later_ends`.
     full: u64,
     later_ends: Vec<u64>,
+    pads: bool,
 }
 
 impl GlobalSteps {
@@ -52,7 +53,7 @@ impl GlobalSteps {
             }
             Last::Keep | Last::Pad => vec![total],
         };
-        let steps = Self { rows, lanes, full, later_ends };
+        let steps = Self { rows, lanes, full, later_ends, pads: division.last == Last::Pad };
         let is_short = |step| steps.start_of(step + 1) - steps.start_of(step) < ranks;
         if division.last == Last::Keep && (full..steps.count()).any(is_short) {
             return Err(cannot_keep(total, ranks));
@@ -76,20 +77,27 @@ impl GlobalSteps {
         }
     }
 
-    /// What `rank` of `ranks` takes of `step`. In the last step, that may be one empty range.
-    pub fn slice(&self, step: u64, rank: u64, ranks: u64) -> Vec<Range<u64>> {
+    /// What `rank` of `ranks` takes of `step`, and how many of those are real. If they are fewer
+    /// than a padded batch has, they repeat.
+    pub fn slice(&self, step: u64, rank: u64, ranks: u64) -> (Vec<Range<u64>>, u64) {
         let (start, width) = (self.start_of(step), self.rows / self.lanes);
-        let rows = self.start_of(step + 1) - start;
+        let real = self.start_of(step + 1) - start;
+        let rows = if self.pads { self.rows } else { real };
         let [from, to] = [rank, rank + 1].map(|it| it * (rows / ranks) + it.min(rows % ranks));
         if step >= self.full {
-            return std::iter::once(start + from..start + to).collect();
+            // The step is padded before it is sliced, so that every world has the same copies.
+            let (first, count) = (from % real, (to - from).min(real));
+            let laps = [first..real.min(first + count), 0..(first + count).saturating_sub(real)];
+            let laps = laps.into_iter().filter(|lap| !lap.is_empty());
+            let counts = laps.map(|lap| start + lap.start..start + lap.end);
+            return (counts.collect(), real.clamp(from, to) - from);
         }
         let of_lane = |lane: u64| {
             let first = (lane * self.full + step) * width;
             let within = |slot: u64| slot.clamp(lane * width, (lane + 1) * width) - lane * width;
             first + within(from)..first + within(to)
         };
-        (from / width..to.div_ceil(width)).map(of_lane).collect()
+        ((from / width..to.div_ceil(width)).map(of_lane).collect(), to - from)
     }
 
     /// What is left of `total` after `steps` steps.
@@ -113,7 +121,8 @@ mod tests {
             let division = Division { world: 1, batch: rows, last: Last::Drop, lanes: Some(lanes) };
             let steps = GlobalSteps::new(rows, division, lanes, 1).unwrap();
             for world in (1..=64).filter(|&world| rows.is_multiple_of(world)) {
-                let most = (0..world).map(|rank| steps.slice(0, rank, world).len()).max().unwrap();
+                let most =
+                    (0..world).map(|rank| steps.slice(0, rank, world).0.len()).max().unwrap();
                 // A size such as 17 × 19 has no divisor that suits both of those worlds.
                 let shares = if rows.is_multiple_of(8) { 2 } else { 3 };
                 assert!(

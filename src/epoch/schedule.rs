@@ -23,7 +23,7 @@ pub(crate) struct Batching<'a> {
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Step {
     pub positions: Vec<Range<u64>>,
-    /// The rows that are real. After them the positions repeat, up to `rows`.
+    /// So many of the first rows are real. The positions repeat, up to `rows`.
     pub real: usize,
     pub rows: usize,
 }
@@ -63,15 +63,14 @@ impl Schedule {
     }
 
     pub fn step(&self, rank: u64, step: u64) -> Step {
-        let mut counts = match &self.cut {
-            StepCut::ByRank(cut) => vec![cut.batch(rank, step)],
+        let (counts, real) = match &self.cut {
+            StepCut::ByRank(cut) => {
+                let Range { start, end } = cut.batch(rank, step);
+                // A rank with nothing left still takes its step, on copies of the row before.
+                (std::iter::once(start - u64::from(start == end)..end).collect(), end - start)
+            }
             StepCut::Global(cut, ranks) => cut.slice(step, rank, *ranks),
         };
-        let real: u64 = counts.iter().map(|counts| counts.end - counts.start).sum();
-        // A rank with nothing left still takes its step, on copies of the row before.
-        if real == 0 {
-            counts[0].start -= 1;
-        }
         Step {
             positions: self.positions(counts),
             real: real as usize,

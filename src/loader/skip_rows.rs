@@ -56,11 +56,12 @@ impl SkipPlaces {
         let source = SourceContext { pool, monitor, partition_bytes, choice: Default::default() };
         let table = FileTable::open(&request, &source, &context.threads(1))?;
         let schema = table.schema();
-        let only = (schema.fields().len() == 1).then_some(0);
+        // A trace's other numbers are no places.
+        let is_other = |name: &str| ["file_row", "sequence"].contains(&name);
+        let only = matches!(&schema.fields()[..], [one] if !is_other(one.name())).then_some(0);
         let named = schema.fields().iter().position(|it| it.name().eq_ignore_ascii_case("row"));
         let column = schema.index_of("row").ok().or(named).or(only).ok_or_else(|| {
-            Error::setting(format!("'{path}' has several columns, and none is \"row\""))
-                .with_help(HELP)
+            Error::setting(format!("'{path}' has no column \"row\"")).with_help(HELP)
         })?;
         let filter = RowFilter { conditions: &[], props: &ExecutionProps::new() };
         let scan =
@@ -81,8 +82,9 @@ impl SkipPlaces {
 /// The error shows the value that is most likely to be the cause.
 fn as_places(column: &ArrayRef) -> Result<ArrayRef, String> {
     let places = cast(column, &DataType::UInt64).map_err(|_| column.data_type().to_string())?;
+    let is_exact = column.data_type().is_integer() || column.data_type().is_string();
     match (0..places.len()).find(|&row| places.is_null(row)) {
-        None if column.data_type().is_integer() || column.is_empty() => Ok(places),
+        None if is_exact || column.is_empty() => Ok(places),
         Some(row) if column.is_null(row) => Err("an empty value".into()),
         Some(row) => {
             let value = array_value_to_string(column, row).unwrap_or_default();

@@ -10,6 +10,9 @@ use super::inspect::{blocking_name, visit_steps};
 use crate::error::{Error, Result};
 use crate::spec::{Ending, INTERLEAVED, InterleaveCall, Settings, Shuffle};
 
+const ENDLESS: &str = "interleave is an endless stream, so the query cannot sort or limit it";
+const END_IT: &str = "set steps_per_epoch, and put any LIMIT in the views";
+
 /// Refuses the settings that do not go with `call`, or that need one.
 pub(super) fn check(
     call: Option<&InterleaveCall>,
@@ -30,11 +33,7 @@ pub(super) fn check(
             ),
         ],
         Some(_) => &[
-            (
-                ending.sorted || ending.limit.is_some() || ending.offset > 0,
-                "interleave is an endless stream, so the query cannot sort or limit it",
-                "end the query with ORDER BY random() alone, and set steps_per_epoch",
-            ),
+            (ending.sorted || ending.limit.is_some() || ending.offset > 0, ENDLESS, END_IT),
             (
                 settings.steps_per_epoch.is_none(),
                 "interleave is an endless stream, so it needs steps_per_epoch",
@@ -72,7 +71,8 @@ pub(super) fn split(plan: &LogicalPlan, call: &InterleaveCall) -> Result<Vec<Log
     })?;
     let views = views(plan, false).map_err(|error| error.at(call.span))?;
     if uses != 1 || views.len() != call.views.len() {
-        return Err(misplaced("is not read by it just once").at(call.span));
+        let what = "is read twice or not at all, or in a subquery or CREATE TABLE";
+        return Err(misplaced(what).at(call.span));
     }
     Ok(views)
 }
@@ -104,6 +104,7 @@ fn views(step: &LogicalPlan, is_inside: bool) -> Result<Vec<LogicalPlan>> {
                         |old| Ok(Transformed::yes(inputs.next().flatten().unwrap_or(old)));
                     step.clone().map_children(replace)?.data
                 }
+                LogicalPlan::Limit(_) => return Err(Error::setting(ENDLESS).with_help(END_IT)),
                 _ => {
                     let name = blocking_name(step).unwrap_or("UNION ALL");
                     return Err(misplaced(&format!("goes into {name}")));

@@ -53,14 +53,27 @@ impl ViewPasses {
         Ok(windows)
     }
 
-    /// It is never 0, so it is only for a view that has a share.
+    /// Only for a view that has a share. It is 0 only where a pass draws nothing but empty lists,
+    /// and one soon after it does better.
     pub fn length(&self, pass: u64, context: &TaskContext) -> Result<u64> {
+        const MOST_EMPTY_PASSES: u64 = 1000;
+        let length = self.any_length(pass, context)?;
+        let is_drawn = self.snapshot.arrangement.weight.is_some();
+        let tried = if is_drawn && !self.are_equal() { MOST_EMPTY_PASSES } else { 1 };
+        for later in pass..pass + tried {
+            if length > 0 || self.any_length(later, context)? > 0 {
+                return Ok(length);
+            }
+        }
+        let what = if self.rules.packing.is_some() { "no tokens" } else { "no rows" };
+        let cure = if is_drawn { "its filter and the sum of its weights" } else { "its filter" };
+        Err(Error::data(format!("\"{}\" has a share, but {what}", self.name))
+            .with_help(format!("check {cure}, or give it the share 0")))
+    }
+
+    fn any_length(&self, pass: u64, context: &TaskContext) -> Result<u64> {
         let key = if self.are_equal() { 0 } else { pass };
         let known = context.cancel.lock(&self.known)?.lengths.get(&key).copied();
-        match known.map_or_else(|| self.windows(pass, context).map(|it| it.total(true)), Ok)? {
-            0 => Err(Error::data(format!("\"{}\" has a share, but no rows", self.name))
-                .with_help("check its filter, or give it the share 0")),
-            length => Ok(length),
-        }
+        known.map_or_else(|| self.windows(pass, context).map(|it| it.total(true)), Ok)
     }
 }

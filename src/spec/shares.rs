@@ -35,11 +35,11 @@ impl ShareChanges {
             };
             let number = |(view, share): (String, Value)| match share.as_float() {
                 Some(share) if (0.0..1e300).contains(&share) => Ok((view, share)),
-                _ => Err(format!("numbers from 0, which that of \"{view}\" at step {step} is not")),
+                _ => Err(format!("numbers from 0 (see \"{view}\" at step {step})")),
             };
             let shares = shares.into_iter().map(number).collect::<Result<Vec<_>, _>>()?;
             if shares.iter().all(|it| it.1 == 0.0) {
-                return Err(format!("above 0 for some view, which at step {step} they are not"));
+                return Err(format!("above 0 for some view (see step {step})"));
             }
             changes.push((step, shares));
         }

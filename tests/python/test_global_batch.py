@@ -21,11 +21,10 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def real_rows(batch):
-    """Each real row as all its values, late draws among them, without its padding."""
+def rows_of(batch):
+    """Each row as all its values, late draws among them, without its padding."""
     for at, is_real in enumerate(batch.get("__real", [True] * len(batch["t"]))):
-        if is_real:
-            yield batch["id"][at], batch["t"][at][: batch["t__lengths"][at]], batch["r"][at]
+        yield batch["id"][at], batch["t"][at][: batch["t__lengths"][at]], batch["r"][at], is_real
 
 
 def run(sql, world, settings, state=None, steps=None):
@@ -36,7 +35,7 @@ def run(sql, world, settings, state=None, steps=None):
             if state:
                 opened.load_state_dict(state)
             batches = (batch for _, batch in zip(range(steps or 10**6), opened, strict=False))
-            ranks.append([list(real_rows(batch)) for batch in plain(batches)])
+            ranks.append([list(rows_of(batch)) for batch in plain(batches)])
             states.append(opened.state_dict())
     assert all(each == states[0] for each in states)
     return [sum(step, []) for step in zip(*ranks, strict=True)], states[0]
@@ -78,7 +77,7 @@ def test_each_step_has_the_same_rows_on_every_world_and_through_resumes(seed):
     expected, end = run(sql, 1, settings)
     assert expected and end["epoch"] == settings["epoch"] + 1
     if not {"pack", "sample_by", "shares"} & set(settings) and "LIMIT" not in sql:
-        ids = [row[0] for step in expected for row in step]
+        ids = [row[0] for step in expected for row in step if row[-1]]
         assert len(set(ids)) == len(ids)
         assert settings["last"] == "drop" or sorted(ids) == list(range(len(ids)))
     # Each rank is a loader of its own, so only some jobs have the largest world.
@@ -145,3 +144,10 @@ def test_it_takes_the_place_of_a_spec_s_batch():
     sql = "SET loader.batch = 3; SELECT value AS id FROM range(20)"
     opened = sql_loader.Loader(sql, global_batch=8, rank=1, world=2)
     assert [batch["id"].tolist() for batch in opened] == [[4, 5, 6, 7], [12, 13, 14, 15], [18, 19]]
+
+
+def test_the_copies_of_a_padded_step_are_the_same_on_every_world():
+    sql = "SELECT value AS id, [value] AS t, random() AS r FROM range(14)"
+    steps = [run(sql, world, {"global_batch": 12, "last": "pad"})[0] for world in (1, 2, 3, 4, 12)]
+    assert all(each == steps[0] for each in steps)
+    assert [(row[0], row[-1]) for row in steps[0][1][:4]] == [(12, 1), (13, 1), (12, 0), (13, 0)]

@@ -165,10 +165,10 @@ def test_the_progressive_shuffle_says_that_it_waits():
     [
         (f"SELECT id {FROM}", {"steps_per_epoch": None}, "needs steps_per_epoch"),
         (f"SELECT id {FROM}", {"shares": "0: webb=1"}, 'no view(.|\n)*did you mean "web"'),
-        (f"SELECT id {FROM}", {"shares": {5: {"web": -1}}}, 'that of "web" at step 5'),
+        (f"SELECT id {FROM}", {"shares": {5: {"web": -1}}}, '"web" at step 5'),
         (f"SELECT id {FROM}", {"shares": {5: {"web": None}}}, "numbers from 0"),
         (f"SELECT id {FROM}", {"shares": "web=nan"}, "numbers from 0"),
-        (f"SELECT id {FROM}", {"shares": "7: web=0"}, "at step 7"),
+        (f"SELECT id {FROM}", {"shares": "7: web=0"}, "see step 7"),
         (f"SELECT id {FROM}", {"shares": "1: web=1; 1: code=1"}, "once for step 1"),
         (f"SELECT id {FROM}", {"shares": "web=1, web=2"}, "twice"),
         (f"SELECT id {FROM}", {"shares": "web"}, "as in '0: web"),
@@ -179,8 +179,12 @@ def test_the_progressive_shuffle_says_that_it_waits():
         (f"SELECT id {FROM} LIMIT 5", {}, "LIMIT"),
         (f"SELECT count(*) AS n {FROM}", {}, "goes into an aggregate"),
         (f"SELECT id {FROM} UNION ALL SELECT 1", {}, "UNION ALL"),
-        (f"WITH i AS (SELECT id {FROM}) SELECT a.id FROM i a JOIN i b USING (id)", {}, "just once"),
-        (f"CREATE TABLE i AS SELECT id {FROM}; SELECT id FROM i", {}, "just once"),
+        (
+            f"WITH i AS (SELECT id {FROM}) SELECT a.id FROM i a JOIN i b USING (id)",
+            {},
+            "read twice",
+        ),
+        (f"CREATE TABLE i AS SELECT id {FROM}; SELECT id FROM i", {}, "read twice"),
         (f"SELECT id {FROM} WHERE id < 20000", {}, '"books" has a share, but no rows'),
         ("SELECT id FROM interleave(web => -1)", {}, "numbers from 0"),
         ("SELECT id FROM interleave(wbe => 1)", {}, "unknown table"),
@@ -190,3 +194,15 @@ def test_the_progressive_shuffle_says_that_it_waits():
 def test_what_cannot_work_is_refused(query, settings, words):
     with pytest.raises(sql_loader.Error, match=words):
         list(opened(f"{VIEWS} {query}", **settings))
+
+
+@pytest.mark.parametrize("mode", ["split", "concat"])
+def test_a_pass_that_draws_only_empty_lists_is_passed_over(mode):
+    sql = """WITH a AS (SELECT range(value % 2 * 3) AS t, 0.3 AS w FROM range(10)),
+                  b AS (SELECT range(10, 13) AS t, 1 AS w)
+             SELECT * FROM interleave(a => 1, b => 1)"""
+    settings = {"pack": 3, "pack_mode": mode, "sample_by": "w", "batch": 2, "steps_per_epoch": 300}
+    batches = [batch["t"].tolist() for batch in sql_loader.Loader(sql, seed=1, **settings)]
+    assert batches == [[[0, 1, 2], [10, 11, 12]]] * 300
+    with pytest.raises(sql_loader.Error, match="has a share, but no tokens"):
+        list(sql_loader.Loader(sql.replace("% 2", "% 1"), **settings))

@@ -197,9 +197,10 @@ def test_the_ways_to_give_places():
     pq.write_table(pa.table({"other": [0, 0], "row": [2, 7]}), "trace.parquet")
     os.mkdir("traces")
     [Path(f"traces/{row}.csv").write_text(f"row,file\n{row},x\n") for row in (2, 7)]
+    [Path(f"traces/{row}.txt").write_text(f"{row}\n") for row in (2, 7)]
     values = [[2, 7], (7, 2), {2, 7}, range(2, 8, 5), np.array([2, 7]), pa.chunked_array([[2, 7]])]
     values += ["2, 7", "lines.txt", Path("list.json"), "array.npy", "trace.parquet", "traces/*.csv"]
-    for value in values:
+    for value in [*values, "traces/*.txt", [pa.table({"row": [row]}) for row in (2, 7)]]:
         [batch] = sql_loader.Loader(sql, skip_rows=value, strict=True)
         assert np.flatnonzero(~batch["__real"]).tolist() == [2, 7], value
     [batch] = sql_loader.Loader(f"SET loader.skip_rows = [2, 7]; {sql}")
@@ -210,9 +211,11 @@ def test_the_ways_to_give_places():
     Path("words.txt").write_text("2\nseven\n")
     Path("headless.txt").write_text("2,0\n7,1\n")
     Path("floats.csv").write_text("Row,x\n2E+00,0\n")
+    Path("other.csv").write_text("file_row\n2\n")
     wrong = [([9], "has 9 rows"), ([-1], "whole numbers"), ([1.5], "whole numbers")]
     wrong += [("absent.txt", "absent.txt"), ("words.txt", "seven.*no place"), (range(9), "no row")]
-    wrong += [("headless.txt", "several columns"), ("floats.csv", "Float64")]
+    wrong += [("headless.txt", "no column"), ("floats.csv", "Float64")]
+    wrong += [("other.csv", "no column"), (pa.table({"file_row": [2]}), "whole numbers|type")]
     for value, words in wrong:
         with pytest.raises(sql_loader.Error, match=words):
             list(sql_loader.Loader(sql, skip_rows=value))
@@ -266,3 +269,9 @@ def test_what_has_no_places_says_so():
     shutil.copytree(SAMPLES / "revision0", "old")
     with pytest.raises(sql_loader.StateError, match="cache clear"):
         sql_loader.Loader("old/spec.sql", cache="old", allow="earlier_revision").trace(0)
+
+
+def test_show_prints_the_batch_of_a_step(reader):
+    sql = "SELECT value * 1001 AS id FROM range(100)"
+    page = reader.run("show", "-c", sql, "--batch=2", "--from-step=30").decode()
+    assert "60060" in page and "61061" in page and "1001" not in page
