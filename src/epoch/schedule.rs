@@ -152,7 +152,7 @@ impl RankBatches {
             .filter(|_| steps < self.stretch_steps)
             .map(|rank| self.stretch(rank, steps, self.steps));
         let rest = self.start_of(steps.max(self.stretch_steps).min(self.steps) * world);
-        stretches.chain([rest..total]).collect()
+        stretches.chain(std::iter::once(rest..total)).collect()
     }
 
     fn start_of(&self, batch: u64) -> u64 {

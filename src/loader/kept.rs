@@ -5,12 +5,15 @@ use std::sync::Arc;
 use super::skip_rows::SkipPlaces;
 use crate::snapshot::{SkippedRows, ViewPasses};
 
+/// The key of a plan, and the lanes.
+type ViewsKey = (u128, u64);
+
 /// The last two are each under the key of their plan, and the views also under their lanes.
 #[derive(Default)]
 pub(super) struct KeptOrders {
     pub places: Option<Arc<SkipPlaces>>,
     pub skipped: Option<(u128, Vec<Arc<SkippedRows>>)>,
-    pub views: Option<((u128, u64), Arc<[ViewPasses]>)>,
+    pub views: Option<(ViewsKey, Arc<[ViewPasses]>)>,
 }
 
 impl KeptOrders {
