@@ -6,6 +6,8 @@ import io
 import json
 import random
 import string
+import tarfile
+import wave
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -183,6 +185,49 @@ def shapes(rng: random.Random) -> None:
     pq.write_table(pa.Table.from_pylist(rows), DATA / "shapes.parquet")
 
 
+def masks(rng: random.Random) -> None:
+    """Pictures with a box and a disc, and for each a PNG with a palette of their classes."""
+    rows = []
+    for number in range(6):
+        mask = Image.new("P", (rng.randint(40, 64), rng.randint(40, 64)))
+        mask.putpalette([255, 255, 255, 200, 30, 30, 30, 30, 200])
+        pen = ImageDraw.Draw(mask)
+        pen.rectangle((rng.randint(2, 9), rng.randint(2, 9), 22, 22), fill=1)
+        pen.ellipse((18, 18, rng.randint(28, 39), rng.randint(28, 39)), fill=2)
+        mask.convert("RGB").save(jpeg := io.BytesIO(), "JPEG", quality=90)
+        mask.save(png := io.BytesIO(), "PNG")
+        rows.append({"id": number, "image": jpeg.getvalue(), "mask": png.getvalue()})
+    pq.write_table(pa.Table.from_pylist(rows), DATA / "masks.parquet")
+
+
+def captions(rng: random.Random) -> None:
+    (DATA / "captions").mkdir(exist_ok=True)
+    rows = pq.read_table(DATA / "shapes.parquet").to_pylist()
+    for shard in range(2):
+        with tarfile.open(DATA / f"captions/{shard:03}.tar", "w") as tar:
+            for row in rows[shard:6:2]:
+                text = f"can you see a {SHAPES[row['label']]}?".encode()
+                about = json.dumps({"similarity": rng.randint(25, 60) / 100}).encode()
+                for extension, contents in [("jpg", row["image"]), ("json", about), ("txt", text)]:
+                    member = tarfile.TarInfo(f"{row['id']:04}.{extension}")
+                    member.size = len(contents)
+                    tar.addfile(member, io.BytesIO(contents))
+
+
+def speech(rng: random.Random) -> None:
+    """Tones that stand for speech, a tenth of a second for each word."""
+    (DATA / "speech").mkdir(exist_ok=True)
+    rows = []
+    for number in range(6):
+        text = rng.choice(sum(INTENTS.values(), [])[:5]).format(rng.choice(THINGS))
+        pitches = np.repeat([rng.uniform(0.1, 0.5) for _ in text.split()], 800)
+        with wave.open(str(DATA / f"speech/{number}.wav"), "wb") as file:
+            file.setparams((1, 1, 8000, 0, "NONE", ""))
+            file.writeframes((128 + 60 * np.sin(pitches.cumsum())).astype(np.uint8).tobytes())
+        rows.append((f"{number}.wav", text))
+    write_csv("transcripts.csv", ["file_name", "text"], rows)
+
+
 def tokenizer() -> None:
     """A WordPiece tokenizer that knows the words above, and spells any others."""
     special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[SYSTEM]", "[USER]", "[ASSISTANT]"]
@@ -233,6 +278,7 @@ def tokenizer() -> None:
 
 if __name__ == "__main__":
     DATA.mkdir(exist_ok=True)
-    for write in [clicks, events, texts, corpora, preferences, entities, dialogs, shapes]:
+    tables = [clicks, events, texts, corpora, preferences, entities, dialogs]
+    for write in [*tables, shapes, masks, captions, speech]:
         write(random.Random(write.__name__))
     tokenizer()

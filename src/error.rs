@@ -124,7 +124,7 @@ impl Error {
     }
 
     /// A cause whose text holds a secret is not kept.
-    fn caused_by(mut self, cause: Box<Cause>) -> Self {
+    pub(crate) fn caused_by(mut self, cause: Box<Cause>) -> Self {
         let text = format!("{cause} {cause:?}");
         self.0.source = (hide_secrets(&text) == text).then(|| Arc::new(AssertUnwindSafe(cause)));
         self

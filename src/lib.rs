@@ -4,6 +4,7 @@
 #[cfg(not(all(unix, target_endian = "little", target_pointer_width = "64")))]
 compile_error!("sql-loader needs a 64-bit, little-endian Unix");
 
+mod bad_rows;
 mod batch;
 mod build;
 #[cfg(feature = "candle")]
@@ -38,13 +39,14 @@ mod value;
 mod warning;
 mod wire;
 
+pub use bad_rows::BadRow;
 pub use batch::{Axis, Batch, DType, Element, Nulls, Tensor, TensorInfo, Text};
 /// The version that [`Batch::to_candle`] gives.
 #[cfg(feature = "candle")]
 pub use candle_core;
 pub use epoch::{Last, State};
 pub use error::{Error, ErrorKind, Result};
-pub use functions::function_reference;
+pub use functions::{ForeignFailure, ForeignFunction, function_reference};
 pub use loader::{BatchStream, Builder, Closed, Description, Epoch, Loader, Stats};
 pub use memory::{Budget, MemoryReport, Usage};
 pub use monitor::{Monitor, Progress};

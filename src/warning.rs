@@ -54,6 +54,7 @@ warnings! {
     NewerFiles "newer_files",
     LateStart "late_start",
     CacheSize "cache_size",
+    BadRows "bad_rows",
 }
 
 /// What the settings `allow` and `strict` ask for.

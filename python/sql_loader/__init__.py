@@ -18,8 +18,10 @@ from ._errors import (
     StateError,
     StorageError,
 )
+from ._functions import function
 from ._loader import Loader
 from ._native import VERSION
+from ._streams import stream
 
 __version__ = VERSION
 __all__ = [
@@ -34,6 +36,8 @@ __all__ = [
     "SpecError",
     "StateError",
     "StorageError",
+    "function",
+    "stream",
 ]
 
 

@@ -35,6 +35,10 @@ class Adapter:
         """`Loader.trace`: which rows make this rank's batch at `step`."""
         return self._loader.trace(step, self.epoch if epoch is None else epoch)
 
+    def bad_rows(self) -> list[dict[str, Any]]:
+        """`Loader.bad_rows` for this process, which does not cover workers."""
+        return self._loader.bad_rows()
+
     def stats(self) -> dict[str, Any]:
         """`Loader.stats` for this process, which does not cover workers."""
         return self._loader.stats()

@@ -3,23 +3,29 @@
 import datetime
 import os
 import re
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
 from . import _native
 from ._errors import DataError, SettingError
+from ._functions import Function, named_functions
 from ._progress import Progress
+from ._streams import Source, Stream, stream
 
 _STARTS_AS_SQL = re.compile(r"\s*(--|/\*|\(|(select|with|set|create|from|values)[\s(*'])", re.I)
 
 
 class Arguments:
+    # For one that an earlier release pickled.
+    functions: Sequence[tuple[str, Function]] = ()
+
     def __init__(
         self,
         spec: str | os.PathLike[str],
         params: Mapping[str, Any],
         tables: Mapping[str, Any],
+        functions: Mapping[str, Any],
         settings: Mapping[str, Any],
     ) -> None:
         if not isinstance(spec, str | os.PathLike):
@@ -29,6 +35,19 @@ class Arguments:
         self.params = _named("params", params)
         self.tables = [(name, _table(name, table)) for name, table in _named("tables", tables)]
         self.settings = {name: value for name, value in settings.items() if value is not None}
+        self.functions = named_functions(_named("functions", functions))
+        for name in sorted({"transform", "transforms", "map"} & set(self.settings)):
+            raise SettingError(
+                f"a loader takes no {name}: its spec calls your function on columns\n"
+                'help: pass functions={"f": f}, and write SELECT f(x) AS x; f takes and gives '
+                "pyarrow arrays, and sql_loader.function(f, late=True) runs it anew on each batch"
+            )
+        for name, table in self.tables if "cache" in self.settings else ():
+            if isinstance(table, Stream) and table.version is None:
+                raise SettingError(
+                    f"the cache could not tell when the rows of the table {name!r} change\n"
+                    'help: pass sql_loader.stream(open, version="1"), and change that with them'
+                )
         if isinstance(as_of := self.settings.get("as_of"), datetime.datetime):
             # To Python, one with no zone is local time.
             self.settings["as_of"] = as_of.astimezone(datetime.timezone.utc)
@@ -37,15 +56,22 @@ class Arguments:
         if "skip_rows" in self.settings:
             self.settings["skip_rows"] = _places(self.settings["skip_rows"], self.folder)
 
+    @property
+    def calls_python(self) -> bool:
+        return bool(self.functions) or any(isinstance(it, Stream) for _, it in self.tables)
+
     def open(self, defaults: Mapping[str, int], progress: Progress) -> _native.Loader:
         spec = self.spec
         if isinstance(spec, Path) and Path.cwd() != self.folder:
             spec = self.folder / spec
         settings = list(self.settings.items())
+        tables = [
+            (name, (Source(name, it), it.version or "none") if isinstance(it, Stream) else it)
+            for name, it in self.tables
+        ]
         try:
-            return _native.Loader(
-                spec, self.params, settings, list(defaults.items()), self.tables, progress
-            )
+            given = (self.params, settings, list(defaults.items()), tables, list(self.functions))
+            return _native.Loader(spec, *given, progress)
         finally:
             progress.clear()
 
@@ -81,11 +107,19 @@ def _named(argument: str, items: Mapping[str, Any]) -> list[tuple[str, Any]]:
     return list(items.items())
 
 
-def _table(name: str, table: Any) -> _native.Table:
+def _table(name: str, table: Any) -> _native.Table | Stream | str:
+    if isinstance(table, Stream):
+        return table
+    if isinstance(table, str | os.PathLike):
+        path = os.fspath(table)
+        return path if "://" in path else os.path.abspath(os.path.expanduser(path))
     if not hasattr(type(table), "__arrow_c_stream__"):
+        if callable(table):
+            return stream(table)
         raise SettingError(
             f"the table {name!r} is a {type(table).__name__}, which has no __arrow_c_stream__\n"
-            "help: pass a pandas or Polars DataFrame, or a pyarrow Table"
+            "help: pass a pandas or Polars DataFrame, a pyarrow Table, a path, or a function that "
+            "gives a stream of batches"
         )
     try:
         return _native.Table(table.__arrow_c_stream__())

@@ -1,5 +1,7 @@
 """One exception for each way to fail. The messages are the `loader` program's."""
 
+from typing import Any
+
 
 class Error(Exception):
     """The base of everything that a loader raises."""
@@ -39,6 +41,18 @@ class InternalError(Error):
 
 class LoaderWarning(UserWarning):
     """Something that the `loader` program would warn of."""
+
+
+class Misuse(Exception):
+    """A problem and its cure, for the native loader, which says where in the spec it is."""
+
+
+def needs_pyarrow(why: str) -> Any:
+    try:
+        import pyarrow
+    except ImportError as cause:
+        raise ImportError(f"{why}\nhelp: pip install pyarrow") from cause
+    return pyarrow
 
 
 # Tracebacks and pickles name them as users import them.

@@ -10,10 +10,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _fork, _native, _ranks
+from . import _exit, _fork, _native, _ranks
 from ._arguments import Arguments
-from ._errors import ClosedError, Error, SettingError, StateError
+from ._errors import ClosedError, Error, SettingError, StateError, needs_pyarrow
 from ._frameworks import Batch, Convert, Framework, converters
+from ._functions import Function
 from ._lightning import Fit
 from ._pace import Pace, check_not_dealt
 from ._progress import Progress, is_watched, warn
@@ -36,7 +37,9 @@ class Loader:
     Args:
         spec: The path of a spec, or its SQL.
         params: The values of the spec's `$parameters`.
-        tables: pandas, Polars or pyarrow tables, which the spec reads by these names.
+        tables: What the spec reads by these names: pandas, Polars or pyarrow tables, paths, or
+            callables that give an Arrow stream, which is read inside the memory limit.
+        functions: What the spec calls by these names, on pyarrow arrays. See `function`.
         framework: Whose tensors to give.
         progress: Whether a long wait shows a line of progress. By default it does on rank 0, in a
             terminal or a notebook.
@@ -50,13 +53,13 @@ class Loader:
         *,
         params: Mapping[str, Any] | None = None,
         tables: Mapping[str, Any] | None = None,
+        functions: Mapping[str, Callable[..., Any] | Function] | None = None,
         framework: Framework = "numpy",
         progress: bool | None = None,
         **settings: Any,
     ) -> None:
-        arguments = Arguments(
-            spec, {} if params is None else params, {} if tables is None else tables, settings
-        )
+        params, tables, functions = ({} if it is None else it for it in (params, tables, functions))
+        arguments = Arguments(spec, params, tables, functions, settings)
         self.__setstate__((arguments, framework, progress, {}, None, None, Pace(0), None))
         self._pace.first_epoch = self.epoch
 
@@ -83,6 +86,7 @@ class Loader:
         # Held while waiting for the loader's threads, so that no fork comes in between.
         self._lock = threading.RLock()
         _fork.watch(self)
+        _exit.watch(self)
 
     def __getstate__(self) -> tuple[Any, ...]:
         self._note_place()
@@ -167,13 +171,17 @@ class Loader:
 
         `epoch` is by default that of the next batch, which after a finished loop is the next one.
         """
-        try:
-            import pyarrow.ipc
-        except ImportError as cause:
-            raise ImportError("trace gives a pyarrow Table\nhelp: pip install pyarrow") from cause
+        pyarrow = needs_pyarrow("trace gives a pyarrow Table")
         step, number = _count("step", step), _count("epoch", self.epoch if epoch is None else epoch)
         stream = self._wait(lambda native, show: native.trace(number, step, show))
         return pyarrow.ipc.open_stream(stream).read_all()
+
+    def bad_rows(self) -> list[dict[str, Any]]:
+        """The `file`, `file_row` and `reason` of each row that `on_error="skip"` has left out.
+
+        Those that cannot be parsed are all here. Those that fail late are this rank's so far.
+        """
+        return list(json.loads(self._wait(_native.Loader.bad_rows)))
 
     def prepare(self) -> int:
         """Builds the snapshot, or opens it from the cache, and gives its number of rows."""
@@ -303,6 +311,10 @@ class Loader:
             self._epoch = self.epoch
         if not _ranks.data_loader_worker():
             self._defaults = _ranks.defaults(self._arguments.settings, self._override)
+
+    def _before_exit(self) -> None:
+        if self._arguments.calls_python and self._native is not None:
+            self.close()
 
     def _before_fork(self) -> None:
         self._lock.acquire()

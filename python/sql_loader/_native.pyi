@@ -2,7 +2,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias, final
 
-__all__ = ["VERSION", "Epoch", "Loader", "Table", "cores", "settings"]
+__all__ = [
+    "VERSION",
+    "Epoch",
+    "Loader",
+    "Table",
+    "cores",
+    "end_callbacks",
+    "forget_callbacks",
+    "settings",
+]
 
 _Show: TypeAlias = Callable[[str, int, float, tuple[float, float | None] | None, list[str]], None]
 _Named: TypeAlias = list[tuple[str, Any]]
@@ -10,6 +19,8 @@ _Named: TypeAlias = list[tuple[str, Any]]
 VERSION: str
 
 def cores() -> int: ...
+def end_callbacks() -> None: ...
+def forget_callbacks() -> None: ...
 def settings() -> list[tuple[str, str, str]]: ...
 
 @final
@@ -29,7 +40,8 @@ class Loader:
         params: _Named,
         settings: _Named,
         defaults: _Named,
-        tables: list[tuple[str, Table]],
+        tables: _Named,
+        functions: _Named,
         show: _Show,
     ) -> Loader: ...
     def start(self) -> Epoch: ...
@@ -45,6 +57,7 @@ class Loader:
     def resume(self, state: str, show: _Show) -> None: ...
     def seek(self, step: int, show: _Show) -> None: ...
     def trace(self, epoch: int, step: int, show: _Show) -> bytes: ...
+    def bad_rows(self, show: _Show) -> str: ...
     def job_and_files(self) -> tuple[int, int] | None: ...
     def tensors(self) -> str: ...
     def stats(self) -> str: ...

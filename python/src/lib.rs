@@ -3,9 +3,12 @@
 #![warn(clippy::undocumented_unsafe_blocks)]
 
 mod batch;
+mod callback;
 mod error;
+mod function;
 mod loader;
 mod owned;
+mod stream;
 mod table;
 mod value;
 mod wait;
@@ -38,6 +41,8 @@ fn silence_panics() {
 
 #[pymodule]
 mod _native {
+    #[pymodule_export]
+    use super::callback::{end_callbacks, forget_callbacks};
     #[pymodule_export]
     use super::loader::{Epoch, Loader};
     #[pymodule_export]

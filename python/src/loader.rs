@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -13,10 +14,11 @@ use sql_loader::{Monitor, State};
 
 use crate::batch::Layout;
 use crate::error::{ClosedError, raise};
+use crate::function::Function;
 use crate::owned::Owned;
 use crate::table::Table;
 use crate::value::value_of;
-use crate::wait;
+use crate::{stream, wait};
 
 /// How long freeing a loader waits for its threads, before it leaves them to end by themselves.
 const DROP_WAIT: Duration = Duration::from_millis(200);
@@ -49,14 +51,16 @@ impl Loader {
 
 #[pymethods]
 impl Loader {
-    /// `spec` is SQL if it is a `str`, and otherwise a path.
+    /// `spec` is SQL if it is a `str`, and otherwise a path. A table is a [`Table`], a path, or a
+    /// stream's source and version.
     #[new]
     fn new(
         spec: &Bound<PyAny>,
         params: Named,
         settings: Named,
         defaults: Named,
-        tables: Named<Table>,
+        tables: Named,
+        functions: Named,
         show: &Bound<PyAny>,
     ) -> PyResult<Self> {
         let monitor = Monitor::default();
@@ -74,13 +78,25 @@ impl Loader {
         for (name, value) in defaults {
             builder = builder.set_default(&name, value_of(&name, &value)?);
         }
-        let tables: Vec<_> =
-            tables.into_iter().map(|(name, table)| (name, table.get().rows())).collect();
+        for (name, function) in functions {
+            builder = builder.foreign_function(&name, Arc::new(Function::new(&function)?));
+        }
+        let mut in_memory = Vec::new();
+        for (name, table) in tables {
+            if let Ok(table) = table.cast::<Table>() {
+                in_memory.push((name, table.get().rows()));
+            } else if let Ok(path) = table.cast::<PyString>() {
+                builder = builder.table_path(&name, path.to_str()?);
+            } else {
+                let (source, version): (Bound<PyAny>, String) = table.extract()?;
+                builder = builder.table_provider(&name, stream::provider(&source)?, version);
+            }
+        }
         let build = move || {
             let add = |builder: sql_loader::Builder, (name, rows): (String, _)| {
                 builder.table(&name, rows)
             };
-            tables.into_iter().fold(builder, add).build()
+            in_memory.into_iter().fold(builder, add).build()
         };
         Ok(Self(Owned::new(wait::run(&monitor, show, build)?)))
     }
@@ -151,6 +167,10 @@ impl Loader {
             writer.write(&rows)?;
             Ok(writer.into_inner()?)
         })
+    }
+
+    fn bad_rows(&self, show: &Bound<PyAny>) -> PyResult<String> {
+        self.wait_for(show, |loader| Ok(json!(loader.bad_rows()?).to_string()))
     }
 
     fn job_and_files(&self) -> PyResult<Option<(u128, u64)>> {

@@ -11,17 +11,13 @@ use sql_loader::arrow::ffi_stream::ArrowArrayStreamReader;
 use sql_loader::arrow::ipc::reader::StreamReader;
 use sql_loader::arrow::ipc::writer::StreamWriter;
 
-use crate::error::DataError;
+use crate::callback::unreadable;
 
 /// A stream can be read only once, so its batches are kept, with no copy.
 #[pyclass(frozen, module = "sql_loader._native")]
 pub struct Table {
     schema: SchemaRef,
     batches: Vec<RecordBatch>,
-}
-
-fn unreadable(cause: ArrowError) -> PyErr {
-    DataError::new_err(cause.to_string())
 }
 
 impl Table {

@@ -29,6 +29,7 @@ pub struct RunOptions {
     pub resume: Option<PathBuf>,
     pub from_step: Option<u64>,
     pub stats: Option<PathBuf>,
+    pub bad_rows: Option<PathBuf>,
 }
 
 pub struct TraceOptions {
@@ -72,6 +73,7 @@ pub fn parse() -> Command {
                 resume: path(&matches, "resume"),
                 from_step: matches.get_one("from-step").copied(),
                 stats: path(&matches, "stats"),
+                bad_rows: path(&matches, "bad-rows"),
             };
             Command::Run(builder(&matches), options)
         }
@@ -120,6 +122,7 @@ fn program() -> clap::Command {
         .arg(file("save-state", "Write where the run stopped, as small JSON"))
         .arg(file("resume", "Start where a saved state stopped, on any world"))
         .arg(stats.clone())
+        .arg(file("bad-rows", "Write the rows that --on-error skip left out, as JSON Lines"))
         .subcommand(with_spec(
             "describe",
             "Print the tensors, the plan and the memory budget, without running the query",

@@ -72,7 +72,7 @@ pub fn run(spec: Builder, options: &RunOptions, display: &Display) -> Result<(),
         loader.resume(&read_state(path)?)?;
     }
     options.from_step.map(|step| loader.seek(step)).transpose()?;
-    [&options.save_state, &options.stats]
+    [&options.save_state, &options.stats, &options.bad_rows]
         .into_iter()
         .flatten()
         .try_for_each(|path| check_writable(path))?;
@@ -111,6 +111,10 @@ pub fn run(spec: Builder, options: &RunOptions, display: &Display) -> Result<(),
         write_whole(path, |file| writeln!(file, "{state}"))?;
     }
     options.stats.iter().try_for_each(|path| write_stats(path, &loader, seconds, &seen))?;
+    if let Some(path) = &options.bad_rows {
+        let rows = loader.bad_rows()?;
+        write_whole(path, |file| rows.iter().try_for_each(|row| writeln!(file, "{}", json!(row))))?;
+    }
     outcome?;
     display.finish();
     display.say(summary(&loader, &seen, seconds, options).trim_end());
@@ -193,6 +197,7 @@ fn row_notes(stats: &Stats) -> Vec<String> {
         (stats.dropped_rows, "dropped, over all ranks, to keep batches full"),
         (stats.added_rows, "added to fill the last batches, false in __real"),
         (stats.skipped_rows, "skipped, false in __real"),
+        (stats.bad_rows, "left out as bad, which --bad-rows lists"),
         (stats.truncated_rows, "truncated to fit a length"),
     ];
     let notes = counts

@@ -9,6 +9,7 @@ mod from_partitions;
 mod from_snapshot;
 mod from_views;
 mod gather;
+mod late;
 mod numbers;
 mod queue;
 mod share;
@@ -29,6 +30,7 @@ pub(crate) use from_snapshot::SnapshotFeed;
 pub(crate) use from_views::{ViewFeed, ViewShare};
 pub(crate) use gather::Gatherer;
 use gather::WindowRows;
+pub(crate) use late::{FailedRows, LateColumns};
 pub(crate) use queue::{Queue, Taken};
 pub(crate) use share::Share;
 pub(crate) use streaming::streaming_shuffle;
@@ -91,6 +93,8 @@ pub(crate) struct Made {
     pub tally: Tally,
     pub real: usize,
     pub skipped: Vec<usize>,
+    /// Those of them on which a late column failed.
+    pub failed: FailedRows,
     pub next: Cursor,
 }
 

@@ -7,13 +7,13 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
+use super::late::LateColumns;
 use super::queue::Queue;
 use super::{Effort, Feed, Gathered, Job, JobRows, Made};
 use crate::batch::{Batch, Batcher, Tally};
 use crate::epoch::Cursor;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Kind, MIB, Reservation, system};
-use crate::query::Exprs;
 use crate::rows::batch_bytes;
 use crate::task::{TaskContext, guarded, thread};
 
@@ -30,7 +30,7 @@ pub(crate) struct Timers {
 pub(crate) fn run(
     open: &dyn Fn(Cursor, Effort) -> Result<Box<dyn Feed>>,
     mut start: Cursor,
-    (late, batcher): (&Exprs, &Batcher),
+    (late, batcher): (LateColumns, &Batcher),
     (queue, timers): (&Queue, &Timers),
     threads: usize,
     relieve: &dyn Fn() -> Result<bool>,
@@ -86,7 +86,7 @@ struct Attempt<'a> {
     least_slots: usize,
     /// The stored column that each output is, if all can go straight from rows to tensors.
     as_stored: OnceLock<Option<Vec<usize>>>,
-    late: &'a Exprs,
+    late: LateColumns<'a>,
     batcher: &'a Batcher,
     queue: &'a Queue,
     timers: &'a Timers,
@@ -135,7 +135,8 @@ impl Attempt<'_> {
     }
 
     fn make(&self, slot: u64, job: Job, mut since: Instant, context: &TaskContext) -> Result<()> {
-        let Gathered { rows, positions, real, skipped, mut memory } = (job.gather)(context)?;
+        let Gathered { rows, positions, real, mut skipped, mut memory } = (job.gather)(context)?;
+        let mut failed = Vec::new();
         lap(&mut since, &self.timers.reading);
         let (mut batch, tally) = match self.make_from_stored(&rows, real, context) {
             Some(made) => {
@@ -148,9 +149,12 @@ impl Attempt<'_> {
                     JobRows::Stored(rows) => rows.decode(&mut memory)?,
                 };
                 lap(&mut since, &self.timers.reading);
-                let numbers = positions.iter().cloned().flatten().cycle();
-                let columns = self.late.evaluate(&rows, numbers)?;
-                if self.late.computes() {
+                let columns;
+                (columns, failed) = self.late.evaluate(&rows, &positions, job.next.step - 1)?;
+                failed.retain(|(row, _)| *row < real && skipped.binary_search(row).is_err());
+                skipped.extend(failed.iter().map(|it| it.0));
+                skipped.sort_unstable();
+                if self.late.exprs.computes() {
                     memory.grow(batch_bytes(&columns), "the late columns of a batch")?;
                 }
                 lap(&mut since, &self.timers.computing);
@@ -161,7 +165,7 @@ impl Attempt<'_> {
         self.batcher.mark_skipped(&mut batch, &skipped);
         self.callers_batch.lock().cover(batch.bytes(), "the batch that the caller holds")?;
         lap(&mut since, &self.timers.filling);
-        self.queue.fill(slot, Made { batch, tally, real, skipped, next: job.next });
+        self.queue.fill(slot, Made { batch, tally, real, skipped, failed, next: job.next });
         Ok(())
     }
 
@@ -173,7 +177,7 @@ impl Attempt<'_> {
     ) -> Option<(Batch, Tally)> {
         let JobRows::Stored(rows) = rows else { return None };
         let columns = self.as_stored.get_or_init(|| {
-            let columns = self.late.passed_columns()?;
+            let columns = self.late.exprs.passed_columns()?;
             (rows.are_stored() && self.batcher.can_take_stored(rows.codec(), &columns))
                 .then_some(columns)
         });

@@ -19,6 +19,9 @@ use crate::error::{Error, Result, Span};
 use crate::query::RANDOM;
 use crate::rows::plain_type;
 
+/// The name of the definition of every [`ForeignFunction`](super::ForeignFunction).
+pub(super) const FOREIGN: &str = "__foreign";
+
 pub(crate) struct Call {
     pub definition: &'static Definition,
     pub span: Option<Span>,
@@ -53,7 +56,13 @@ impl Call {
 
     /// Whether it takes far longer than reading its rows does.
     pub fn is_costly(&self) -> bool {
-        self.definition.name.trim_start_matches('_').starts_with("tokenize")
+        let name = self.definition.name.trim_start_matches('_');
+        name.starts_with("tokenize") || name.ends_with("_info") || self.foreign_name().is_some()
+    }
+
+    /// If it calls a function of the caller's in another language.
+    pub fn foreign_name(&self) -> Option<&str> {
+        self.label.split('[').next().filter(|_| self.definition.name == FOREIGN)
     }
 
     pub fn draws(&self) -> bool {
@@ -65,7 +74,8 @@ impl Call {
     }
 
     fn placed(&self, error: Error) -> Error {
-        error.within(self.definition.name.trim_start_matches('_')).at(self.span)
+        let name = self.foreign_name().unwrap_or(self.definition.name.trim_start_matches('_'));
+        error.within(name).at(self.span)
     }
 
     fn run(&self, call: ScalarFunctionArgs) -> Result<ArrayRef> {

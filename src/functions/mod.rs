@@ -7,10 +7,11 @@
 mod call;
 mod categorify;
 mod chat;
-mod decode_image;
 mod definition;
 mod enumerate;
 pub(crate) mod fitted;
+mod foreign;
+mod foreign_call;
 mod hash_bucket;
 mod hash_fraction;
 mod json_text;
@@ -22,6 +23,7 @@ mod loadable;
 mod lookup;
 mod markers;
 mod mask_tokens;
+mod media;
 mod mix;
 mod negatives;
 mod quantile_bucket;
@@ -43,10 +45,12 @@ use datafusion::logical_expr::ScalarUDF;
 
 pub(crate) use call::{Call, is_late};
 pub(crate) use definition::Definition;
+pub use foreign::{ForeignFailure, ForeignFunction};
 pub(crate) use json_text::JsonText;
 pub(crate) use kernel::Need;
 pub(crate) use lists::leaf_type;
 pub(crate) use markers::{NAMED, UNNEST, WHOLE};
+pub(crate) use media::info::OK;
 pub(crate) use mix::COPIES;
 pub use reference::function_reference;
 pub(crate) use signature::{Takes, Timing};
@@ -69,7 +73,12 @@ pub(crate) const DEFINITIONS: &[&Definition] = &[
     &negatives::DEFINITION,
     &windows::DEFINITION,
     &enumerate::DEFINITION,
-    &decode_image::DEFINITION,
+    &media::decode_image::DEFINITION,
+    &media::info::IMAGE,
+    #[cfg(feature = "audio")]
+    &media::decode_audio::DEFINITION,
+    #[cfg(feature = "audio")]
+    &media::info::AUDIO,
     &mix::DEFINITION,
 ];
 

@@ -6,13 +6,14 @@ use std::io::Read;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use chrono::{DateTime, Utc};
 use datafusion::logical_expr::LogicalPlan;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::fitted::FittedState;
+use super::foreign::ForeignFunction;
 use crate::error::{Error, Result};
 use crate::memory::{Kind, Pool, Reservation};
 use crate::monitor::Monitor;
@@ -31,7 +32,12 @@ pub(crate) struct CallEnvironment {
     pub files: BTreeMap<String, String>,
     /// Whether the spec calls `tokenize_chat`.
     pub has_labels: bool,
-    /// The tables whose rows an error of `tokenize_chat` can name.
+    /// The caller's functions in another language, by their names in lower case.
+    pub foreign: BTreeMap<String, Arc<dyn ForeignFunction>>,
+    pub calls_foreign: bool,
+    /// Whether `image_info` and `audio_info` must decode their files.
+    pub uses_ok: Arc<AtomicBool>,
+    /// The tables whose rows an error of `tokenize_chat` or a foreign function can name.
     pub places: Arc<Places>,
     /// The tokens that `max_length` has cut.
     pub cut_tokens: Arc<AtomicU64>,
@@ -53,6 +59,9 @@ impl CallEnvironment {
             base: base.into(),
             files: BTreeMap::new(),
             has_labels: false,
+            foreign: BTreeMap::new(),
+            calls_foreign: false,
+            uses_ok: Arc::new(true.into()),
             stacks: Vec::new(),
             places: Arc::default(),
             cut_tokens: Arc::default(),

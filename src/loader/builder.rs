@@ -11,6 +11,7 @@ use super::core::Core;
 use super::{Loader, Owner};
 use crate::build::Build;
 use crate::error::{Error, Result};
+use crate::functions::ForeignFunction;
 use crate::memory::system::Resident;
 use crate::memory::{Fault, Pool, Spill};
 use crate::monitor::Monitor;
@@ -119,6 +120,20 @@ impl Builder {
         self.extensions
             .tables
             .push((name.into(), CallersTable::Provider { provider, version: version.to_string() }));
+        self
+    }
+
+    /// Lets the spec read files as the table `name`, as if it had their quoted path there. A
+    /// relative one starts at the working folder.
+    pub fn table_path(mut self, name: &str, path: impl Into<String>) -> Self {
+        self.extensions.paths.insert(name.into(), path.into());
+        self
+    }
+
+    /// For the Python package's `functions`.
+    #[doc(hidden)]
+    pub fn foreign_function(mut self, name: &str, function: Arc<dyn ForeignFunction>) -> Self {
+        self.extensions.foreign.push((name.into(), function));
         self
     }
 

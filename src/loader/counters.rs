@@ -1,6 +1,6 @@
 //! What a loader counts as it delivers batches.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -9,7 +9,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use serde::Serialize;
 
+use crate::bad_rows::BadRow;
 use crate::batch::Cuts;
+use crate::epoch::Segment;
 use crate::feed::Timers;
 use crate::memory::show_bytes;
 
@@ -22,6 +24,7 @@ pub(super) struct Counters {
     /// A pass has gone by without a snapshot.
     pub streamed: AtomicBool,
     pub counts: Mutex<DeliveryCounts>,
+    pub late_failures: Mutex<LateFailures>,
     /// Each batch that the caller holds has a reference.
     pub holder: Arc<()>,
     pub started: Instant,
@@ -35,6 +38,7 @@ impl Default for Counters {
             snapshot_bytes_read: Arc::default(),
             streamed: AtomicBool::default(),
             counts: Mutex::default(),
+            late_failures: Mutex::default(),
             holder: Arc::new(()),
             started: Instant::now(),
         }
@@ -72,6 +76,27 @@ pub(super) struct DeliveryCounts {
     pub shards: [u64; 2],
     pub warned_of_hoarding: bool,
     pub warned_of_pack: bool,
+}
+
+/// The rows on which late functions have failed, in the batches that were delivered.
+#[derive(Default)]
+pub(super) struct LateFailures {
+    /// A row counts each time that it comes.
+    pub count: u64,
+    pub listed: usize,
+    /// Those whose files are yet to be looked up, which takes too long to do while training.
+    pub steps: Vec<FailedStep>,
+    pub found: Vec<BadRow>,
+    pub places: HashSet<u64>,
+}
+
+pub(super) struct FailedStep {
+    pub epoch: u64,
+    /// The step counts from the end of these.
+    pub earlier: Vec<Segment>,
+    pub step: u64,
+    /// Each with its place in the batch.
+    pub reasons: Vec<(usize, String)>,
 }
 
 /// What [`Loader::close`](crate::Loader::close) could not release. Its `Display` says why.

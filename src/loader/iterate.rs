@@ -12,13 +12,14 @@ use super::Loader;
 use super::core::{Core, EpochThread};
 use super::counters::MAKING_BATCHES;
 use super::rounds::Round;
+use super::seek::FoundStep;
 use crate::batch::Batch;
 use crate::build::Build;
 use crate::epoch::{Cursor, Division, Place, Segment};
 use crate::error::{Error, Result};
 use crate::feed::{
-    self, Effort, Feed, Made, PartitionFeed, Queue, SnapshotFeed, StreamedRows, Taken, ViewFeed,
-    streaming_shuffle,
+    self, Effort, Feed, LateColumns, Made, PartitionFeed, Queue, SnapshotFeed, StreamedRows, Taken,
+    ViewFeed, streaming_shuffle,
 };
 use crate::spec::Shuffle;
 use crate::task::{TaskContext, guarded, on_own_thread, thread};
@@ -44,6 +45,7 @@ pub struct Epoch {
     known: Arc<KnownOfEpoch>,
     real_rows: usize,
     skipped_rows: Vec<usize>,
+    failed_rows: u64,
     finished: bool,
 }
 
@@ -76,6 +78,7 @@ impl Epoch {
             known: Arc::default(),
             real_rows: 0,
             skipped_rows: Vec::new(),
+            failed_rows: 0,
             finished: false,
         };
         epoch.start_thread()?;
@@ -146,7 +149,8 @@ impl Epoch {
         self.real_rows
     }
 
-    /// Those of the [`real_rows`](Self::real_rows) that only stand in for rows of `skip_rows`.
+    /// Those of the [`real_rows`](Self::real_rows) that only stand in for rows of `skip_rows`, or
+    /// for bad ones.
     pub fn skipped_rows(&self) -> &[usize] {
         &self.skipped_rows
     }
@@ -175,7 +179,10 @@ impl Epoch {
         let mut outcome = match taken {
             Ok(Taken::NotYet) => return Poll::Pending,
             Ok(Taken::Batch(_)) if self.is_outdated() => Err(outdated()),
-            Ok(Taken::Batch(made)) => return Poll::Ready(Some(Ok(self.deliver(made)))),
+            Ok(Taken::Batch(made)) => match self.count_failures(&made) {
+                Ok(()) => return Poll::Ready(Some(Ok(self.deliver(made)))),
+                Err(error) => Err(error),
+            },
             Ok(Taken::End(outcome)) => outcome,
             Err(stopped) => Err(stopped),
         };
@@ -202,6 +209,23 @@ impl Epoch {
             .key
             .get()
             .is_some_and(|&key| key != self.loader.core().position.lock().planned.key)
+    }
+
+    fn count_failures(&mut self, made: &Made) -> Result<()> {
+        if made.failed.is_empty() {
+            return Ok(());
+        }
+        self.failed_rows += made.failed.len() as u64;
+        let earlier = self.earlier.iter().map(|it| it.steps * it.division.rows());
+        let rows =
+            earlier.sum::<u64>() + self.steps().unwrap_or(made.next.step) * self.division.rows();
+        let step = FoundStep {
+            earlier: self.earlier.clone(),
+            own: made.next.step - 1,
+            is_of_another: false,
+        };
+        let rows = (rows, self.steps().is_some());
+        self.loader.core().note_failures(&made.failed, (self.number, step), self.failed_rows, rows)
     }
 
     fn deliver(&mut self, mut made: Made) -> Batch {
@@ -324,14 +348,19 @@ impl EpochProducer {
         if core.settings.epochs > 1 || self.number > 0 {
             plan.warn_of_fixed_draw(&context.monitor);
         }
-        let late = plan.late.clone().seeded(core.settings.seed, Some(self.number));
+        let exprs = &plan.late.clone().seeded(core.settings.seed, Some(self.number));
+        let name_row = &|own, row| {
+            let step = FoundStep { earlier: self.earlier.clone(), own, is_of_another: false };
+            core.name_row(self.number, &step, row, context)
+        };
+        let late = LateColumns { exprs, skips_bad_rows: core.settings.on_error, name_row };
         let deliver = |open: &dyn Fn(Cursor, Effort) -> Result<Box<dyn Feed>>,
                        start,
                        relieve: &dyn Fn() -> Result<bool>,
                        stage| {
             build.prepare_batches(context)?;
             let _stage = context.monitor.enter(stage);
-            let (making, to) = ((&late, &plan.batcher), (&*self.queue, &core.counters.timers));
+            let (making, to) = ((late, &plan.batcher), (&*self.queue, &core.counters.timers));
             feed::run(open, start, making, to, core.settings.threads, relieve, context)
         };
         if let Some(partitions) = self.unstored_partitions(build, context)? {

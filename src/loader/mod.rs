@@ -1,5 +1,6 @@
 //! The public face of the crate: a [`Loader`], its builder, its epochs and its reports.
 
+mod bad_rows;
 mod builder;
 mod core;
 mod counters;
@@ -174,6 +175,14 @@ impl Loader {
     /// ```
     pub fn resume(&self, state: &State) -> Result<()> {
         self.core().blocking(|core, context| core.resume(state, context))
+    }
+
+    /// The rows that `on_error = 'skip'` has left out: all that the tables cannot parse, and then
+    /// the first 20,000 that have failed in this rank's batches.
+    ///
+    /// To find the files of the latter, this blocks until the snapshot is built.
+    pub fn bad_rows(&self) -> Result<Vec<crate::BadRow>> {
+        self.core().blocking(|core, context| core.bad_rows(context))
     }
 
     /// Goes to `step` of the current epoch, counted from 0, as if a state had been saved there.

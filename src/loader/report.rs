@@ -32,8 +32,11 @@ pub struct Stats {
     pub dropped_rows: u64,
     /// Rows that `last = pad` added, on this rank.
     pub added_rows: u64,
-    /// Rows of this rank's batches that only stand in for rows of `skip_rows`.
+    /// Rows of this rank's batches that only stand in for rows of `skip_rows`, or for bad ones.
     pub skipped_rows: u64,
+    /// Under `on_error = 'skip'`: the tables' rows that cannot be parsed, and the rows of this
+    /// rank's batches that have failed. [`Loader::bad_rows`](crate::Loader::bad_rows) lists them.
+    pub bad_rows: u64,
     /// Rows that lost elements to `pad` or `pack`.
     pub truncated_rows: u64,
     /// The elements that `pad` cut from the batches delivered, and those that `pack` and
@@ -192,6 +195,7 @@ impl Core {
             ("computing late columns", computing),
             ("filling tensors", filling),
         ];
+        let bad_rows = self.bad_count();
         let (progress, counts) = (self.context.monitor.progress(), self.counters.counts.lock());
         Stats {
             rows: counts.rows,
@@ -199,6 +203,7 @@ impl Core {
             dropped_rows: self.counters.dropped_rows.load(Ordering::Relaxed),
             added_rows: counts.added_rows,
             skipped_rows: counts.skipped_rows,
+            bad_rows,
             truncated_rows: counts.truncated_rows,
             truncated_tokens: counts.cut_by_pad + counts.cuts.by_pack + counts.cuts.by_max_length,
             padding_share: (counts.padded_slots - counts.filled_slots) as f64

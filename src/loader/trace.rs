@@ -6,11 +6,13 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, BooleanArray, Int64Array, RecordBatch, StringArray};
 
 use super::core::Core;
+use super::seek::FoundStep;
 use crate::build::Build;
 use crate::epoch::Last;
 use crate::error::{Error, Result};
 use crate::snapshot::{PlaceIndex, TracedRow, Windows, partition_and_row};
 use crate::source::FileRow;
+use crate::spec::Shuffle;
 use crate::task::TaskContext;
 
 /// A row of the trace.
@@ -63,28 +65,55 @@ impl Core {
     pub fn trace(&self, epoch: u64, step: u64, context: &TaskContext) -> Result<RecordBatch> {
         let (found, build) =
             (self.find_step("trace", epoch, step)?, &self.build_for(epoch, context)?);
+        self.table_of(&self.members(build, epoch, &found, &|_| true, context)?, build)
+    }
+
+    /// The place and the source of each of a batch's `rows`, which rise. There are none for packed
+    /// sequences, or under the streaming shuffle.
+    pub fn sources_in_step(
+        &self,
+        epoch: u64,
+        step: &FoundStep,
+        rows: &[usize],
+        context: &TaskContext,
+    ) -> Result<Vec<(u64, Option<FileRow>)>> {
+        if self.settings.pack.is_some() || self.settings.shuffle == Shuffle::Streaming {
+            return Ok(Vec::new());
+        }
+        let (build, is_wanted) = (&self.build_for(epoch, context)?, &|row| rows.contains(&row));
+        let members = self.members(build, epoch, step, is_wanted, context)?;
+        Ok(members.into_iter().map(|member| (member.place, member.source)).collect())
+    }
+
+    /// Those that are, or are in, the rows of the batch that `is_wanted`.
+    fn members(
+        &self,
+        build: &Build,
+        epoch: u64,
+        found: &FoundStep,
+        is_wanted: &dyn Fn(usize) -> bool,
+        context: &TaskContext,
+    ) -> Result<Vec<BatchMember>> {
         if self.settings.refresh && epoch != self.position.lock().place.epoch {
             return Err(Error::setting(
                 "with refresh, another epoch than the present one has other files",
             )
             .with_help("resume from a state that was saved in that epoch, and trace it there"));
         }
-        self.check_stated(build, epoch, &found)?;
+        self.check_stated(build, epoch, found)?;
         let run_step = self.run_step(epoch, &found.earlier).saturating_add(found.own);
         if found.is_of_another
             || !build.plan.views.is_empty() && self.had_another_division(run_step)
         {
-            return Err(Error::setting(format!(
-                "the run took step {step} with another world, batch or last"
-            ))
-            .with_help("trace it with the settings of that time, and the same state"));
+            return Err(Error::setting("the run took that step with another world, batch or last")
+                .with_help("trace it with the settings of that time, and the same state"));
         }
         // The places follow from all the rows.
         let snapshots = self.snapshots(build, context)?;
         snapshots.iter().try_for_each(|snapshot| snapshot.provenance().map(drop))?;
         let mut members = BatchMembers::default();
         if build.plan.views.is_empty() {
-            let share = self.share_of(build, epoch, &found, context)?;
+            let share = self.share_of(build, epoch, found, context)?;
             let step = share.schedule.step(share.rank, found.own - share.first_step);
             step.positions
                 .into_iter()
@@ -98,6 +127,7 @@ impl Core {
             }
         }
 
+        members.0.retain(|member| is_wanted(member.at));
         let (mut first, threads) = (0, &context.threads(self.settings.threads));
         for (part, snapshot) in snapshots.iter().enumerate() {
             let mut own: Vec<_> =
@@ -116,7 +146,7 @@ impl Core {
                 own.iter_mut().zip(sources).for_each(|(member, source)| member.source = source);
             }
         }
-        self.table_of(&members.0, build)
+        Ok(members.0)
     }
 
     fn table_of(&self, members: &[BatchMember], build: &Build) -> Result<RecordBatch> {

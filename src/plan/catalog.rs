@@ -25,7 +25,7 @@ use super::{coercion, optimizer, outer_types};
 use crate::error::{Error, Result};
 use crate::functions::{self, CallEnvironment};
 use crate::query::{Input, InputKind};
-use crate::source::{FileChoice, FileTable, KeptFiles, Series, SourceContext};
+use crate::source::{FileChoice, FileTable, KeptFiles, Request, Series, SourceContext};
 use crate::spec::{Host, Params, TableRequest, replace_tables};
 
 pub(super) struct Catalog {
@@ -71,6 +71,11 @@ macro_rules! by_name {
 impl Catalog {
     pub fn new(extensions: &Extensions, mut shared: CallEnvironment) -> Result<Self> {
         shared.started = extensions.started.unwrap_or(shared.started);
+        shared.foreign = extensions
+            .foreign
+            .iter()
+            .map(|(name, it)| (name.to_lowercase(), Arc::clone(it)))
+            .collect();
         let mut options = ConfigOptions::new();
         options.sql_parser.enable_ident_normalization = false;
         options.sql_parser.collect_spans = true;
@@ -125,18 +130,38 @@ impl Catalog {
         })
     }
 
+    /// Opens a table that the caller has named, and that is a path.
+    pub fn open_path(&mut self, name: &str, path: &str) -> Result<()> {
+        let (paths, options, base) = (vec![path.into()], BTreeMap::new(), ".".into());
+        let table = self.open_files(&Request { function: None, paths, options, base });
+        let table = table.map_err(|error| error.within(format_args!("the table \"{name}\"")))?;
+        let input = Arc::new(Input {
+            label: name.into(),
+            identity: name.into(),
+            kind: InputKind::Table(table),
+        });
+        self.inputs.push(Arc::clone(&input));
+        self.tables.insert(name.into(), input);
+        Ok(())
+    }
+
+    fn open_files(&mut self, request: &Request) -> Result<Arc<FileTable>> {
+        let CallEnvironment { threads, monitor, tuning, .. } = &self.shared;
+        let source = SourceContext {
+            pool: Arc::clone(&threads.pool),
+            monitor: monitor.clone(),
+            partition_bytes: tuning.partition_bytes,
+            choice: FileChoice { kept: self.kept_files.next().flatten(), ..self.choice.clone() },
+        };
+        FileTable::open(request, &source, threads).map(Arc::new)
+    }
+
     /// Lists the files that `query` names and reads their schemas, once for each distinct call.
     pub fn open_tables(&mut self, query: &mut Query, params: &Params) -> Result<()> {
         let mut opened: HashMap<String, String> =
             (self.tables.iter().map(|(name, input)| (input.identity.clone(), name.clone())))
                 .collect();
-        let CallEnvironment { base, threads, monitor, tuning, .. } = &self.shared;
-        let mut source = SourceContext {
-            pool: Arc::clone(&threads.pool),
-            monitor: monitor.clone(),
-            partition_bytes: tuning.partition_bytes,
-            choice: self.choice.clone(),
-        };
+        let base = &self.shared.base.clone();
         replace_tables(query, params, base, &mut |request| {
             let identity = match &request {
                 TableRequest::Files(files) => {
@@ -151,9 +176,7 @@ impl Catalog {
             }
             let (label, kind) = match request {
                 TableRequest::Files(files) => {
-                    source.choice.kept = self.kept_files.next().flatten();
-                    let table = FileTable::open(&files, &source, threads)?;
-                    (label(&files.paths), InputKind::Table(Arc::new(table)))
+                    (label(&files.paths), InputKind::Table(self.open_files(&files)?))
                 }
                 TableRequest::Series { start, step, count } => {
                     ("a series".into(), InputKind::Table(Arc::new(Series { start, step, count })))
@@ -202,6 +225,7 @@ impl Catalog {
         ]
         .concat();
         names.extend(functions::DEFINITIONS.iter().map(|definition| definition.name.into()));
+        names.extend(self.shared.foreign.keys().cloned());
         names.retain(|name| !name.starts_with("__"));
         names.extend(["pad", "ragged", "columns"].map(String::from));
         names.sort();

@@ -1,5 +1,5 @@
 //! Gives `tokenize_chat` what a table's types leave out: JSON as it is written, and each row's
-//! place.
+//! place. A foreign function gets the place too.
 //!
 //! One Arrow type for all rows cannot keep the order of an object's keys, 3 beside 2.5, or a null
 //! beside a key that is missing, and a chat template writes all of these. So the JSON of each
@@ -27,7 +27,7 @@ use crate::source::{PLACE, RECORD, Table, place_type};
 use crate::warning::Warning;
 
 pub(super) fn trace(plan: LogicalPlan, shared: &CallEnvironment) -> Result<LogicalPlan> {
-    if !shared.has_labels {
+    if !shared.has_labels && !shared.calls_foreign {
         return Ok(plan);
     }
     let mut tracer = OriginTracer { shared, added: 0 };
@@ -74,12 +74,15 @@ fn files(scan: &TableScan) -> Option<(&Input, &Arc<dyn Table>)> {
 impl OriginTracer<'_> {
     fn step(&mut self, step: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
         let mut calls = Vec::new();
-        visit_exprs(&step, |expr| calls.extend(is_chat(expr).then(|| expr.clone())))?;
+        visit_exprs(&step, |expr| {
+            let is_foreign = Call::of(expr).is_some_and(|(call, _)| call.foreign_name().is_some());
+            calls.extend((is_chat(expr) || is_foreign).then(|| expr.clone()))
+        })?;
         let arguments = |call| Call::of(call).map_or(&[][..], |(_, arguments)| arguments);
         let mut input = match step.inputs()[..] {
             [input] if !calls.is_empty() => input.clone(),
             _ => {
-                for argument in calls.iter().flat_map(arguments) {
+                for argument in calls.iter().filter(|it| is_chat(it)).flat_map(arguments) {
                     self.give_up(argument, &step)?;
                 }
                 return Ok(Transformed::no(step));
@@ -93,7 +96,8 @@ impl OriginTracer<'_> {
             };
             let mut args = Vec::new();
             for argument in &function.args {
-                args.push(self.json(argument, &mut input)?.unwrap_or_else(|| argument.clone()));
+                let json = if is_chat(call) { self.json(argument, &mut input)? } else { None };
+                args.push(json.unwrap_or_else(|| argument.clone()));
             }
             args.extend(self.place(&function.args[0], &mut input)?);
             traced.insert(call, function.func.call(args));

@@ -1,11 +1,13 @@
 //! The caller's own tables and functions.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use datafusion::logical_expr::{AggregateUDF, ScalarUDF, WindowUDF};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
+use crate::functions::ForeignFunction;
 use crate::source::{KeptFiles, MemoryTable, ProviderTable, Table};
 use crate::task::Threads;
 
@@ -16,6 +18,9 @@ pub(crate) struct Extensions {
     pub scalars: Vec<Arc<ScalarUDF>>,
     pub aggregates: Vec<Arc<AggregateUDF>>,
     pub windows: Vec<Arc<WindowUDF>>,
+    pub foreign: Vec<(String, Arc<dyn ForeignFunction>)>,
+    /// Tables that are paths, by their names.
+    pub paths: BTreeMap<String, String>,
     pub counts_lengths: bool,
     /// What `now()` gives, if it is settled.
     pub started: Option<chrono::DateTime<chrono::Utc>>,
@@ -36,7 +41,8 @@ pub(crate) struct Pins {
 #[cfg(feature = "cluster")]
 impl Extensions {
     pub fn has_callers_own(&self) -> bool {
-        self.tables.len() + self.scalars.len() + self.aggregates.len() + self.windows.len() > 0
+        let functions = self.scalars.len() + self.aggregates.len() + self.windows.len();
+        self.tables.len() + self.paths.len() + functions + self.foreign.len() > 0
     }
 }
 

@@ -4,7 +4,7 @@ use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, LogicalPlan, Volatility};
 
 use crate::error::{Error, Result};
-use crate::functions::Call;
+use crate::functions::{Call, CallEnvironment};
 use crate::query::{Input, InputKind, RANDOM};
 use crate::spec::{Ending, Settings, Shuffle};
 
@@ -117,6 +117,24 @@ pub(super) fn inspect(plan: &LogicalPlan) -> Result<Facts> {
         })
     })?;
     Ok(facts)
+}
+
+/// Refuses to let a cache keep what a foreign function gives, if nothing says when that changes.
+pub(super) fn check_versions(plan: &LogicalPlan, shared: &CallEnvironment) -> Result<()> {
+    let mut found = None;
+    visit_steps(plan, &mut |step| {
+        visit_exprs(step, |expr| {
+            let call = Call::of(expr).and_then(|(call, _)| Some((call.foreign_name()?, call.span)));
+            let call = call.filter(|(name, _)| shared.foreign[*name].version().is_none());
+            found = found.take().or(call.map(|(name, span)| (name.to_owned(), span)));
+        })
+    })?;
+    let Some((name, span)) = found else { return Ok(()) };
+    Err(Error::setting(format!(
+        "the cache would keep what {name} gives, and could not tell when its code changes"
+    ))
+    .with_help("pass sql_loader.function(…, version=\"1\"), and change the version with the code")
+    .at(span))
 }
 
 /// Whether `plan` draws at random, other than in a `CREATE TABLE … AS`, which asks for one draw.

@@ -12,6 +12,7 @@ mod division;
 mod explain;
 mod extensions;
 mod host;
+mod info_fields;
 mod inspect;
 mod interleave;
 mod key;
@@ -133,6 +134,8 @@ impl Plan {
         );
         let mut catalog = Catalog::new(extensions, environment)?;
         catalog.choice.as_of = settings.as_of;
+        catalog.choice.max_errors = settings.on_error.then_some(settings.max_errors);
+        extensions.paths.iter().try_for_each(|(name, path)| catalog.open_path(name, path))?;
         let mut rewriter = Rewriter::default();
         let last = script.definitions.len();
         for (index, query) in script.queries_mut().enumerate() {
@@ -152,6 +155,9 @@ impl Plan {
             Self::bound(script, (ending, &items, call.as_ref()), defers, params, settings, catalog)
         };
         let mut plan = bind(script, &mut catalog)?;
+        if settings.cache.is_some() {
+            plan.queries().try_for_each(|query| inspect::check_versions(query, &catalog.shared))?;
+        }
         let (used, own_key) = (params.take_used(), plan.key);
         let seed = plan.is_progressive.then_some(settings.seed);
         let key_in = |key: u128, format: u32| {
@@ -196,6 +202,7 @@ impl Plan {
     ) -> Result<Self> {
         let pool = &Arc::clone(&catalog.shared.threads.pool);
         let mut whole = catalog.bind_script(&mut script, items, params)?;
+        catalog.shared.uses_ok.store(info_fields::uses_ok(&whole)?, Ordering::Relaxed);
         let lineages = lineage::LineageTracer::new(&catalog.shared.monitor).columns(&whole);
         let at_query = |error: Error| error.at(script.query_span);
 
@@ -438,7 +445,9 @@ impl Settings {
             nulls: self.nulls,
             float: self.float,
             chosen: self.tensors.as_deref(),
-            marks_real: self.last == crate::epoch::Last::Pad || self.skip_rows.is_some(),
+            marks_real: self.last == crate::epoch::Last::Pad
+                || self.skip_rows.is_some()
+                || self.on_error,
         }
     }
 }

@@ -52,6 +52,7 @@ impl Plan {
                 let digest = digest.get_or_insert_with(Fingerprint::default);
                 is_read.then(|| digest.add(&file.name).add(file.bytes));
             }
+            table.pinned_version().zip(digest.as_mut()).map(|(version, it)| it.add(version));
         }
         Ok(digest.map(|digest| digest.number() as u64))
     }
@@ -73,7 +74,12 @@ impl Plan {
                     read.add(&file.name).add(file.bytes).add(&file.version);
                 }
             }
-            version.inspect(|version| _ = versions.add(version));
+            // That of files says that bad rows are left out. A run that failed on one can go on.
+            version.filter(|_| files.is_empty()).inspect(|version| _ = versions.add(version));
+            if let Some(version) = table.pinned_version() {
+                listing.add(version);
+                read.add(version);
+            }
             sources.push(SourceStamp {
                 name: input.label.clone(),
                 files: files.len(),
@@ -85,8 +91,10 @@ impl Plan {
                     .iter()
                     .try_fold(Inode::default(), |all, it| Some(all.and(it.inode?)))
                     .filter(|_| !files.is_empty()),
-                kept: (!files.is_empty())
-                    .then(|| KeptFiles::of(files.iter().map(|it| (&*it.name, it.modified)))),
+                kept: (!files.is_empty()).then(|| match table.pinned_version() {
+                    Some(version) => KeptFiles::Version(version),
+                    None => KeptFiles::of(files.iter().map(|it| (&*it.name, it.modified))),
+                }),
             });
         }
         // The program passes every parameter as text, so 5 and '5' are one value.

@@ -7,6 +7,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::bad_rows::MaxErrors;
+
 #[derive(Clone, Debug, Default)]
 pub(crate) struct FileChoice {
     /// Files that were modified later, in [`microseconds`], are left out.
@@ -14,6 +16,8 @@ pub(crate) struct FileChoice {
     pub kept: Option<KeptFiles>,
     /// Of a large table, only a little of a few files is read.
     pub samples: bool,
+    /// If rows that cannot be parsed are left out, how many may be.
+    pub max_errors: Option<MaxErrors>,
 }
 
 /// Tells the files that a run began with from those that have landed since. It is part of a state,
@@ -25,6 +29,8 @@ pub(crate) enum KeptFiles {
     Names(String),
     /// When the newest was modified.
     Newest(i64),
+    /// Of a table with a log.
+    Version(u64),
 }
 
 impl KeptFiles {
@@ -40,6 +46,7 @@ impl KeptFiles {
 
     pub(super) fn test(&self) -> FileTest {
         match *self {
+            Self::Version(_) => Box::new(|_, _| true),
             Self::Newest(newest) => Box::new(move |_, modified| modified <= newest),
             Self::Names(ref text) => {
                 let bytes = BASE64_STANDARD.decode(text).unwrap_or_default();

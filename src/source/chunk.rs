@@ -45,7 +45,7 @@ pub(super) fn with_column(
     let field = Arc::new(arrow::datatypes::Field::new(name, column.data_type().clone(), true));
     let fields: Fields = batch.schema_ref().fields().iter().cloned().chain([field]).collect();
     let schema = Arc::new(arrow::datatypes::Schema::new(fields));
-    RecordBatch::try_new(schema, [batch.columns(), &[column]].concat())
+    with_rows(schema, [batch.columns(), &[column]].concat(), batch.num_rows())
 }
 
 /// A batch that knows its length even with no columns.

@@ -57,6 +57,23 @@ pub(super) struct SourceFile {
 
 pub(super) type Files = [Arc<SourceFile>];
 
+/// The files that a resumed run began with, or those of a sample.
+pub(super) fn chosen(files: &Files) -> Vec<Arc<SourceFile>> {
+    const SAMPLED_FILES: usize = 8;
+    let (choice, mut files) = (&files[0].root.context.choice, files.to_vec());
+    if let Some(keeps) = choice.kept.as_ref().map(|kept| kept.test()) {
+        let keeps = |file: &Arc<SourceFile>| keeps(&file.table_name(), file.modified);
+        // With none left, it is for the state's own check to say what has changed.
+        if files.iter().any(keeps) {
+            files.retain(keeps);
+        }
+    }
+    match choice.samples {
+        true => files.iter().step_by(files.len().div_ceil(SAMPLED_FILES)).cloned().collect(),
+        false => files,
+    }
+}
+
 /// Runs `job` for each file on all threads, and gives the results in order.
 pub(super) fn each_file<T: Send>(
     files: &Files,
@@ -102,6 +119,11 @@ impl SourceFile {
 
     pub fn monitor(&self) -> &Monitor {
         &self.root.context.monitor
+    }
+
+    /// Whether rows that cannot be parsed are left out.
+    pub fn skips_bad_rows(&self) -> bool {
+        self.root.context.choice.max_errors.is_some()
     }
 
     /// If only a sample of its table is read, how much of its text that is.
@@ -332,6 +354,18 @@ impl io::Read for RangeReader {
         read.map_err(io::Error::other)?;
         self.position += len as u64;
         Ok(len)
+    }
+}
+
+impl io::Seek for RangeReader {
+    fn seek(&mut self, to: io::SeekFrom) -> io::Result<u64> {
+        let position = match to {
+            io::SeekFrom::Start(position) => Some(position),
+            io::SeekFrom::Current(offset) => self.position.checked_add_signed(offset),
+            io::SeekFrom::End(offset) => self.handle.file.bytes.checked_add_signed(offset),
+        };
+        self.position = position.ok_or(io::ErrorKind::InvalidInput)?;
+        Ok(self.position)
     }
 }
 

@@ -4,8 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::datatypes::Schema;
-
 use super::file::Files;
 use super::format::{FileSplit, Format, ScanRequest};
 use super::table::FileRow;
@@ -58,7 +56,7 @@ impl RowFinder<'_> {
         let found = |(split, row): (usize, u64)| {
             Some(FileRow {
                 file: self.files[self.splits[split].file].to_string(),
-                row: starts[&split] + row,
+                row: self.format.number_in_file(self.splits[split].file, starts[&split] + row),
             })
         };
         Ok(rows.into_iter().map(found).collect())
@@ -74,12 +72,9 @@ impl RowFinder<'_> {
     ) -> Result<()> {
         let splits =
             Vec::from_iter(BTreeSet::from_iter(splits.filter(|it| !known.contains_key(it))));
-        let no_columns = ScanRequest {
-            table: Arc::clone(&self.wanted.table),
-            schema: Arc::new(Schema::empty()),
-            filter: self.wanted.filter.clone().filter(|_| filters),
-            revisits: false,
-        };
+        let filter = self.wanted.filter.clone().filter(|_| filters);
+        let no_columns =
+            ScanRequest { filter, ..ScanRequest::no_columns(Arc::clone(&self.wanted.table)) };
         let counts = threads.map(splits.len(), |index, threads| {
             let split = &self.splits[splits[index]];
             let batches =

@@ -8,23 +8,23 @@ use datafusion::common::pruning::PrunableStatistics;
 use datafusion::common::stats::{ColumnStatistics, Precision, Statistics};
 use datafusion::physical_optimizer::pruning::{PruningPredicate, PruningPredicateBuilder};
 
+use super::checked::Checked;
 use super::file::{FileStamp, SourceContext, SourceFile};
+use super::file_columns::WithFileColumns;
 use super::file_scan::{FileScan, ScannedTable};
-use super::format::{Contents, Format, ScanRequest};
-use super::list::list_files;
+use super::format::{Format, ScanRequest};
+use super::hive;
+use super::opened::OpenedFiles;
 use super::options::Options;
 use super::partitioning::Partitioning;
 use super::request::Request;
 use super::schema::Disagreements;
 use super::table::{RowFilter, Scan, Table};
 use super::trace::{PLACE, Places, RECORD};
-use super::{formats, hive};
+use crate::bad_rows::BadRow;
 use crate::error::{Error, Result};
 use crate::memory::{Reservation, show_bytes};
 use crate::task::Threads;
-
-/// A sample of a table is of this many of its files.
-const SAMPLED_FILES: usize = 8;
 
 #[derive(Clone)]
 pub(crate) struct FileTable(Arc<TableFiles>);
@@ -33,7 +33,7 @@ struct TableFiles {
     files: Vec<Arc<SourceFile>>,
     listed_files: usize,
     format: Arc<dyn Format>,
-    /// The format's function and its options. They may hold a secret, so they are only hashed.
+    /// As `OpenedFiles::call`.
     call: Arc<str>,
     /// The files' columns, and then those of partitions.
     schema: SchemaRef,
@@ -48,13 +48,12 @@ impl FileTable {
     pub fn open(request: &Request, context: &SourceContext, threads: &Threads) -> Result<Self> {
         let _stage = context.monitor.enter("inspecting files");
         let options = Options(&request.options);
-        let asked = request.function.as_deref().and_then(formats::of_function);
-        asked.map_or(Ok(()), |format| options.allow(format.function, format.options))?;
-        let takes_any = asked.is_some_and(|format| matches!(format.contents, Contents::Any));
-        let (listed, listing) = list_files(request, takes_any, context, &threads.cancel)?;
-        let (definition, files) = formats::choose(asked, listed, &threads.cancel)?;
-        let (listed_files, files) = (files.len(), chosen(files));
-        let format = (definition.open)(&files, options, threads)?;
+        let OpenedFiles { files, listed_files, format, call, has_hive, memory } =
+            OpenedFiles::open(request, context, threads)?;
+        let mut format = WithFileColumns::around(format, options)?;
+        if let Some(most) = context.choice.max_errors.filter(|_| format.is_parsed()) {
+            format = Checked::around(format, &files, most, threads)?;
+        }
 
         let (disagreements, stored) = Disagreements::take(&format.fields());
         if stored.is_empty() {
@@ -62,7 +61,7 @@ impl FileTable {
         }
         let declared = options.types()?;
         let mut fields = stored.to_vec();
-        if options.flag("hive")? != Some(false) {
+        if has_hive {
             fields.extend(hive::fields(&files, &stored, &declared).into_iter().map(Arc::new));
         }
         declared.check_used(&fields.iter().map(|it| it.name().as_str()).collect::<Vec<_>>())?;
@@ -71,28 +70,12 @@ impl FileTable {
             files,
             listed_files,
             format,
-            call: format!("{:?}", (definition.function, &request.options)).into(),
+            call: call.into(),
             schema,
             stored_columns,
             disagreements: Arc::new(disagreements),
-            listing: Some(listing),
+            listing: Some(memory),
         })))
-    }
-}
-
-/// The files that a resumed run began with, or those of a sample.
-fn chosen(mut files: Vec<Arc<SourceFile>>) -> Vec<Arc<SourceFile>> {
-    let choice = files[0].root.context.choice.clone();
-    if let Some(keeps) = choice.kept.map(|kept| kept.test()) {
-        let keeps = |file: &Arc<SourceFile>| keeps(&file.table_name(), file.modified);
-        // With none left, it is for the state's own check to say what has changed.
-        if files.iter().any(keeps) {
-            files.retain(keeps);
-        }
-    }
-    match choice.samples {
-        true => files.iter().step_by(files.len().div_ceil(SAMPLED_FILES)).cloned().collect(),
-        false => files,
     }
 }
 
@@ -105,16 +88,20 @@ impl TableFiles {
             .filter(|filter| !filter.always_true())
     }
 
-    /// Whether the partition that `file` lies in can hold a row that passes `filter`.
-    fn may_pass(&self, file: &SourceFile, filter: Option<&PruningPredicate>) -> Result<bool> {
-        let Some(filter) = filter.filter(|_| self.stored_columns < self.schema.fields().len())
-        else {
+    /// Whether the partition that a file lies in can hold a row that passes `filter`.
+    fn may_pass(&self, file: usize, filter: Option<&PruningPredicate>) -> Result<bool> {
+        let Some(filter) = filter else { return Ok(true) };
+        let mut values = self.format.partition_values(file)?;
+        for (index, field) in self.schema.fields().iter().enumerate().skip(self.stored_columns) {
+            values.push((index, hive::value(&self.files[file], field)?));
+        }
+        if values.is_empty() {
             return Ok(true);
-        };
+        }
         let mut statistics = Statistics::new_unknown(&self.schema);
         statistics.num_rows = Precision::Exact(1);
-        for (index, field) in self.schema.fields().iter().enumerate().skip(self.stored_columns) {
-            let value = ScalarValue::try_from_array(&hive::value(file, field)?, 0)?;
+        for (index, value) in values {
+            let value = ScalarValue::try_from_array(&value, 0)?;
             statistics.column_statistics[index] = ColumnStatistics::new_unknown()
                 .with_null_count(Precision::Exact(value.is_null().into()))
                 .with_min_value(Precision::Exact(value.clone()))
@@ -131,12 +118,29 @@ impl Table for FileTable {
     }
 
     fn files(&self) -> Vec<FileStamp> {
-        self.0.files.iter().map(|file| file.stamp()).collect()
+        self.0.files.iter().chain(&self.0.format.companions()).map(|file| file.stamp()).collect()
+    }
+
+    fn version(&self) -> Result<Option<String>> {
+        Ok(self.0.format.version().or(self.pinned_version().map(|it| format!("version {it}"))))
+    }
+
+    fn pinned_version(&self) -> Option<u64> {
+        self.0.format.pinned_version()
+    }
+
+    fn bad_rows(&self) -> Vec<BadRow> {
+        self.0.format.bad_rows(&self.0.files)
+    }
+
+    fn bad_count(&self) -> u64 {
+        self.0.format.bad_count()
     }
 
     fn files_passing(&self, filter: RowFilter) -> Result<Vec<bool>> {
         let filter = self.0.pruning(filter);
-        self.0.files.iter().map(|file| self.0.may_pass(file, filter.as_ref())).collect()
+        let passing = (0..self.0.files.len()).map(|file| self.0.may_pass(file, filter.as_ref()));
+        passing.chain(self.0.format.companions().iter().map(|_| Ok(true))).collect()
     }
 
     fn disagreements(&self) -> Option<&Disagreements> {
@@ -226,8 +230,8 @@ impl Table for FileTable {
         schema.fields().iter().try_for_each(|field| table.format.check_column(field))?;
         let filter = table.pruning(filter);
         let mut passing = Vec::new();
-        for (index, file) in table.files.iter().enumerate() {
-            if table.may_pass(file, filter.as_ref())? {
+        for index in 0..table.files.len() {
+            if table.may_pass(index, filter.as_ref())? {
                 passing.push(index);
             }
         }
@@ -238,7 +242,7 @@ impl Table for FileTable {
             stored_columns: table.stored_columns,
         };
         let revisits = matches!(partitioning, Partitioning::Slices { .. });
-        let wanted = ScanRequest { table: self.schema(), schema, filter, revisits };
+        let wanted = ScanRequest { filter, revisits, ..ScanRequest::of(self.schema(), schema) };
         Ok(Box::new(FileScan::new(scanned, &passing, columns, wanted, partitioning)))
     }
 }

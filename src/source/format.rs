@@ -4,7 +4,8 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::datatypes::{Field, FieldRef, Fields, SchemaRef};
+use arrow::array::ArrayRef;
+use arrow::datatypes::{Field, FieldRef, Fields, Schema, SchemaRef};
 use datafusion::physical_optimizer::pruning::PruningPredicate;
 
 use super::chunk::Batches;
@@ -13,6 +14,7 @@ use super::options::Options;
 use super::partitioning::Partitioning;
 use super::schema;
 use super::text::Sample;
+use crate::bad_rows::BadRow;
 use crate::error::Result;
 use crate::task::{CancelToken, Threads};
 
@@ -47,42 +49,89 @@ pub(super) trait Format: Send + Sync {
     /// The columns of all files together.
     fn fields(&self) -> Fields;
 
-    fn notes(&self) -> Vec<String>;
+    /// The format that this one adds to, which then answers what this one does not.
+    fn inner(&self) -> Option<&dyn Format> {
+        None
+    }
+
+    fn notes(&self) -> Vec<String> {
+        self.inner().map_or_else(Vec::new, Format::notes)
+    }
 
     /// As `Table::widths`. It may stop short.
     fn widths(&self) -> Vec<u8> {
-        Vec::new()
+        self.inner().map_or_else(Vec::new, Format::widths)
     }
 
     /// Fails for a column that cannot be read without a guess. Only a query that uses it is
     /// refused.
-    fn check_column(&self, _field: &Field) -> Result<()> {
-        Ok(())
+    fn check_column(&self, field: &Field) -> Result<()> {
+        self.inner().map_or(Ok(()), |inner| inner.check_column(field))
     }
 
     /// As `Table::path_in_record`.
-    fn path_in_record(&self, _column: &str) -> Option<Vec<String>> {
-        None
+    fn path_in_record(&self, column: &str) -> Option<Vec<String>> {
+        self.inner()?.path_in_record(column)
     }
 
     /// Whether a read of these columns opens the files.
-    fn opens_files(&self, _wanted: &ScanRequest) -> bool {
-        true
+    fn opens_files(&self, wanted: &ScanRequest) -> bool {
+        self.inner().is_none_or(|inner| inner.opens_files(wanted))
     }
 
     /// If the files state how many rows they have.
     fn rows(&self) -> Option<u64> {
+        self.inner()?.rows()
+    }
+
+    /// If the file states how many of its rows come before `split`.
+    fn rows_before(&self, _split: &FileSplit) -> Option<u64> {
         None
     }
 
-    /// Whether a read parses all of a file's text, whatever the columns.
+    /// The number in its file of the row that follows so many that were given.
+    fn number_in_file(&self, index: usize, given: u64) -> u64 {
+        self.inner().map_or(given, |inner| inner.number_in_file(index, given))
+    }
+
+    /// Whether a read parses all of a file's text, whatever the columns. Such a format also heeds
+    /// [`ScanRequest::marks_faults`].
     fn is_parsed(&self) -> bool {
-        false
+        self.inner().is_some_and(Format::is_parsed)
     }
 
     /// Whether opening the table reads all of it.
     fn is_surveyed(&self) -> bool {
-        false
+        self.inner().is_some_and(Format::is_surveyed)
+    }
+
+    /// As `Table::version`.
+    fn version(&self) -> Option<String> {
+        self.inner()?.version()
+    }
+
+    /// As `Table::pinned_version`.
+    fn pinned_version(&self) -> Option<u64> {
+        self.inner()?.pinned_version()
+    }
+
+    /// Files that hold no rows, and yet have a say in them.
+    fn companions(&self) -> Vec<Arc<SourceFile>> {
+        self.inner().map_or_else(Vec::new, Format::companions)
+    }
+
+    /// The columns that have one value in all of a file, each with that as an array of one row.
+    fn partition_values(&self, index: usize) -> Result<Vec<(usize, ArrayRef)>> {
+        self.inner().map_or(Ok(Vec::new()), |inner| inner.partition_values(index))
+    }
+
+    /// As `Table::bad_rows`.
+    fn bad_rows(&self, files: &Files) -> Vec<BadRow> {
+        self.inner().map_or_else(Vec::new, |inner| inner.bad_rows(files))
+    }
+
+    fn bad_count(&self) -> u64 {
+        self.inner().map_or(0, Format::bad_count)
     }
 
     /// All that decides the `wanted` values of a file, besides its bytes, the options and their
@@ -150,16 +199,39 @@ impl FileSplit {
     }
 }
 
+/// The hidden column that says what is wrong with a row. It is null for a good one.
+pub(super) const FAULT: &str = "__fault";
+
 /// What a scan asks of each file.
+#[derive(Clone)]
 pub(super) struct ScanRequest {
     pub table: SchemaRef,
     pub schema: SchemaRef,
     pub filter: Option<PruningPredicate>,
     /// The scan comes back to each part of a file many times, for a little of it.
     pub revisits: bool,
+    /// A row that cannot be parsed, in any of its columns, is given with a [`FAULT`].
+    pub marks_faults: bool,
 }
 
 impl ScanRequest {
+    /// For all the rows of `schema`'s columns.
+    pub fn of(table: SchemaRef, schema: SchemaRef) -> Self {
+        Self { table, schema, filter: None, revisits: false, marks_faults: false }
+    }
+
+    pub fn no_columns(table: SchemaRef) -> Self {
+        Self::of(table, Arc::new(Schema::empty()))
+    }
+
+    /// As [`among`](Self::among), but all of them where faults are marked.
+    pub fn to_parse(&self, own: &Fields) -> Vec<(usize, FieldRef)> {
+        match self.marks_faults {
+            true => Self::of(Arc::clone(&self.table), Arc::clone(&self.table)).among(own),
+            false => self.among(own),
+        }
+    }
+
     /// Which of a file's `own` columns the scan asks for, each with its type in the table.
     pub fn among(&self, own: &Fields) -> Vec<(usize, FieldRef)> {
         let asked: HashSet<_> = self.schema.fields().iter().map(|it| it.name()).collect();

@@ -5,10 +5,14 @@
 //! and gives every batch the table's types and a bounded size.
 
 mod cells;
+mod checked;
 mod choice;
 mod chunk;
+mod compression;
 mod conform;
+mod faults;
 mod file;
+mod file_columns;
 mod file_group;
 mod file_rows;
 mod file_scan;
@@ -18,6 +22,7 @@ pub(crate) mod formats;
 mod hive;
 mod list;
 mod memory;
+mod opened;
 mod options;
 mod partitioning;
 mod provider;

@@ -14,7 +14,7 @@ use crate::store::StoreOptions;
 use crate::value::Value;
 
 /// The options that every function takes.
-const COMMON: &[&str] = &["hive", "anonymous", "region", "profile"];
+const COMMON: &[&str] = &["hive", "filename", "file_row_number", "anonymous", "region", "profile"];
 
 #[derive(Clone, Copy)]
 pub(super) struct Options<'a>(pub &'a BTreeMap<String, Value>);

@@ -17,6 +17,7 @@ use super::file_group::ScannedFiles;
 use super::partitioning::Partitioning;
 use super::schema::Disagreements;
 use super::trace::Places;
+use crate::bad_rows::BadRow;
 use crate::error::Result;
 use crate::task::{CancelToken, Threads};
 
@@ -71,6 +72,20 @@ pub(crate) trait Table: Send + Sync {
     /// What changes when the rows do, if no file tells.
     fn version(&self) -> Result<Option<String>> {
         Ok(None)
+    }
+
+    /// The version of a table with a log, which a resumed run asks for again.
+    fn pinned_version(&self) -> Option<u64> {
+        None
+    }
+
+    /// The rows that cannot be parsed, and that it leaves out.
+    fn bad_rows(&self) -> Vec<BadRow> {
+        Vec::new()
+    }
+
+    fn bad_count(&self) -> u64 {
+        0
     }
 
     /// For each of [`files`](Self::files), whether it can hold a row that passes `filter`.

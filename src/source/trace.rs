@@ -57,12 +57,7 @@ impl Places {
         let table = Arc::clone(self.0.lock().get(table as usize)?);
         let (file, partitioning) =
             (table.files.get(index as usize)?, (*table.partitioning.lock())?);
-        let no_columns = ScanRequest {
-            table: Arc::new(Schema::new(table.inner.fields())),
-            schema: Arc::new(Schema::empty()),
-            filter: None,
-            revisits: false,
-        };
+        let no_columns = ScanRequest::no_columns(Arc::new(Schema::new(table.inner.fields())));
         let mut before = 0;
         for split in table.inner.splits(index as usize, file, partitioning) {
             if (split.group as u64, split.range.start) == (group, start) {
@@ -72,7 +67,10 @@ impl Places {
                 before += batch.ok()?.num_rows() as u64;
             }
         }
-        Some(format!("row {} of {file}", before + row + 1))
+        Some(format!(
+            "row {} of {file}",
+            table.inner.number_in_file(index as usize, before + row) + 1
+        ))
     }
 }
 
@@ -83,32 +81,8 @@ impl Format for Traced {
         self.inner.fields().iter().cloned().chain(hidden).collect()
     }
 
-    fn notes(&self) -> Vec<String> {
-        self.inner.notes()
-    }
-
-    fn widths(&self) -> Vec<u8> {
-        self.inner.widths()
-    }
-
-    fn check_column(&self, field: &Field) -> Result<()> {
-        self.inner.check_column(field)
-    }
-
-    fn path_in_record(&self, column: &str) -> Option<Vec<String>> {
-        self.inner.path_in_record(column)
-    }
-
-    fn opens_files(&self, wanted: &ScanRequest) -> bool {
-        self.inner.opens_files(wanted)
-    }
-
-    fn rows(&self) -> Option<u64> {
-        self.inner.rows()
-    }
-
-    fn is_parsed(&self) -> bool {
-        self.inner.is_parsed()
+    fn inner(&self) -> Option<&dyn Format> {
+        Some(&*self.inner)
     }
 
     fn reading(&self, index: usize, file: &SourceFile, wanted: &ScanRequest) -> String {

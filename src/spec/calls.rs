@@ -9,6 +9,7 @@ use sqlparser::ast::{
     Cte, Expr, Function, GroupByExpr, Ident, ObjectName, OrderBy, Query, Select, SelectItem,
     SetExpr, TableFactor, TableWithJoins, VisitMut, VisitorMut, With,
 };
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::arguments::{bind, parts, plain_arguments};
 use super::columns::{self, COLUMNS};
@@ -31,6 +32,8 @@ use crate::warning::Warning;
 /// adding a call there moves no other.
 const FIRST_SITES: [u64; 2] = [FIRST_HIDDEN_SITE, 3 << 32];
 pub(crate) const FIRST_HIDDEN_SITE: u64 = 2 << 32;
+/// The draws that calls share are numbered by a hash of their name.
+const FIRST_NAMED_SITE: u64 = 1 << 62;
 
 /// The planner, as this pass needs it.
 pub(crate) trait Host {
@@ -240,6 +243,11 @@ impl Resolver<'_> {
             let (definition, name) = (definition_of(expr), called_name(expr));
             let Expr::Function(function) = expr else { return Ok(()) };
             let span = span_of(&function.name);
+            let foreign = name.as_ref().filter(|it| self.host.shared().foreign.contains_key(*it));
+            if let Some(name) = foreign {
+                let resolved = self.resolve_foreign(name, function, place);
+                return resolved.map(|resolved| *expr = resolved).map_err(|error| error.at(span));
+            }
             let resolved = match definition {
                 Some(definition) if !self.host.has_function(definition.name) => {
                     self.resolve(definition, function, place).map(|resolved| *expr = resolved)
@@ -303,13 +311,15 @@ impl Resolver<'_> {
             let name = self.default_name(definition, name, &expressions[0])?;
             constants.insert("name", name.into());
         }
-        if let ("decode_image", [bytes]) = (definition.name, &expressions[..]) {
+        if let ("decode_image" | "decode_audio", [bytes]) = (definition.name, &expressions[..]) {
             let schema = place.from.and_then(|from| self.schema(from).ok());
             expressions.extend(schema.and_then(|schema| columns::row_name(bytes, &schema)));
         }
         let view =
             constants.get("view").and_then(|view| view.as_text()).map(|name| self.view(name));
         let (view, shared) = (view.transpose()?, self.host.shared());
+        let draw = constants.get("draw").and_then(Value::as_text);
+        let named_site = draw.map(|name| FIRST_NAMED_SITE | xxh3_64(name.as_bytes()) >> 2);
         let site = CallSite {
             shared,
             constants,
@@ -319,15 +329,41 @@ impl Resolver<'_> {
             digests: Vec::new(),
         };
         let built = site.build(definition, span_of(&function.name))?;
+        Ok(self.finish(built, expressions, named_site, place))
+    }
+
+    fn resolve_foreign(
+        &mut self,
+        name: &str,
+        function: &Function,
+        place: CallPlace,
+    ) -> Result<Expr> {
+        let unnamed = |argument| match parts(argument)? {
+            (None, value) => Ok(value.clone()),
+            _ => Err(Error::spec(format!("{name} takes its arguments in order, and not by name"))),
+        };
+        let arguments =
+            plain_arguments(name, function)?.iter().map(unnamed).collect::<Result<Vec<_>>>()?;
+        let built =
+            self.host.shared().foreign_call(name, arguments.len(), span_of(&function.name))?;
+        Ok(self.finish(built, arguments, None, place))
+    }
+
+    /// Adds the call's draws, if it has any: those of `site`, or its own.
+    fn finish(
+        &mut self,
+        built: Call,
+        mut arguments: Vec<Expr>,
+        site: Option<u64>,
+        place: CallPlace,
+    ) -> Expr {
         if built.draws() {
             let range = usize::from(place.is_final);
-            expressions.push(call(
-                RANDOM,
-                [literal(&(FIRST_SITES[range] + self.calls.draws[range]).into())],
-            ));
+            let own = FIRST_SITES[range] + self.calls.draws[range];
+            arguments.push(call(RANDOM, [literal(&site.unwrap_or(own).into())]));
             self.calls.draws[range] += 1;
         }
-        Ok(call(&self.host.register(built, &expressions), expressions))
+        call(&self.host.register(built, &arguments), arguments)
     }
 
     /// Constant tools become JSON, since no one SQL type holds schemas that differ in their keys.

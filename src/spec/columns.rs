@@ -194,7 +194,7 @@ fn reference(schema: &DFSchema, index: usize) -> Expr {
 
 /// The column beside `column`, or the field beside it in its struct, that tells a person its row.
 pub(super) fn row_name(column: &Expr, schema: &DFSchema) -> Option<Expr> {
-    const NAMES: [&str; 6] = ["path", "file_name", "filename", "url", "id", "image_id"];
+    const NAMES: [&str; 7] = ["path", "file_name", "filename", "url", "id", "image_id", "key"];
     let path = match column {
         Expr::Identifier(name) => std::slice::from_ref(name),
         Expr::CompoundIdentifier(parts) => parts,

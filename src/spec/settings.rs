@@ -8,6 +8,7 @@ use arrow::compute::kernels::cast_utils::string_to_datetime;
 use super::params::{Assignment, Params};
 use super::shares::ShareChanges;
 use super::skip_list::SkipList;
+use crate::bad_rows::MaxErrors;
 use crate::batch::{DType, Nulls};
 use crate::epoch::{Last, PackMode};
 use crate::error::{Error, ErrorKind, Result};
@@ -83,6 +84,14 @@ macro_rules! with_settings {
             /// keep their steps.
             skip_rows(impl Into<Value>) "LIST" "none" anyone: Option<SkipList> = None,
                 |value| SkipList::parse(value).map(Some);
+            /// What a row that cannot be parsed or decoded does: `fail`, or `skip` to leave it out,
+            /// and count and list it.
+            on_error(&str) "WORD" "fail" anyone: bool = false,
+                |value| choice(value, &[("fail", false), ("skip", true)]);
+            /// Under `skip`, how many rows of a table or an epoch may be bad: a count, or a share
+            /// such as `5%`.
+            max_errors(impl Into<Value>) "N" "1%" anyone: MaxErrors = MaxErrors::Percent(1.0),
+                |value| MaxErrors::parse(value).ok_or_else(|| "a count, or a share such as '5%'".into());
             /// A folder that `save_fitted` wrote. The fitted functions load their state from it,
             /// and learn nothing.
             fitted(impl Into<Value>) "DIR" "none" anyone: Option<PathBuf> = None,

@@ -46,11 +46,13 @@ impl Block {
             (compares_tags && !listed.starts_with(['@', 'W'])).then(|| format!("\"{listed}\""));
         let options =
             GetOptions { range: Some(range.clone().into()), if_match, ..GetOptions::default() };
+        // A commit's files never change, and their tags are not the hashes that are listed.
+        let is_fixed = store.is_hub();
         let pending = store.start(move |client| {
             let (path, options, listed) = (path.clone(), options.clone(), listed.clone());
             in_time(async move {
                 let response = client.objects.get_opts(&path, options).await?;
-                if version(&response.meta) != listed || response.meta.size != size {
+                if version(&response.meta) != listed && !is_fixed || response.meta.size != size {
                     return Err(object_store::Error::Precondition {
                         path: path.into(),
                         source: "changed".into(),
@@ -123,6 +125,10 @@ impl ObjectReader {
     pub fn new(store: &Arc<Store>, pool: &Arc<Pool>) -> Arc<Self> {
         let (store, pool) = (Arc::clone(store), Arc::clone(pool));
         Arc::new(Self { store, pool, small_files: Mutex::default() })
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.store
     }
 
     pub fn open(

@@ -14,12 +14,15 @@ use object_store::{ClientOptions, ObjectStore, RetryConfig, StaticCredentialProv
 use super::address::Service;
 use super::config::Config;
 use super::failure::{REQUEST_TIME, StoreResult};
+use super::hub_client::HubClient;
 use super::transport::Transport;
 
 #[derive(Clone)]
 pub(super) struct Client {
     pub objects: Arc<dyn ObjectStore>,
     cloud: Option<Arc<dyn Cloud>>,
+    /// For the Hub's API.
+    pub hub: Option<HttpClient>,
 }
 
 /// What a bucket can do and a web server cannot.
@@ -59,7 +62,7 @@ impl Client {
                     builder.with_config(key, value)
                 });
                 let store = Arc::new(builder.build()?);
-                Self { objects: store.clone(), cloud: Some(store) }
+                Self { objects: store.clone(), cloud: Some(store), hub: None }
             }};
         }
         Ok(match service {
@@ -77,7 +80,23 @@ impl Client {
             Service::Http => {
                 // A server without ranges sends a file in one response, however long that takes.
                 let builder = common!(HttpBuilder::new(), options.with_timeout_disabled());
-                Self { objects: Arc::new(builder.build()?), cloud: None }
+                Self { objects: Arc::new(builder.build()?), cloud: None, hub: None }
+            }
+            Service::Hub => {
+                let files = &config.settings["files"];
+                let url = files.parse().map_err(|it| object_store::Error::Generic {
+                    store: "client",
+                    source: Box::new(it),
+                })?;
+                let network = HttpClient::new(HubClient::new(&url, config.settings.get("token"))?);
+                let hub = HttpClient::new(Transport { service, network });
+                let connector = StoreConnector { service, web: Arc::new(hub.clone().into()) };
+                let builder = HttpBuilder::new()
+                    .with_url(files)
+                    .with_client_options(options)
+                    .with_retry(retry);
+                let objects = Arc::new(builder.with_http_connector(connector).build()?);
+                Self { objects, cloud: None, hub: Some(hub) }
             }
         })
     }
@@ -102,7 +121,7 @@ struct StoreConnector {
 
 impl HttpConnector for StoreConnector {
     fn connect(&self, options: &ClientOptions) -> StoreResult<HttpClient> {
-        let is_web = self.service == Service::Http;
+        let is_web = matches!(self.service, Service::Http | Service::Hub);
         if let Some(client) = self.web.get().filter(|_| is_web) {
             return Ok(client.clone());
         }

@@ -5,9 +5,10 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 
-use super::address::Service;
+use super::address::{HubRepository, Service};
 use super::aws_credentials::{ASK_INSTANCE, AwsCredentialSource, AwsOrigin};
 use super::aws_profile::AwsProfile;
+use super::hub_account::{token, url_of};
 use crate::error::{Error, Result};
 
 pub(super) type Variables = BTreeMap<String, String>;
@@ -46,6 +47,14 @@ impl Config {
             Service::Gcs => ("GOOGLE_", "Google Cloud Storage"),
             Service::Azure => ("AZURE_", "Azure"),
             Service::Http => return Ok(Self::default()),
+            Service::Hub => {
+                let name = HubRepository::of(bucket).name.split('/');
+                let files = url_of(["datasets"].into_iter().chain(name).chain(["resolve"]))?;
+                let token = token().filter(|_| options.anonymous != Some(true));
+                let settings = [("files".into(), files.into())].into_iter();
+                let settings = settings.chain(token.map(|token| ("token".into(), token))).collect();
+                return Ok(Self { settings, aws_credentials: None });
+            }
         };
         let own = variables.iter().filter(|(name, _)| name.starts_with(prefix));
         let settings = own.map(|(name, value)| (name.to_ascii_lowercase(), value.clone()));

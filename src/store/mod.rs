@@ -1,4 +1,4 @@
-//! S3, Google Cloud Storage, Azure and HTTP, through object_store, behind calls that block.
+//! S3, Google Cloud Storage, Azure, HTTP and the Hugging Face Hub, behind calls that block.
 
 mod address;
 mod aws_credentials;
@@ -8,6 +8,9 @@ mod client;
 mod config;
 mod copy;
 mod failure;
+mod hub;
+pub(crate) mod hub_account;
+mod hub_client;
 mod listing;
 mod remote_dir;
 mod session;
@@ -40,7 +43,7 @@ use listing::ListingRequest;
 pub(crate) use remote_dir::{FileInfo, RemoteDir};
 use session::{LazySession, Pending};
 
-/// A bucket, or one file on a web server.
+/// A bucket, a dataset on the Hub, or one file on a web server.
 pub(crate) struct Store {
     service: Service,
     /// The URL, which for a web server may hold secrets.
@@ -50,6 +53,8 @@ pub(crate) struct Store {
     session: Arc<LazySession>,
     /// The file of a web server that cannot give ranges of one version.
     copy: OnceLock<SpilledCopy>,
+    /// On the Hub, the one that all listings and reads are of.
+    commit: OnceLock<String>,
 }
 
 /// An object as it was listed.
@@ -96,6 +101,7 @@ impl Store {
             config: Config::new(service, bucket, options, &config::environment())?,
             session: opened.first().map_or_else(Arc::default, |store| Arc::clone(&store.session)),
             copy: OnceLock::new(),
+            commit: OnceLock::new(),
         });
         opened.push(Arc::clone(&store));
         Ok((store, key))
@@ -103,6 +109,15 @@ impl Store {
 
     pub fn is_web(&self) -> bool {
         self.service == Service::Http
+    }
+
+    pub fn is_hub(&self) -> bool {
+        self.service == Service::Hub
+    }
+
+    /// False only for a URL on a web server.
+    pub fn can_list(path: &str) -> bool {
+        !Address::parse(path).is_ok_and(|address| address.service == Service::Http)
     }
 
     /// The URL of a key in a bucket.
@@ -125,8 +140,9 @@ impl Store {
 
     fn path(&self, key: &str) -> Result<Path> {
         let key = if self.is_web() { "" } else { key };
+        let whole = self.commit.get().map_or(key.into(), |commit| format!("{commit}/{key}"));
         // A path loses its outer slashes, and would then name another object.
-        Path::parse(key).ok().filter(|path| path.as_ref() == key).ok_or_else(|| {
+        Path::parse(&whole).ok().filter(|path| path.as_ref() == whole).ok_or_else(|| {
             Error::spec(format!(
                 "cannot use {}: its key has //, a level named . or .., or a control character",
                 self.url(key)
@@ -137,6 +153,14 @@ impl Store {
 
     /// The object at `key`, if there is one.
     pub fn find(&self, key: &str, cancel: &CancelToken) -> Result<Option<Object>> {
+        if self.is_hub() {
+            let mut found = None;
+            self.list_on_hub(key, (false, false), cancel, |object| {
+                found = found.take().or((object.key == key).then_some(object));
+                Ok(())
+            })?;
+            return Ok(found);
+        }
         let path = self.path(key)?;
         let head = self.start(move |client| {
             let path = path.clone();
@@ -158,6 +182,9 @@ impl Store {
         cancel: &CancelToken,
         mut each: impl FnMut(Object) -> Result<()>,
     ) -> Result<()> {
+        if self.is_hub() {
+            return self.list_on_hub(prefix, (true, most.is_some()), cancel, each);
+        }
         let failed = |cause| self.failure(format_args!("list {}", self.url(prefix)), &cause);
         let (mut page_token, mut seen_tokens) = (None, HashSet::new());
         loop {
@@ -193,6 +220,12 @@ impl Store {
     }
 
     fn failure(&self, action: impl Display, cause: &object_store::Error) -> Error {
-        failure::explain(action, cause, &self.config.secrets())
+        let error = failure::explain(action, cause, &self.config.secrets());
+        match status(cause) {
+            Some(401 | 403) if self.is_hub() => error.with_help(
+                "a private or gated dataset needs HF_TOKEN, of an account that has access",
+            ),
+            _ => error,
+        }
     }
 }

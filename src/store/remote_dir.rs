@@ -40,7 +40,7 @@ pub(crate) struct FileInfo {
 impl RemoteDir {
     pub fn open(url: &str, pool: &Arc<Pool>) -> Result<Self> {
         let (store, key) = Store::open(url, &StoreOptions::default(), &mut Vec::new())?;
-        if store.is_web() {
+        if store.is_web() || store.is_hub() {
             return Err(Error::setting(format!("{} cannot hold a cache", hide_secrets(url)))
                 .with_help("name a folder, or an s3://, gs:// or az:// URL"));
         }

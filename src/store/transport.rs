@@ -71,6 +71,7 @@ impl Transport {
                 send_password(request);
                 "identity"
             }
+            Service::Hub => "identity",
             _ => return,
         };
         request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static(encoding));

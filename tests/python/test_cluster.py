@@ -6,6 +6,7 @@ a few thousand rows make many tasks and take every spilling path.
 
 import json
 import os
+import random
 import re
 import signal
 import socket
@@ -73,18 +74,18 @@ def proxy():
 
 @pytest.fixture(scope="module")
 def client(program, proxy, tmp_path_factory):
-    folder, random = tmp_path_factory.mktemp("cluster"), np.random.default_rng(0)
+    folder, rng = tmp_path_factory.mktemp("cluster"), np.random.default_rng(0)
     events = {
         "id": np.arange(EVENTS),
-        "user_id": random.integers(0, 4000, EVENTS),
-        "item": random.integers(0, 300, EVENTS),
-        "words": random.choice(["where is my card", "hello", "top up failed again"], EVENTS),
+        "user_id": rng.integers(0, 4000, EVENTS),
+        "item": rng.integers(0, 300, EVENTS),
+        "words": rng.choice(["where is my card", "hello", "top up failed again"], EVENTS),
     }
     (folder / "events").mkdir()
     for part in range(4):
         rows = pa.table(events).slice(part * EVENTS // 4, EVENTS // 4)
         pq.write_table(rows, folder / f"events/{part}.parquet", compression="none")
-    users = {"id": np.arange(4000), "age": random.integers(16, 90, 4000)}
+    users = {"id": np.arange(4000), "age": rng.integers(16, 90, 4000)}
     pq.write_table(pa.table(users), folder / "users.parquet")
     keys = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}
     return Reader(program, folder, {"HOME": str(folder), "AWS_ENDPOINT_URL": proxy.url, **keys})
@@ -335,3 +336,19 @@ def test_what_an_executor_cannot_see_is_named(client, cluster, tmp_path):
     assert "on the executor" in message and "rows.csv" in message and "same paths" in message
     message = fail(client, prepare(client, "SELECT 1 AS x", hidden / "cache", cluster), 2)
     assert f"cannot see {hidden}/cache/" in message
+
+
+def test_a_delta_table_tar_shards_and_bad_lines(client, clusters, monkeypatch):
+    from test_delta import write_history
+    from test_webdataset import write_shards
+
+    monkeypatch.chdir(client.folder)
+    write_history(random.Random(0), ["word"])
+    write_shards(3, samples=100)
+    client.write("lines.jsonl", "".join(f'{{"id": {n}{"}" * (n != 7)}\n' for n in range(900)))
+    sql = """SELECT id FROM 't' UNION ALL SELECT cls FROM 'data/{000..002}.tar'
+             UNION ALL SELECT file_row_number FROM read_json('lines.jsonl', file_row_number => true)
+             ORDER BY random()"""
+    flags = ["-c", sql, *SMALL, "--on-error", "skip", "--out", "-"]
+    built = client.run(*flags, "--cache", "sources", "--cluster", clusters[3].address)
+    assert built == client.run(*flags) and "1 row left out as bad" in client.messages

@@ -264,15 +264,21 @@ def test_what_lies_beside_the_data(reader):
     assert reader.columns("read_csv('t')") == {"x": [2]}
 
 
-@pytest.mark.parametrize(
-    ("log", "name"), [("_delta_log/0.json", "Delta"), ("metadata/v1.metadata.json", "Iceberg")]
-)
-def test_a_table_with_a_log_gives_a_warning(reader, log, name):
+LOGS = {"Delta": "_delta_log/0.json", "Iceberg": "metadata/v1.metadata.json", "Hudi": ".hoodie/x"}
+
+
+@pytest.mark.parametrize("name", LOGS)
+def test_the_files_of_a_table_with_a_log_are_read_raw_only_if_that_is_asked_for(reader, name):
     reader.write("t/data/k=1/a.parquet", parquet({"x": [1]}))
-    reader.write(f"t/{log}", "{}")
+    reader.write(f"t/{LOGS[name]}", "{}")
     for path in ["t", "t/data", "t/data/k=1/*.parquet"]:
-        assert reader.columns(f"SELECT x FROM '{path}'") == {"x": [1]}
+        assert reader.columns(f"SELECT x FROM read_parquet('{path}')") == {"x": [1]}
         assert f"in {name} format" in reader.messages
+        if name != "Delta":
+            assert f"in {name} format" in reader.error(f"'{path}'")
+        elif path != "t":
+            assert reader.columns(f"SELECT x FROM '{path}'") == {"x": [1]}
+            assert "read_delta" in reader.messages
 
 
 def test_a_wrong_path_gives_the_nearest_name(reader):

@@ -90,7 +90,7 @@ def test_the_snapshot_holds_files_and_not_pixels(reader, tmp_path):
 @pytest.mark.parametrize(
     ("contents", "words"),
     [
-        pytest.param(b"", "not a JPEG, PNG or WebP", id="empty"),
+        pytest.param(b"", "not a JPEG, PNG, WebP", id="empty"),
         pytest.param(FILES["png"][0][:900], "cannot be decoded", id="short png"),
         pytest.param(FILES["jpeg"][0][:-500], "cut short", id="short jpeg"),
         pytest.param(FILES["webp"][0][:200], "cannot be decoded", id="short webp"),

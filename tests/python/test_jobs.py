@@ -189,3 +189,19 @@ def test_jpegs_in_parquet_are_close_to_pillow(batches):
         distances = np.abs(found["image"][at] - reference.pixels(io.BytesIO(row["image"]), 32, 32))
         assert found["label"][at] == row["label"]
         assert distances.max() <= 6 and distances.mean() <= 0.5, (distances.max(), distances.mean())
+
+
+def test_segmentation_gives_the_classes_of_the_pixels(batches):
+    found = joined(batches(QUERIES / "segmentation.sql"))
+    colours = np.array([[255, 255, 255], [200, 30, 30], [30, 30, 200]]) / 127.5 - 1
+    pixels = np.array(found["pixel_values"]).transpose(0, 2, 3, 1)
+    nearest = np.abs(pixels[..., None, :] - colours).sum(-1).argmin(-1)
+    assert (nearest == found["classes"]).mean() > 0.97 and len(np.unique(nearest)) == 3
+
+
+def test_speech_is_bucketed_by_its_duration(batches):
+    found = batches(QUERIES / "speech.sql", "--max-tokens", 2)
+    assert sum(len(batch["seconds"]) for batch in found) == 6 and len(found) > 2
+    for batch in found:
+        assert np.allclose(batch["audio__lengths"], batch["seconds"] * 16000, atol=1)
+        assert batch["audio"].size <= 2 * 16000 + 4

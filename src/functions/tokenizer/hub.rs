@@ -14,9 +14,9 @@ use reqwest::{Client, Response, StatusCode, Url, redirect};
 use tempfile::NamedTempFile;
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::store::hub_account::{folder, home, is_commit, is_on, token, url_of};
 use crate::task::{CancelToken, on_own_thread};
 
-const ENDPOINT: &str = "https://huggingface.co";
 const CONNECT_TIME: Duration = Duration::from_secs(10);
 const READ_TIME: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(50);
@@ -43,41 +43,6 @@ enum HubFailure {
     Unreachable(String),
     Refused(StatusCode),
     Other(Error),
-}
-
-fn variable(names: &[&str]) -> Option<String> {
-    names.iter().find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
-}
-
-fn is_on(names: &[&str]) -> bool {
-    variable(names).is_some_and(|it| matches!(&*it.to_lowercase(), "1" | "on" | "yes" | "true"))
-}
-
-fn folder(names: &[&str]) -> Option<PathBuf> {
-    variable(names).map(|path| match path.strip_prefix("~/").zip(std::env::home_dir()) {
-        Some((rest, home)) => home.join(rest),
-        None => path.into(),
-    })
-}
-
-fn home() -> PathBuf {
-    let caches = || std::env::home_dir().unwrap_or_default().join(".cache");
-    let usual = || folder(&["XDG_CACHE_HOME"]).unwrap_or_else(caches).join("huggingface");
-    folder(&["HF_HOME"]).unwrap_or_else(usual)
-}
-
-fn token() -> Option<String> {
-    if is_on(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]) {
-        return None;
-    }
-    let path = folder(&["HF_TOKEN_PATH"]).unwrap_or_else(|| home().join("token"));
-    let token = variable(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]);
-    let token = token.or_else(|| std::fs::read_to_string(path).ok())?;
-    Some(token.trim().to_owned()).filter(|token| !token.is_empty())
-}
-
-fn is_commit(text: &str) -> bool {
-    text.len() == UNKNOWN_COMMIT.len() && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 impl Model {
@@ -166,12 +131,8 @@ impl Model {
     }
 
     fn fetch(&self, revision: &str, name: &str) -> Result<Answer, HubFailure> {
-        let endpoint = variable(&["HF_ENDPOINT"]).unwrap_or(ENDPOINT.into());
-        let (endpoint, revision) = (endpoint.trim_end_matches('/'), revision.replace('/', "%2F"));
-        let url = Url::parse(&format!("{endpoint}/{}/resolve/{revision}/{name}", self.name));
-        let url = url.map_err(|cause| {
-            HubFailure::Other(Error::setting(format!("HF_ENDPOINT is not a URL: {cause}")))
-        })?;
+        let path = self.name.split('/').chain(["resolve", revision]).chain(name.split('/'));
+        let url = url_of(path).map_err(HubFailure::Other)?;
         let attempts = async {
             for attempt in 1..ATTEMPTS {
                 match self.download(&url).await {

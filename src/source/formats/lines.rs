@@ -8,6 +8,7 @@ use crate::error::Result;
 use crate::rows::{CHUNK_BYTES, CHUNK_ROWS};
 use crate::source::cells::{Cells, Style};
 use crate::source::chunk::{self, Batches, until_error};
+use crate::source::faults::Faults;
 use crate::source::file::{Files, SourceFile, each_file};
 use crate::source::format::{Contents, FileSplit, Format, FormatDefinition, ScanRequest};
 use crate::source::options::Options;
@@ -52,6 +53,10 @@ impl Format for Lines {
         self.notes.clone()
     }
 
+    fn is_parsed(&self) -> bool {
+        true
+    }
+
     fn reading(&self, index: usize, _: &SourceFile, _: &ScanRequest) -> String {
         format!("{:?}", self.files[index])
     }
@@ -77,7 +82,7 @@ impl Format for Lines {
         &self,
         split: &FileSplit,
         file: &Arc<SourceFile>,
-        _: &ScanRequest,
+        wanted: &ScanRequest,
         cancel: &CancelToken,
     ) -> Result<Batches> {
         let ((coding, line_end), end) = (self.files[split.file], split.range.end);
@@ -85,6 +90,7 @@ impl Format for Lines {
             TextInput::open_at_line(&file.open(cancel)?, coding, split.range.clone(), false)?;
         let mut cells = Cells::new(&DataType::Utf8, Style::default())?;
         let schema = Arc::new(Schema::new(self.fields()));
+        let mut faults = Faults::new(wanted.marks_faults);
         Ok(Box::new(until_error(move || {
             let full = end.min(input.position() + CHUNK_BYTES as u64);
             while input.position() < full
@@ -93,8 +99,12 @@ impl Format for Lines {
             {
                 let line = &input.bytes()[..len];
                 let line = line.strip_suffix(b"\n").unwrap_or(line);
-                if !cells.push(line.strip_suffix(b"\r").unwrap_or(line)) {
-                    return Err(input.error(input.position(), "the text is not UTF-8").with_help(
+                const PROBLEM: &str = "the text is not UTF-8";
+                let is_pushed = cells.push(line.strip_suffix(b"\r").unwrap_or(line));
+                if !is_pushed && faults.mark(cells.len(), PROBLEM) {
+                    cells.push_null();
+                } else if !is_pushed {
+                    return Err(input.error(input.position(), PROBLEM).with_help(
                         "mend the line, or name the encoding, as in read_text(…, encoding => 'windows-1252')",
                     ));
                 }
@@ -103,7 +113,8 @@ impl Format for Lines {
             match cells.len() {
                 0 => Ok(None),
                 rows => {
-                    Ok(Some(chunk::with_rows(Arc::clone(&schema), vec![cells.finish()?], rows)?))
+                    let batch = chunk::with_rows(Arc::clone(&schema), vec![cells.finish()?], rows)?;
+                    faults.add_to(batch).map(Some)
                 }
             }
         })))

@@ -2,11 +2,15 @@
 
 mod blobs;
 mod csv;
+pub(super) mod delta;
 mod ipc;
 pub(crate) mod json;
 mod lines;
 mod npy;
 mod parquet;
+mod saved_dataset;
+mod tokens;
+mod webdataset;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -24,6 +28,8 @@ const FORMATS: &[&FormatDefinition] = &[
     &parquet::FORMAT,
     &ipc::FORMAT,
     &npy::FORMAT,
+    &webdataset::FORMAT,
+    &tokens::FORMAT,
     &json::FORMAT,
     &csv::FORMAT,
     &lines::FORMAT,
@@ -32,7 +38,7 @@ const FORMATS: &[&FormatDefinition] = &[
 
 /// The table functions that read files.
 pub(crate) fn read_functions() -> impl Iterator<Item = &'static str> {
-    FORMATS.iter().map(|format| format.function)
+    FORMATS.iter().map(|format| format.function).chain([delta::FUNCTION])
 }
 
 pub(super) fn of_function(name: &str) -> Option<&'static FormatDefinition> {
@@ -86,11 +92,19 @@ fn detect(listed: &[Listed], cancel: &CancelToken) -> Result<&'static FormatDefi
 /// Settles the format, and leaves out empty files and what merely lies in a folder with the data.
 pub(super) fn choose(
     asked: Option<&'static FormatDefinition>,
-    listed: Vec<Listed>,
+    mut listed: Vec<Listed>,
     cancel: &CancelToken,
 ) -> Result<(&'static FormatDefinition, Vec<Arc<SourceFile>>)> {
     if let Some(format @ FormatDefinition { contents: Contents::Any, .. }) = asked {
         return Ok((format, listed.into_iter().map(|listed| listed.file).collect()));
+    }
+    match asked.map(|format| format.function) {
+        None | Some("read_arrow") => listed = saved_dataset::data_files(listed, cancel)?,
+        // An index is found beside its tokens.
+        Some("read_tokens") if listed.iter().any(|it| extension(&it.file.name) != "idx") => {
+            listed.retain(|it| extension(&it.file.name) != "idx")
+        }
+        _ => {}
     }
     let (listed, empty): (Vec<_>, Vec<_>) = listed.into_iter().partition(|it| it.file.bytes > 0);
     if listed.is_empty() {

@@ -237,6 +237,10 @@ impl Format for Npy {
         Some(self.headers.iter().map(|header| header.rows).sum())
     }
 
+    fn rows_before(&self, split: &FileSplit) -> Option<u64> {
+        Some(split.range.start)
+    }
+
     fn reading(&self, _: usize, _: &SourceFile, _: &ScanRequest) -> String {
         String::new()
     }

@@ -49,6 +49,11 @@ pub(super) fn find(path: &str, base: &Path, finder: &mut Finder) -> Result<Root>
     Ok(root)
 }
 
+pub(super) fn beside(root: &Root, name: &str) -> Option<ListEntry> {
+    let metadata = fs::metadata(Path::new(&root.location).join(name)).ok()?;
+    metadata.is_file().then(|| entry(name, &metadata, true))
+}
+
 fn resolve(path: &str, base: &Path) -> PathBuf {
     match (path.strip_prefix("~/"), std::env::home_dir()) {
         (Some(rest), Some(home)) => home.join(rest),

@@ -10,6 +10,7 @@ use crate::source::choice::microseconds;
 use crate::source::file::Root;
 use crate::source::options::Options;
 use crate::store::{Object, ObjectReader, Store};
+use crate::task::CancelToken;
 
 /// `stores` holds those that earlier paths of the table opened, so that a bucket has one client.
 pub(super) fn find(
@@ -28,14 +29,10 @@ pub(super) fn find(
         context: context.clone(),
         key: folder.into(),
     };
-    let entry = |object: &Object, name: &str, named| ListEntry {
-        name: name.into(),
-        bytes: object.bytes,
-        version: object.version.as_str().into(),
-        modified: microseconds(object.modified),
-        inode: None,
-        named,
-    };
+    if store.is_hub() && context.choice.as_of.is_some() {
+        return Err(Error::setting("as_of goes by times of change, which the Hub does not list")
+            .with_help("name a commit in its place, as in hf://datasets/owner/name@commit/…"));
+    }
     let split = |key: &str| key.rfind('/').map_or(0, |slash| slash + 1);
     if store.is_web() {
         let object = store.find_on_web(&context.pool.spill, cancel)?;
@@ -87,6 +84,23 @@ pub(super) fn find(
         notice_log(&store, &folder, fixed.is_empty(), finder);
     }
     Ok(root(store.url(&folder), &folder))
+}
+
+fn entry(object: &Object, name: &str, named: bool) -> ListEntry {
+    let (version, modified) = (object.version.as_str().into(), microseconds(object.modified));
+    ListEntry { name: name.into(), bytes: object.bytes, version, modified, inode: None, named }
+}
+
+/// A web server's store has only its one file.
+pub(super) fn beside(
+    store: &Store,
+    folder: &str,
+    name: &str,
+    cancel: &CancelToken,
+) -> Result<Option<ListEntry>> {
+    let object =
+        if store.is_web() { None } else { store.find(&format!("{folder}{name}"), cancel)? };
+    Ok(object.map(|object| entry(&object, name, true)))
 }
 
 /// Looks for a table's log where the listing has not been. The credentials may not reach there.

@@ -8,9 +8,9 @@ use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use super::compression::Compression;
 use crate::error::{Error, Result};
 use crate::memory::Reservation;
+use crate::source::compression::Compression;
 use crate::source::file::{Handle, RangeReader, SourceFile};
 use crate::source::options::Options;
 use crate::warning::Warning;
@@ -155,6 +155,6 @@ fn guessed(file: &SourceFile, encoding: &'static Encoding) -> &'static Encoding 
 }
 
 /// An error of ours that passed through a decompressor, or else that one's own.
-pub(super) fn failure(handle: &Handle, cause: io::Error) -> Error {
+pub(in crate::source) fn failure(handle: &Handle, cause: io::Error) -> Error {
     cause.downcast::<Error>().unwrap_or_else(|cause| handle.file.damaged(cause))
 }

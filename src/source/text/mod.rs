@@ -1,7 +1,6 @@
 //! What the text formats share: a moving window on a file's text, and errors that name a line.
 
 mod coding;
-mod compression;
 
 use std::fmt::Display;
 use std::io::Read;
@@ -13,8 +12,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{KIB, MIB, Reservation};
 use crate::rows::CHUNK_BYTES;
 use crate::task::CancelToken;
-use coding::failure;
-pub(super) use coding::{Coding, Overrides};
+pub(super) use coding::{Coding, Overrides, failure};
 
 const WINDOW_BYTES: usize = 256 * KIB;
 /// The longest line, record or JSON value.

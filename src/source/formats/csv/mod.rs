@@ -25,6 +25,7 @@ use crate::monitor::Monitor;
 use crate::rows::CHUNK_BYTES;
 use crate::source::cells::{Cells, Style};
 use crate::source::chunk::{Batches, until_error};
+use crate::source::faults::Faults;
 use crate::source::file::{Files, ReadAhead, SourceFile};
 use crate::source::format::{Contents, FileSplit, Format, FormatDefinition, ScanRequest};
 use crate::source::options::Options;
@@ -233,7 +234,7 @@ impl Format for Csv {
         let warns = self.settings.trim.is_none() && !is_padding;
         let unsurveyed = found.surveyed_end(&self.settings)..u64::MAX;
         let (mut fields, mut targets) = (Vec::new(), Vec::new());
-        for (place, field) in wanted.among(&reading.fields) {
+        for (place, field) in wanted.to_parse(&reading.fields) {
             let (style, trims) = reading.styles[place].clone();
             // Whole numbers become floats later, where each is checked for lost digits.
             let own = reading.fields[place].data_type();
@@ -257,6 +258,7 @@ impl Format for Csv {
             settings: Arc::clone(&self.settings),
             schema: Arc::new(Schema::new(fields)),
             targets,
+            faults: Faults::new(wanted.marks_faults),
             _reservation: handle.reserve(3 * CHUNK_BYTES, "a batch")?,
         };
         Ok(Box::new(until_error(move || reader.next_batch())))

@@ -3,16 +3,17 @@
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::{DataType, SchemaRef};
+use arrow::datatypes::{DataType, Field, SchemaRef};
 
 use super::records::{CsvRecords, NextRecord};
 use super::settings::CsvOptions;
 use super::split::Dialect;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::memory::Reservation;
 use crate::rows::{CHUNK_BYTES, least_row_bytes, most_chunk_rows};
 use crate::source::cells::Cells;
 use crate::source::chunk;
+use crate::source::faults::Faults;
 use crate::source::text::shown;
 use crate::warning::Warning;
 
@@ -32,6 +33,7 @@ pub(super) struct CsvReader {
     pub settings: Arc<CsvOptions>,
     pub schema: SchemaRef,
     pub targets: Vec<TargetColumn>,
+    pub faults: Faults,
     pub _reservation: Reservation,
 }
 
@@ -46,6 +48,13 @@ impl CsvReader {
                 NextRecord::End => {
                     self.tell_skipped()?;
                     break;
+                }
+                NextRecord::Fault(fault)
+                    if fault.is_of_one_line && self.faults.mark(rows, &fault.problem) =>
+                {
+                    self.targets.iter_mut().for_each(|target| target.cells.push_null());
+                    rows += 1;
+                    continue;
                 }
                 NextRecord::Fault(fault) => return Err(fault.report(&self.records.input)),
             }
@@ -76,8 +85,12 @@ impl CsvReader {
                     cells.push(value)
                 };
                 if !is_pushed {
-                    let value = shown(value);
-                    return Err(self.misfit(index, &value));
+                    let (problem, help) = misfit(self.schema.field(index), value);
+                    if !self.faults.mark(rows - 1, &problem) {
+                        let input = &self.records.input;
+                        return Err(input.error(input.position(), problem).with_help(help));
+                    }
+                    cells.push_null();
                 }
             }
         }
@@ -85,7 +98,9 @@ impl CsvReader {
             return Ok(None);
         }
         let columns = self.targets.iter_mut().map(|target| target.cells.finish());
-        Ok(Some(chunk::with_rows(Arc::clone(&self.schema), columns.collect::<Result<_>>()?, rows)?))
+        let batch =
+            chunk::with_rows(Arc::clone(&self.schema), columns.collect::<Result<_>>()?, rows)?;
+        self.faults.add_to(batch).map(Some)
     }
 
     /// Tells of the lines that the survey did not see. Finding their line would take another read.
@@ -94,28 +109,24 @@ impl CsvReader {
         let place = |_, position| Ok(format!("{file}, from byte {position}"));
         std::mem::take(&mut self.records.skipped).tell(file.monitor(), place)
     }
+}
 
-    #[cold]
-    fn misfit(&self, index: usize, value: &str) -> Error {
-        let (input, field) = (&self.records.input, self.schema.field(index));
-        let (name, data_type) = (field.name(), field.data_type());
-        let (problem, help) = match data_type {
-            DataType::Utf8 => {
-                ("is not UTF-8".into(), "mend the line, or give read_csv the encoding")
-            }
-            _ if data_type.is_temporal() => (
-                format!("is not a plain {data_type}"),
-                "give read_csv the date_order or date_format, or other types",
-            ),
-            _ => (
-                format!("does not fit {data_type}"),
-                "give read_csv other types, the decimal mark, or null_values",
-            ),
-        };
-        input
-            .error(input.position(), format_args!("{value} in column \"{name}\" {problem}"))
-            .with_help(help)
-    }
+/// The problem and its cure.
+#[cold]
+fn misfit(field: &Field, value: &[u8]) -> (String, &'static str) {
+    let (name, data_type) = (field.name(), field.data_type());
+    let (problem, help) = match data_type {
+        DataType::Utf8 => ("is not UTF-8".into(), "mend the line, or give read_csv the encoding"),
+        _ if data_type.is_temporal() => (
+            format!("is not a plain {data_type}"),
+            "give read_csv the date_order or date_format, or other types",
+        ),
+        _ => (
+            format!("does not fit {data_type}"),
+            "give read_csv other types, the decimal mark, or null_values",
+        ),
+    };
+    (format!("{} in column \"{name}\" {problem}", shown(value)), help)
 }
 
 #[cold]

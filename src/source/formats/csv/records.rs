@@ -20,7 +20,9 @@ pub(super) struct CsvFault {
     pub position: u64,
     /// It is in a last line with no line end, as when a file is cut short.
     pub is_in_unended_line: bool,
-    problem: String,
+    /// It is one line with too many or too few fields, after which reading can go on.
+    pub is_of_one_line: bool,
+    pub problem: String,
     help: &'static str,
 }
 
@@ -199,11 +201,9 @@ impl CsvRecords {
             }
         };
         let plural = if count == 1 { "" } else { "s" };
-        Some(self.fault_at(
-            0,
-            format!("the row has {count} field{plural}, but the table has {width}"),
-            help,
-        ))
+        let problem = format!("the row has {count} field{plural}, but the table has {width}");
+        let is_of_one_line = memchr::memchr2(b'\n', b'\r', line).is_none();
+        Some(NextRecord::Fault(CsvFault { is_of_one_line, ..self.new_fault(0, problem, help) }))
     }
 
     #[cold]
@@ -227,12 +227,12 @@ impl CsvRecords {
     }
 
     fn fault_at(&self, at: usize, problem: String, help: &'static str) -> NextRecord {
+        NextRecord::Fault(self.new_fault(at, problem, help))
+    }
+
+    fn new_fault(&self, at: usize, problem: String, help: &'static str) -> CsvFault {
         let is_in_unended_line = memchr::memchr2(b'\n', b'\r', &self.input.bytes()[at..]).is_none();
-        NextRecord::Fault(CsvFault {
-            position: self.input.position() + at as u64,
-            is_in_unended_line,
-            problem,
-            help,
-        })
+        let position = self.input.position() + at as u64;
+        CsvFault { position, is_in_unended_line, is_of_one_line: false, problem, help }
     }
 }

@@ -174,6 +174,11 @@ impl Survey {
             match records.next(end)? {
                 NextRecord::Row => rows += 1,
                 NextRecord::End => break,
+                NextRecord::Fault(fault)
+                    if fault.is_of_one_line && records.input.handle.file.skips_bad_rows() =>
+                {
+                    continue;
+                }
                 NextRecord::Fault(fault) => {
                     survey.fault = Some(fault);
                     break;

@@ -195,7 +195,7 @@ impl JsonColumn {
         Err(parser.fault("a key is not UTF-8; give read_json the encoding"))
     }
 
-    fn push_null(&mut self) {
+    pub fn push_null(&mut self) {
         match (&mut self.content, &self.data_type) {
             (Content::Cells(cells), _) => return cells.push_null(),
             (Content::List(_, items), DataType::FixedSizeList(_, size)) => {

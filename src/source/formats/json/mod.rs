@@ -4,6 +4,7 @@ mod build;
 mod frame;
 mod parse;
 mod shape;
+mod values;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -13,10 +14,11 @@ use arrow::datatypes::{DataType, Field, Fields, Schema};
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
-use crate::memory::{KIB, Kind};
+use crate::memory::{KIB, Kind, Reservation};
 use crate::monitor::Monitor;
 use crate::rows::{CHUNK_BYTES, CHUNK_ROWS};
 use crate::source::chunk::{self, Batches, until_error};
+use crate::source::faults::Faults;
 use crate::source::file::{Files, ReadAhead, SourceFile, each_file};
 use crate::source::format::{self, Contents, FileSplit, Format, FormatDefinition, ScanRequest};
 use crate::source::options::{Declared, Options};
@@ -27,8 +29,10 @@ use crate::task::{CancelToken, Threads};
 use crate::warning::Warning;
 use build::{JsonColumn, Meter};
 use frame::{Form, JsonRecords};
+use parse::JsonFault;
 pub(crate) use parse::{JsonResult, Parser, Token, read_whole};
 use shape::JsonShape;
+pub(in crate::source) use values::{JsonSurvey, JsonValues};
 
 pub(super) const FORMAT: FormatDefinition = FormatDefinition {
     function: "read_json",
@@ -75,6 +79,32 @@ struct Json {
     monitor: Monitor,
 }
 
+/// What a survey has seen.
+#[derive(Default)]
+struct Surveyed {
+    shape: JsonShape,
+    /// Where bad lines are skipped, the records that are no objects. Among objects, they are bad.
+    others: JsonShape,
+}
+
+impl Surveyed {
+    fn see_if_sound(&mut self, line: &[u8], held: &mut Reservation) -> JsonResult<()> {
+        if str::from_utf8(line).is_err() || Parser::whole(line, |it| it.skip().map(drop)).is_err() {
+            return Ok(());
+        }
+        let is_object = line.trim_ascii_start().starts_with(b"{");
+        let shape = if is_object { &mut self.shape } else { &mut self.others };
+        Parser::whole(line, |parser| shape.see_record(parser, held))
+    }
+
+    fn records(mut self) -> JsonShape {
+        if !self.shape.has_objects() {
+            self.shape.merge_records(self.others);
+        }
+        self.shape
+    }
+}
+
 impl Json {
     pub fn open(files: &Files, options: Options, threads: &Threads) -> Result<Self> {
         let overrides = Overrides::new(options)?;
@@ -94,6 +124,8 @@ impl Json {
             let sample = Sample::take(file, overrides, cancel)?;
             let is_named_lines =
                 matches!(&*format::extension(&file.name), "jsonl" | "ndjson" | "jsonlines");
+            // Its first line may be a bad one.
+            let form = form.or((is_named_lines && file.skips_bad_rows()).then_some(Form::Lines));
             Ok((sample.0.coding, form.unwrap_or_else(|| Form::detect(&sample, is_named_lines))))
         })?;
         let notes = found.iter().map(|(coding, form)| {
@@ -137,7 +169,7 @@ impl Json {
                 &start,
                 &threads.cancel,
             )?;
-            self.adopt(&start.into_inner(), declared)?;
+            self.adopt(&start.into_inner().records(), declared)?;
             if self.fields.iter().all(|field| declared.named(field.name()).is_some()) {
                 let is_new =
                     |name: &str| !self.fields.iter().any(|it| it.name().eq_ignore_ascii_case(name));
@@ -165,7 +197,7 @@ impl Json {
             let end = file.sample_bytes().unwrap_or(u64::MAX);
             self.survey(file, &splits[at], end, &shape, &threads.cancel)
         })?;
-        self.adopt(&shape.into_inner(), declared)
+        self.adopt(&shape.into_inner().records(), declared)
     }
 
     /// Adds the records of `split` that start before `end` to `all`.
@@ -174,21 +206,26 @@ impl Json {
         file: &Arc<SourceFile>,
         split: &FileSplit,
         end: u64,
-        all: &Mutex<JsonShape>,
+        all: &Mutex<Surveyed>,
         cancel: &CancelToken,
     ) -> Result<()> {
         let mut records = self.records(split, file, cancel)?;
-        let (mut shape, mut held, mut rows) =
-            (JsonShape::default(), file.pool().nothing(Kind::Readers), 0);
-        while records.input.position() < end
-            && records.next(|it| shape.see_record(it, &mut held))?
-        {
+        let (mut own, mut held, mut rows) =
+            (Surveyed::default(), file.pool().nothing(Kind::Readers), 0);
+        let skips = file.skips_bad_rows() && self.files[split.file].1 == Form::Lines;
+        let mut see = |parser: &mut Parser| match skips {
+            true => own.see_if_sound(parser.take_all(), &mut held),
+            false => own.shape.see_record(parser, &mut held),
+        };
+        while records.input.position() < end && records.next(&mut see)? {
             rows += 1;
             if rows == CHUNK_ROWS {
                 file.monitor().add_rows(std::mem::take(&mut rows));
             }
         }
-        all.lock().merge_records(shape);
+        let mut all = all.lock();
+        all.shape.merge_records(own.shape);
+        all.others.merge_records(own.others);
         Ok(())
     }
 
@@ -287,7 +324,7 @@ impl Format for Json {
         wanted: &ScanRequest,
         cancel: &CancelToken,
     ) -> Result<Batches> {
-        let fields = wanted.among(&self.fields).into_iter().map(|(_, field)| field);
+        let fields = wanted.to_parse(&self.fields).into_iter().map(|(_, field)| field);
         let (are_objects, fields): (_, Fields) = (self.are_objects, fields.collect());
         let (schema, name, data_type) = match are_objects {
             true => (fields.clone(), "a record", DataType::Struct(fields)),
@@ -295,6 +332,11 @@ impl Format for Json {
         };
         let mut column = JsonColumn::new(name, &data_type, self.nulls_others)?;
         let schema = Arc::new(Schema::new(schema));
+        // Only where each record has a line of its own is it known where a broken one ends.
+        let mut faults =
+            Faults::new(wanted.marks_faults && self.files[split.file].1 == Form::Lines);
+        let nulls_others = self.nulls_others;
+        let new_trial = move || JsonColumn::new(name, &data_type, nulls_others);
         let mut records = self.records(split, file, cancel)?;
         let reservation = records.input.handle.reserve(3 * CHUNK_BYTES, "a batch")?;
         let mut meter = Meter { bytes: 0, reservation, file: Arc::clone(file) };
@@ -313,6 +355,8 @@ impl Format for Json {
                 }
             };
             meter.bytes = 0;
+            // A record that fails leaves a column half filled, so it is first tried on another.
+            let mut trial = faults.are_marked().then(&new_trial).transpose()?;
             while column.len() < CHUNK_ROWS
                 && meter.bytes < CHUNK_BYTES
                 && records.input.position() < end
@@ -320,6 +364,20 @@ impl Format for Json {
                     if let Some(raw) = &mut raw {
                         meter.add(parser.bytes().len())?;
                         raw.append_value(parser.bytes());
+                    }
+                    if let Some(trial) = &mut trial {
+                        match Parser::whole(parser.bytes(), |it| {
+                            trial.push_row(it, &mut meter, &mut |_| ())
+                        }) {
+                            Err(JsonFault::At(_, problem)) => {
+                                faults.mark(column.len(), &problem);
+                                column.push_null();
+                                parser.take_all();
+                                *trial = new_trial().map_err(JsonFault::Other)?;
+                                return Ok(());
+                            }
+                            outcome => outcome?,
+                        }
                     }
                     column.push_row(parser, &mut meter, &mut other)
                 })?
@@ -331,7 +389,7 @@ impl Format for Json {
             if let Some(raw) = &mut raw {
                 batch = chunk::with_column(&batch, RECORD, Arc::new(raw.finish()))?;
             }
-            Ok((rows > 0).then_some(batch))
+            (rows > 0).then(|| faults.add_to(batch)).transpose()
         })))
     }
 }

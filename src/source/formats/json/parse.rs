@@ -74,6 +74,12 @@ impl<'a> Parser<'a> {
         self.bytes
     }
 
+    /// As [`bytes`](Self::bytes), for a caller that parses them by itself.
+    pub fn take_all(&mut self) -> &'a [u8] {
+        self.at = self.bytes.len();
+        self.bytes
+    }
+
     pub fn position(&self) -> usize {
         self.at
     }

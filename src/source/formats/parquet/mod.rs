@@ -192,6 +192,11 @@ impl Format for Parquet {
         Some(groups.map(|group| group.rows).fold(0, u64::saturating_add))
     }
 
+    fn rows_before(&self, split: &FileSplit) -> Option<u64> {
+        let groups = self.footers[split.file].groups[..split.group].iter();
+        Some(groups.map(|group| group.rows).fold(split.range.start, u64::saturating_add))
+    }
+
     fn reading(&self, _: usize, _: &SourceFile, _: &ScanRequest) -> String {
         String::new()
     }

@@ -1,4 +1,4 @@
-//! The compressors that a text file may be packed with.
+//! The compressors that a file of text or a tar file may be packed with.
 
 use std::io::{self, BufReader, Read};
 
