@@ -57,6 +57,16 @@ RESULTS = {
     "transposed": (lambda x: np.stack([x, -x.to_numpy()]).T, None, lambda n: [n, -n]),
     "text": (lambda x: [f"é{n}" for n in x.to_pylist()], "string", lambda n: f"é{n}"),
     "lists": (lambda x: [[n, 1] for n in x.to_pylist()], pa.list_(pa.int32()), lambda n: [n, 1]),
+    "sliced list": (
+        lambda x: pa.array([[-1]] + [[n] for n in x.to_pylist()])[1:],
+        None,
+        lambda n: [n],
+    ),
+    "sliced matrix": (
+        lambda x: pa.array([[-1]] + [[n] for n in x.to_pylist()], pa.list_(pa.int64(), 1))[1:],
+        None,
+        lambda n: [n],
+    ),
     "narrowed": (lambda x: x.to_numpy() / 2, np.float32, lambda n: n / 2),
 }
 
@@ -67,6 +77,15 @@ def test_what_a_function_may_give(name, late):
     run, returns, expected = RESULTS[name]
     found = pairs(Loader(SQL, batch=64, functions={"f": function(run, returns=returns, late=late)}))
     assert sorted(found) == [(n, expected(n)) for n in range(1000)]
+
+
+def test_a_sliced_struct_keeps_its_offset():
+    def sliced(x):
+        inner = pa.array([{"a": n} for n in [-2, -1, *x.to_pylist()]])
+        return pa.StructArray.from_arrays([inner[1:]], ["inner"])[1:]
+
+    sql = "SELECT f(value)['inner']['a'] AS y FROM range(5)"
+    assert column(Loader(sql, functions={"f": sliced})) == [0, 1, 2, 3, 4]
 
 
 def test_a_function_stands_wherever_sql_takes_one():
