@@ -103,15 +103,21 @@ def datasets_map(workload: str) -> Callable[[], Batches]:
     return epoch
 
 
+def no_loader(workload: str) -> Callable[[], Batches]:
+    """What Python and the stream take by themselves, which is not the loader's to limit."""
+    return lambda: ({"id": batch["id"]} for batch in embeddings())
+
+
 ENTRANTS: dict[str, Entrant] = {
     "sql-loader": ours,
     "WebDataset, 2 workers": webdataset,
     "datasets.map, not shuffled": datasets_map,
+    "the stream alone": no_loader,
 }
 RIVALS = {
     "tar": ["WebDataset, 2 workers"],
     "function": ["datasets.map, not shuffled"],
-    "stream": [],
+    "stream": ["the stream alone"],
 }
 
 

@@ -12,6 +12,7 @@ use sql_loader::arrow::ffi::{FFI_ArrowArray, FFI_ArrowSchema, from_ffi};
 use sql_loader::{ErrorKind, ForeignFailure};
 
 use crate::error::{DataError, Misuse, Raised};
+use crate::import::without_struct_offsets;
 
 /// How long an exit waits for the calls under way.
 const EXIT_WAIT: Duration = Duration::from_secs(5);
@@ -96,5 +97,6 @@ pub fn import_array((schema, array): &(Capsule, Capsule)) -> PyResult<ArrayData>
     let (schema, array) = (import_schema(schema)?, array.pointer_checked(Some(c"arrow_array"))?);
     // SAFETY: by Arrow's protocol, a capsule of this name holds a valid array of that schema.
     // `from_raw` moves it out and leaves a released one, which the capsule's destructor skips.
-    unsafe { from_ffi(FFI_ArrowArray::from_raw(array.as_ptr().cast()), schema) }.map_err(unreadable)
+    let data = unsafe { from_ffi(FFI_ArrowArray::from_raw(array.as_ptr().cast()), schema) };
+    data.and_then(without_struct_offsets).map_err(unreadable)
 }

@@ -6,6 +6,7 @@ mod batch;
 mod callback;
 mod error;
 mod function;
+mod import;
 mod loader;
 mod owned;
 mod stream;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use sql_loader::ForeignFailure;
-use sql_loader::arrow::array::{RecordBatch, RecordBatchOptions, StructArray};
+use sql_loader::arrow::array::RecordBatch;
 use sql_loader::arrow::datatypes::{Schema, SchemaRef};
 use sql_loader::datafusion::catalog::TableProvider;
 use sql_loader::datafusion::catalog::streaming::StreamingTable;
@@ -15,6 +15,7 @@ use sql_loader::datafusion::physical_plan::streaming::PartitionStream;
 
 use crate::callback::{self, import_array, import_schema, unreadable};
 use crate::error::raise;
+use crate::import::as_batch;
 
 #[derive(Debug)]
 struct Source {
@@ -36,12 +37,7 @@ fn next_batch(
 ) -> Result<Option<RecordBatch>, ForeignFailure> {
     callback::call(|py| {
         let Some(batch) = batches.bind(py).try_iter()?.next().transpose()? else { return Ok(None) };
-        let batch = import_array(&batch.extract()?)?;
-        let options = RecordBatchOptions::new().with_row_count(Some(batch.len()));
-        let columns = StructArray::from(batch).into_parts().1;
-        RecordBatch::try_new_with_options(Arc::clone(schema), columns, &options)
-            .map(Some)
-            .map_err(unreadable)
+        as_batch(import_array(&batch.extract()?)?, schema).map(Some).map_err(unreadable)
     })
 }
 

@@ -7,11 +7,11 @@ use pyo3::types::{PyBytes, PyCapsule, PyType};
 use sql_loader::arrow::array::{RecordBatch, RecordBatchIterator, RecordBatchReader};
 use sql_loader::arrow::datatypes::SchemaRef;
 use sql_loader::arrow::error::ArrowError;
-use sql_loader::arrow::ffi_stream::ArrowArrayStreamReader;
 use sql_loader::arrow::ipc::reader::StreamReader;
 use sql_loader::arrow::ipc::writer::StreamWriter;
 
 use crate::callback::unreadable;
+use crate::import::Stream;
 
 /// A stream can be read only once, so its batches are kept, with no copy.
 #[pyclass(frozen, module = "sql_loader._native")]
@@ -52,11 +52,7 @@ impl Table {
             let rows = StreamReader::try_new(Cursor::new(ipc.as_bytes()), None);
             return Self::drain(py, rows.map_err(unreadable)?);
         }
-        let stream = source.cast::<PyCapsule>()?.pointer_checked(Some(c"arrow_array_stream"))?;
-        // SAFETY: by Arrow's protocol, a capsule of this name holds a valid stream. `from_raw`
-        // moves it out and leaves a released one, which the capsule's destructor skips.
-        let rows = unsafe { ArrowArrayStreamReader::from_raw(stream.as_ptr().cast()) };
-        Self::drain(py, rows.map_err(unreadable)?)
+        Self::drain(py, Stream::take(source.cast::<PyCapsule>()?)?.map_err(unreadable)?)
     }
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyType>, (Vec<u8>,))> {

@@ -88,6 +88,14 @@ def test_a_sliced_struct_keeps_its_offset():
     assert column(Loader(sql, functions={"f": sliced})) == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("given", [lambda table: table, lambda table: lambda: table])
+def test_a_slice_of_a_table_with_nested_structs(given):
+    values = [{"i": {"a": n, "l": [{"b": {"c": -n}}]} if n != 3 else None} for n in range(6)]
+    sql = "SELECT coalesce(s.i.a * 10 + s.i.l[1].b.c, -1) AS y FROM t"
+    table = pa.table({"s": values}).slice(2, 3)
+    assert column(Loader(sql, tables={"t": given(table)})) == [18, -1, 36]
+
+
 def test_a_function_stands_wherever_sql_takes_one():
     functions = {
         "F": double,
