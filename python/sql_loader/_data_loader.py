@@ -10,6 +10,7 @@ from . import _callers
 from ._adapter import Adapter
 from ._epochs import Batches, Epochs
 from ._errors import SettingError
+from ._keyed import Keyed
 from ._loader import Loader
 from ._shapes import Names
 from ._tensors import Device, Form
@@ -53,13 +54,14 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Any]):
         tensordict: bool = False,
         features: Names = None,
         label: Names = None,
+        keyed: Keyed = None,
         collate_fn: Callable[[Any], Any] | None = None,
         **arguments: Any,
     ) -> None:
         # Lightning makes a loader again from its public attributes, which are not our arguments.
         epochs = arguments.get("dataset")
         if not isinstance(epochs, Epochs):
-            form = Form(device, nested, tensordict, features, label)
+            form = Form(device, nested, tensordict, features, label, keyed)
             epochs = Epochs(Loader(spec, framework="torch", **_ours(arguments)), form)
         super().__init__(epochs, batch_size=None, collate_fn=collate_fn or _unchanged)
         self.spec, self._epochs, self._loader = spec, epochs, epochs.loader

@@ -25,9 +25,9 @@ def join_ragged(batch: Batch, join: Callable[[Any, list[Any]], Any], max_levels:
 def split(batch: Batch, features: Names, label: Names, group: Callable[[Batch], Any] = dict) -> Any:
     """The features, or with `label` a pair. One name gives its tensor; a list gives a `group`."""
     if features is None:
-        labels = _listed(label)
+        labels = listed(label)
         features = [name for name in batch if name not in labels]
-    for name in (*_listed(features), *_listed(label)):
+    for name in (*listed(features), *listed(label)):
         if name not in batch:
             raise SettingError(
                 f"the batch has no tensor {name!r}\nhelp: choose from: {', '.join(batch)}"
@@ -39,5 +39,5 @@ def split(batch: Batch, features: Names, label: Names, group: Callable[[Batch], 
     return pick(features) if label is None else (pick(features), pick(label))
 
 
-def _listed(names: Names) -> Sequence[str]:
+def listed(names: Names) -> Sequence[str]:
     return [names] if isinstance(names, str) else names or []

@@ -7,18 +7,34 @@ from torch.utils.data import get_worker_info
 
 from ._errors import SettingError
 from ._frameworks import Batch
-from ._shapes import Names, join_ragged, split
+from ._keyed import Groups, Keyed, checked_groups, join_keyed
+from ._shapes import Names, join_ragged, listed, split
 
 Device: TypeAlias = str | int | torch.device | None
 
 
 class Form:
+    # For a pickle from a release without this option.
+    keyed: Groups | None = None
+
     def __init__(
-        self, device: Device, nested: bool, tensordict: bool, features: Names, label: Names
+        self,
+        device: Device,
+        nested: bool,
+        tensordict: bool,
+        features: Names,
+        label: Names,
+        keyed: Keyed,
     ) -> None:
         self.device = _usable(device)
         self.nested, self.tensordict = nested or tensordict, tensordict
         self.features, self.label = features, label
+        self.keyed = checked_groups(keyed)
+        if self.keyed and tensordict:
+            raise SettingError(
+                "keyed cannot be used with tensordict, since a group has no axis of rows\n"
+                "help: leave out tensordict; nested=True still joins the other ragged columns"
+            )
 
 
 class Former:
@@ -30,7 +46,11 @@ class Former:
         self._stream: Any = None
 
     def __call__(self, batch: Batch) -> Any:
-        form, moved = self._form, self._move(batch)
+        form = self._form
+        if form.keyed:
+            # Before the move, so that a group takes two copies however many keys it has.
+            batch = join_keyed(batch, form.keyed, [*listed(form.features), *listed(form.label)])
+        moved = self._move(batch)
         if form.nested:
             on_cpu = {id(moved[name]): batch[name] for name in batch}
             moved = join_ragged(
@@ -47,7 +67,9 @@ class Former:
                 f"a worker cannot send tensors on {self._device}\n"
                 "help: use num_workers=0, or leave out device and pass pin_memory=True"
             )
+        groups = {name: self._move(each) for name, each in batch.items() if isinstance(each, dict)}
         tensors = {name: each for name, each in batch.items() if isinstance(each, torch.Tensor)}
+        batch = batch | groups
         if self._device.type == "cuda":
             return batch | self._to_cuda(tensors)
         return batch | {name: tensor.to(self._device) for name, tensor in tensors.items()}

@@ -13,6 +13,7 @@ from ._adapter import Adapter
 from ._data_loader import DataLoader
 from ._errors import SettingError, StateError
 from ._frameworks import Batch
+from ._keyed import Keyed
 from ._lightning import Fit
 from ._loader import Loader
 from ._pace import CURE, check_not_batched, check_not_dealt
@@ -39,6 +40,8 @@ class Dataset(Adapter, IterableDataset[Any]):
         tensordict: Gives a `TensorDict` of batch size `[B]` for each dict. It implies `nested`.
         features: A name gives that tensor, and a list of names a dict. By default, all but `label`.
         label: Makes each batch a pair `(features, label)`. It is a name or a list of names.
+        keyed: `{"sparse": ["a", "b"]}` gives those columns, ragged or of one id a row, as a dict
+            `sparse` of `keys`, `values` and `lengths`, for TorchRec's `KeyedJaggedTensor`.
     """
 
     def __init__(
@@ -50,11 +53,12 @@ class Dataset(Adapter, IterableDataset[Any]):
         tensordict: bool = False,
         features: Names = None,
         label: Names = None,
+        keyed: Keyed = None,
         **arguments: Any,
     ) -> None:
         if arguments.pop("framework", "torch") != "torch":
             raise SettingError("a Dataset gives torch tensors\nhelp: use sql_loader.Loader")
-        self._form = Form(device, nested, tensordict, features, label)
+        self._form = Form(device, nested, tensordict, features, label, keyed)
         self._loader = Loader(spec, framework="torch", **arguments)
         self._shared = _SharedEpoch(self._loader.epoch)
 

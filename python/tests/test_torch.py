@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 import sql_loader.torch
 import torch
-from sql_loader import Loader, SettingError, StateError
+from sql_loader import DataError, Loader, SettingError, StateError
 from sql_loader.torch import Dataset
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -16,6 +16,9 @@ SHUFFLED = "SELECT value AS id FROM range(100) ORDER BY random()"
 MIXED = """SELECT value AS y, ragged(range(value)) AS xs, 'row ' || value AS text,
                   CAST(value AS FLOAT) AS f
            FROM range(3)"""
+SPARSE = """SELECT ragged(range(value)) AS a, CAST(value + 7 AS INT) AS one, value % 2 AS y,
+                   ragged(range(10, 12 - value)) AS b, ragged(range(value)) AS other
+            FROM range(3)"""
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -210,6 +213,82 @@ def test_wrong_options_say_why():
         list(Dataset(MIXED, label="z"))
     with pytest.raises(SettingError, match="several levels"):
         list(Dataset("SELECT ragged([[1]]) AS x", tensordict=True))
+
+
+@pytest.mark.parametrize("workers", [0, 1, None])
+def test_keyed_columns_come_key_by_key(workers):
+    options = {"keyed": {"sparse": ["b", "one", "a"]}, "label": "y", "nested": True, "batch": 2}
+    make = sql_loader.torch.DataLoader if workers is None else Dataset
+    loader = pickle.loads(pickle.dumps(make(SPARSE, **options)))
+    if workers is not None:
+        loader = DataLoader(loader, batch_size=None, num_workers=workers)
+    (first, label), (last, _) = loader
+    assert set(first) == {"sparse", "other"} and first["other"].is_nested
+    assert label.tolist() == [0, 1] and list(first["sparse"]) == ["keys", "values", "lengths"]
+    keys, values, lengths = first["sparse"].values()
+    assert keys == ["b", "one", "a"] and values.dtype == lengths.dtype == torch.int64
+    assert (values.tolist(), lengths.tolist()) == ([10, 11, 10, 7, 8, 0], [2, 1, 1, 1, 0, 1])
+    _, values, lengths = last["sparse"].values()
+    assert (values.tolist(), lengths.tolist()) == ([9, 0, 1], [0, 1, 2])
+
+
+def test_keyed_groups_move_and_leave_the_columns_that_are_asked_for():
+    keyed = {"a": ["a", "one"], "narrow": ["one", "b"]}
+    ((group, labels),) = Dataset(
+        SPARSE, keyed=keyed, features="narrow", label=["one", "b"], nested=True, device="meta"
+    )
+    assert group["values"].is_meta and group["lengths"].is_meta and group["keys"] == ["one", "b"]
+    assert labels["one"].is_meta and labels["b"].is_nested
+    (group,) = Dataset(SPARSE, keyed={"a": ["a"]}, features="a")
+    assert group["values"].tolist() == [0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("types", "dtype"),
+    [
+        (("Int32", "Int32"), torch.int32),
+        (("Int8", "Int8"), torch.int64),
+        (("UInt64", "Int32"), torch.int64),
+        (("Float32", "Float64"), torch.float64),
+    ],
+)
+def test_keyed_values_have_a_type_that_embeddings_take(types, dtype):
+    spec = "SELECT ragged([arrow_cast(1, '{}')]) AS a, arrow_cast(2, '{}') AS b".format(*types)
+    (batch,) = Dataset(spec, keyed={"s": ["a", "b"]})
+    assert batch["s"]["values"].dtype == dtype and batch["s"]["values"].tolist() == [1, 2]
+
+
+def test_a_pickle_from_before_keyed_loads():
+    dataset = Dataset(SHUFFLED)
+    del dataset._form.keyed
+    assert len(ids(pickle.loads(pickle.dumps(dataset)))) == 100
+
+
+@pytest.mark.parametrize(
+    ("column", "kind", "words"),
+    [
+        ("[1] AS z", SettingError, "no column 'x'\nhelp: choose from: a$"),
+        ("[1] AS x", SettingError, "'x' is padded\nhelp: select ragged"),
+        ("ragged([[1]]) AS x", SettingError, "'x' is a list of lists"),
+        ("[[1]] AS x", SettingError, "'x' is a list of lists"),
+        ("arrow_cast([1], 'FixedSizeList(1, Int64)') AS x", SettingError, "of fixed size"),
+        ("ragged(['word']) AS x", SettingError, "'x' is text"),
+        ("ragged([0.5]) AS x", SettingError, "'a' holds integers and 'x' floats"),
+        ("1 AS x, 2 AS s", SettingError, "another name"),
+        (f"arrow_cast('{2**63}', 'UInt64') AS x", DataError, f"'x' holds {2**63}"),
+    ],
+)
+def test_a_column_that_cannot_be_a_key_says_why(column, kind, words):
+    with pytest.raises(kind, match=rf"(?s)keyed\['s'\].*{words}"):
+        list(Dataset(f"SELECT ragged([1]) AS a, {column}", keyed={"s": ["a", "x"]}))
+
+
+def test_a_wrong_keyed_is_refused_at_once():
+    for keyed in (["a"], {1: ["a"]}, {"s": "a"}, {"s": []}, {"s": {"a"}}, {"s": ["a", "a"]}):
+        with pytest.raises(SettingError, match=r"keyed.*\nhelp"):
+            Dataset(SPARSE, keyed=keyed)
+    with pytest.raises(SettingError, match="leave out tensordict"):
+        Dataset(SPARSE, keyed={"s": ["a"]}, tensordict=True)
 
 
 def test_ddp_runs_to_its_end_over_uneven_files(python):
