@@ -47,7 +47,7 @@ pub use candle_core;
 pub use epoch::{Last, State};
 pub use error::{Error, ErrorKind, Result};
 pub use functions::{ForeignFailure, ForeignFunction, function_reference};
-pub use loader::{BatchStream, Builder, Closed, Description, Epoch, Loader, Stats};
+pub use loader::{BatchStream, Builder, Closed, Description, Epoch, Loader, Stats, Transform};
 pub use memory::{Budget, MemoryReport, Usage};
 pub use monitor::{Monitor, Progress};
 #[cfg(feature = "cluster")]

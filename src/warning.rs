@@ -55,6 +55,8 @@ warnings! {
     LateStart "late_start",
     CacheSize "cache_size",
     BadRows "bad_rows",
+    DatePattern "date_pattern",
+    RequestRows "request_rows",
 }
 
 /// What the settings `allow` and `strict` ask for.

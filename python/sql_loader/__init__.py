@@ -1,6 +1,7 @@
 """A training-data loader: SQL in, shuffled and padded tensors out, inside a memory limit.
 
 `Loader` serves any framework. The modules `torch`, `huggingface` and `keras` adapt it to trainers.
+`Transform` applies the same spec to requests.
 """
 
 import importlib
@@ -22,6 +23,7 @@ from ._functions import function
 from ._loader import Loader
 from ._native import VERSION
 from ._streams import stream
+from ._transform import Transform
 
 __version__ = VERSION
 __all__ = [
@@ -36,6 +38,7 @@ __all__ = [
     "SpecError",
     "StateError",
     "StorageError",
+    "Transform",
     "function",
     "stream",
 ]

@@ -60,7 +60,8 @@ class Arguments:
     def calls_python(self) -> bool:
         return bool(self.functions) or any(isinstance(it, Stream) for _, it in self.tables)
 
-    def open(self, defaults: Mapping[str, int], progress: Progress) -> _native.Loader:
+    def given(self, defaults: Mapping[str, int]) -> tuple[Any, ...]:
+        """As the native half takes them."""
         spec = self.spec
         if isinstance(spec, Path) and Path.cwd() != self.folder:
             spec = self.folder / spec
@@ -69,9 +70,11 @@ class Arguments:
             (name, (Source(name, it), it.version or "none") if isinstance(it, Stream) else it)
             for name, it in self.tables
         ]
+        return spec, self.params, settings, list(defaults.items()), tables, list(self.functions)
+
+    def open(self, defaults: Mapping[str, int], progress: Progress) -> _native.Loader:
         try:
-            given = (self.params, settings, list(defaults.items()), tables, list(self.functions))
-            return _native.Loader(spec, *given, progress)
+            return _native.Loader(self.given(defaults), progress)
         finally:
             progress.clear()
 

@@ -1,5 +1,4 @@
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeAlias, final
 
 __all__ = [
@@ -7,6 +6,7 @@ __all__ = [
     "Epoch",
     "Loader",
     "Table",
+    "Transform",
     "cores",
     "end_callbacks",
     "forget_callbacks",
@@ -14,7 +14,6 @@ __all__ = [
 ]
 
 _Show: TypeAlias = Callable[[str, int, float, tuple[float, float | None] | None, list[str]], None]
-_Named: TypeAlias = list[tuple[str, Any]]
 
 VERSION: str
 
@@ -34,16 +33,7 @@ class Epoch:
 
 @final
 class Loader:
-    def __new__(
-        cls,
-        spec: str | Path,
-        params: _Named,
-        settings: _Named,
-        defaults: _Named,
-        tables: _Named,
-        functions: _Named,
-        show: _Show,
-    ) -> Loader: ...
+    def __new__(cls, given: tuple[Any, ...], show: _Show) -> Loader: ...
     def start(self) -> Epoch: ...
     def epochs(self) -> tuple[int, int]: ...
     def set_epoch(self, epoch: int) -> None: ...
@@ -65,3 +55,11 @@ class Loader:
     def take_warnings(self) -> list[str]: ...
     def pause(self) -> None: ...
     def close(self) -> str: ...
+
+@final
+class Transform:
+    def __new__(cls, given: tuple[Any, ...], input: str | None, show: _Show) -> Transform: ...
+    def apply(self, rows: object) -> dict[str, Any]: ...
+    def columns(self) -> list[tuple[str, str]]: ...
+    def tensors(self) -> str: ...
+    def take_warnings(self) -> list[str]: ...

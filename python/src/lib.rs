@@ -2,6 +2,7 @@
 
 #![warn(clippy::undocumented_unsafe_blocks)]
 
+mod arguments;
 mod batch;
 mod callback;
 mod error;
@@ -9,8 +10,10 @@ mod function;
 mod import;
 mod loader;
 mod owned;
+mod request;
 mod stream;
 mod table;
+mod transform;
 mod value;
 mod wait;
 
@@ -48,6 +51,8 @@ mod _native {
     use super::loader::{Epoch, Loader};
     #[pymodule_export]
     use super::table::Table;
+    #[pymodule_export]
+    use super::transform::Transform;
     #[pymodule_export]
     use super::{cores, settings};
     use pyo3::prelude::*;

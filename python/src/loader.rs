@@ -1,29 +1,23 @@
 //! A loader and its epochs. Each call that waits takes `show`: see [`wait::between_slices`].
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
-use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString};
+use pyo3::types::PyDict;
 use serde_json::json;
 use sql_loader::arrow::ipc::writer::StreamWriter;
 use sql_loader::{Monitor, State};
 
+use crate::arguments::{self, Given};
 use crate::batch::Layout;
 use crate::error::{ClosedError, raise};
-use crate::function::Function;
 use crate::owned::Owned;
-use crate::table::Table;
-use crate::value::value_of;
-use crate::{stream, wait};
+use crate::wait;
 
 /// How long freeing a loader waits for its threads, before it leaves them to end by themselves.
 const DROP_WAIT: Duration = Duration::from_millis(200);
-
-type Named<'py, T = PyAny> = Vec<(String, Bound<'py, T>)>;
 
 #[pyclass(frozen, module = "sql_loader._native")]
 pub struct Loader(Owned<sql_loader::Loader>);
@@ -51,54 +45,11 @@ impl Loader {
 
 #[pymethods]
 impl Loader {
-    /// `spec` is SQL if it is a `str`, and otherwise a path. A table is a [`Table`], a path, or a
-    /// stream's source and version.
     #[new]
-    fn new(
-        spec: &Bound<PyAny>,
-        params: Named,
-        settings: Named,
-        defaults: Named,
-        tables: Named,
-        functions: Named,
-        show: &Bound<PyAny>,
-    ) -> PyResult<Self> {
+    fn new(given: Given, show: &Bound<PyAny>) -> PyResult<Self> {
         let monitor = Monitor::default();
-        let mut builder = sql_loader::Loader::builder().monitor(&monitor);
-        builder = match spec.cast::<PyString>() {
-            Ok(sql) => builder.spec(sql.to_str()?),
-            Err(_) => builder.spec_file(spec.extract::<PathBuf>()?),
-        };
-        for (name, value) in params {
-            builder = builder.param(&name, value_of(&format!("the parameter {name:?}"), &value)?);
-        }
-        for (name, value) in settings {
-            builder = builder.set(&name, value_of(&name, &value)?);
-        }
-        for (name, value) in defaults {
-            builder = builder.set_default(&name, value_of(&name, &value)?);
-        }
-        for (name, function) in functions {
-            builder = builder.foreign_function(&name, Arc::new(Function::new(&function)?));
-        }
-        let mut in_memory = Vec::new();
-        for (name, table) in tables {
-            if let Ok(table) = table.cast::<Table>() {
-                in_memory.push((name, table.get().rows()));
-            } else if let Ok(path) = table.cast::<PyString>() {
-                builder = builder.table_path(&name, path.to_str()?);
-            } else {
-                let (source, version): (Bound<PyAny>, String) = table.extract()?;
-                builder = builder.table_provider(&name, stream::provider(&source)?, version);
-            }
-        }
-        let build = move || {
-            let add = |builder: sql_loader::Builder, (name, rows): (String, _)| {
-                builder.table(&name, rows)
-            };
-            in_memory.into_iter().fold(builder, add).build()
-        };
-        Ok(Self(Owned::new(wait::run(&monitor, show, build)?)))
+        let builder = arguments::builder(given, &monitor)?;
+        Ok(Self(Owned::new(wait::run(&monitor, show, move || builder().build())?)))
     }
 
     fn start(&self) -> PyResult<Epoch> {

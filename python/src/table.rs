@@ -5,6 +5,7 @@ use std::io::Cursor;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyCapsule, PyType};
 use sql_loader::arrow::array::{RecordBatch, RecordBatchIterator, RecordBatchReader};
+use sql_loader::arrow::compute::concat_batches;
 use sql_loader::arrow::datatypes::SchemaRef;
 use sql_loader::arrow::error::ArrowError;
 use sql_loader::arrow::ipc::reader::StreamReader;
@@ -33,6 +34,10 @@ impl Table {
 
     pub fn rows(&self) -> impl RecordBatchReader + Send + use<> {
         RecordBatchIterator::new(self.batches.clone().into_iter().map(Ok), self.schema.clone())
+    }
+
+    pub fn whole(&self) -> Result<RecordBatch, ArrowError> {
+        concat_batches(&self.schema, &self.batches)
     }
 
     fn to_ipc(&self) -> Result<Vec<u8>, ArrowError> {

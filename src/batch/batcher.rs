@@ -8,6 +8,7 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Schema};
 
 use super::axis::Axis;
+use super::census::{Census, UnseenIds};
 use super::draft::Draft;
 use super::dtype::DType;
 use super::fill::Fill;
@@ -57,6 +58,9 @@ pub(crate) struct Batcher {
     pub(super) real: Vec<usize>,
     pub(super) names: Arc<TensorNames>,
     packing: Option<PackedOutputs>,
+    /// The tensors of floats, and those of ids that can stand for unseen values.
+    pub counted: Vec<(usize, Option<UnseenIds>)>,
+    pub keeps_rows: bool,
 }
 
 impl Batcher {
@@ -70,8 +74,13 @@ impl Batcher {
         let (mut typed, mut leaves) = (Vec::new(), Vec::new());
         for (index, (column, field)) in columns.iter().zip(schema.fields()).enumerate() {
             let plain = plain_type(field.data_type()).map_err(|error| error.at(column.span))?;
-            leaves.extend(Leaf::all_of(index, column, &plain, options)?);
+            if !options.keeps_rows {
+                leaves.extend(Leaf::all_of(index, column, &plain, options)?);
+            }
             typed.push((column.clone(), plain));
+        }
+        if options.keeps_rows {
+            return Self::of_rows(typed, options);
         }
         let mut tensors: Vec<(TensorOrigin, TensorInfo)> = Vec::new();
         for (index, leaf) in leaves.iter().enumerate() {
@@ -143,7 +152,44 @@ impl Batcher {
             leaf.counts_cuts = packing.is_none() && !(has_inputs && leaf.is_labels());
             leaf.cuts_special = at_risk.get(leaf.column) == Some(&true);
         }
-        Ok(Self { columns: typed, leaves, real, names, packing })
+        let values = leaves.iter().flat_map(|(leaf, wanted)| {
+            let own = wanted.iter().filter(|it| it.0 == TensorRole::Values);
+            own.map(|it| (it.1, columns[leaf.column].unseen))
+        });
+        let counted = values
+            .filter(|it| it.1.is_some() || names.tensors[it.0].dtype.name().contains("float"))
+            .collect();
+        Ok(Self { columns: typed, leaves, real, names, packing, counted, keeps_rows: false })
+    }
+
+    fn of_rows(columns: Vec<(OutputColumn, DataType)>, options: &TensorOptions) -> Result<Self> {
+        if options.chosen.is_some() {
+            return Err(Error::setting(
+                "tensors chooses among tensors, and this format has the query's columns",
+            )
+            .with_help("select only the columns that are wanted, and leave out tensors"));
+        }
+        let rows = TensorInfo::new("rows", DType::U8, vec![Axis::Rows], true);
+        let names = Arc::new(TensorNames::new(Vec::new(), vec![rows]));
+        let (leaves, real, counted) = Default::default();
+        Ok(Self { columns, leaves, real, names, packing: None, counted, keeps_rows: true })
+    }
+
+    /// Whether each column gives any of the tensors.
+    pub fn used_columns(&self) -> Vec<bool> {
+        (0..self.columns.len()).map(|at| self.leaves.iter().any(|it| it.0.column == at)).collect()
+    }
+
+    /// Counts in the real rows, but for a ragged tensor, whose values say nothing of their rows.
+    pub fn take_census(&self, batch: &Batch, tally: &mut Tally) {
+        let of_tensor = |&(at, unseen): &(usize, _)| {
+            let (tensor, is_by_row) =
+                (batch.at(at), self.names.tensors[at].typed_axes.first() == Some(&Axis::Rows));
+            let rows = if is_by_row { tally.real } else { tensor.shape()[0] };
+            (at, Census::of(tensor, rows * tensor.shape()[1..].iter().product::<usize>(), unseen))
+        };
+        tally.census =
+            self.counted.iter().map(of_tensor).filter(|it| it.1 != Census::default()).collect();
     }
 
     pub fn tensors(&self) -> &[TensorInfo] {

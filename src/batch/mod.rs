@@ -5,6 +5,7 @@
 
 mod axis;
 mod batcher;
+mod census;
 mod convert;
 mod draft;
 mod dtype;
@@ -14,12 +15,14 @@ mod packed;
 mod stored;
 mod tally;
 mod tensor;
+mod unpadded;
 mod walk;
 
 use crate::error::Span;
 use crate::value::Value;
 pub use axis::Axis;
 pub(crate) use batcher::Batcher;
+pub(crate) use census::{Census, UnseenIds};
 pub use dtype::{DType, Element};
 pub(crate) use packed::POSITIONS;
 pub(crate) use tally::{Cuts, Tally};
@@ -36,6 +39,13 @@ pub(crate) struct OutputColumn {
     pub name: String,
     pub layout: Layout,
     pub span: Option<Span>,
+    pub unseen: Option<UnseenIds>,
+}
+
+impl OutputColumn {
+    pub fn new(name: String, layout: Layout, span: Option<Span>) -> Self {
+        Self { name, layout, span, unseen: None }
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -94,4 +104,6 @@ pub(crate) struct TensorOptions<'a> {
     /// A list named `labels` is a language model's, even if an expression has lost its mark.
     pub has_labels: bool,
     pub counts_lengths: bool,
+    /// Batches hold the rows as they are, and not tensors.
+    pub keeps_rows: bool,
 }

@@ -19,10 +19,11 @@ use crate::rows::Codec;
 impl Batcher {
     /// Whether [`Self::make_from_stored`] serves, where each column is that one of `stored`.
     pub fn can_take_stored(&self, codec: &Codec, stored: &[usize]) -> bool {
-        self.leaves.iter().all(|(leaf, _)| {
-            let plain = &self.columns[leaf.column].1;
-            codec.plain_type(stored[leaf.column]) == plain && is_as_stored(leaf, plain)
-        })
+        !self.keeps_rows
+            && self.leaves.iter().all(|(leaf, _)| {
+                let plain = &self.columns[leaf.column].1;
+                codec.plain_type(stored[leaf.column]) == plain && is_as_stored(leaf, plain)
+            })
     }
 
     /// Gives what [`Self::make`] would. Whatever is unusual, such as a null or a lack of memory,

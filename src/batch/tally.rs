@@ -4,6 +4,8 @@ use std::cell::Cell;
 
 use serde::{Deserialize, Serialize};
 
+use super::census::Census;
+
 /// What padding did to a batch.
 #[derive(Default)]
 pub(crate) struct Tally {
@@ -19,6 +21,8 @@ pub(crate) struct Tally {
     pub cut_special: Vec<(String, usize)>,
     /// If asked for, the lengths of each level of lists before any cut, by their tensor's name.
     pub lengths: Vec<(String, Vec<usize>)>,
+    /// Of each tensor that has anything to count.
+    pub census: Vec<(usize, Census)>,
 }
 
 impl Tally {

@@ -1,6 +1,6 @@
 //! Learns what the fitted functions need, and has the tables that functions read loaded.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -8,12 +8,12 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::Build;
 use super::tables::{LoadTable, TableContents};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::functions::Need;
 use crate::functions::fitted::{self, Saved};
 use crate::memory::{Kind, system};
-use crate::plan::{NeedNode, text_digest};
-use crate::query::{Lowering, Reuse};
+use crate::plan::NeedNode;
+use crate::query::{Input, Lowering, PreparedPlan, Reuse};
 use crate::rows::Target;
 use crate::snapshot::cache::{REVISION, revised};
 use crate::snapshot::{Arrangement, Snapshot, SnapshotRequest, VERSION};
@@ -24,6 +24,23 @@ impl Build {
     /// Gets this process ready to compute the late columns.
     pub fn prepare_batches(&self, context: &TaskContext) -> Result<()> {
         self.prepare_functions(false, &self.plan.needs.for_batches, &self.local_driver(context))
+    }
+
+    /// Loads all that requests need, which `table` stands for.
+    pub fn prepare_serving(&self, table: &Input, context: &TaskContext) -> Result<PreparedPlan> {
+        let (needs, driver) = (&self.plan.needs, &self.local_driver(context));
+        let nodes = [&needs.for_query[..], &needs.for_batches].concat();
+        if let Some((_, state)) =
+            needs.states().find(|it| needs.saved.is_none() && nodes.contains(&it.0))
+        {
+            return Err(Error::setting(format!(
+                "{} has nothing to learn from in serving",
+                state.label()
+            ))
+            .with_help("train with save_fitted, and pass that folder as fitted"));
+        }
+        self.prepare_functions(false, &nodes, driver)?;
+        self.plan.prepare_serving(table, driver)
     }
 
     pub fn vocabulary_sizes(&self, context: &TaskContext) -> Result<BTreeMap<String, u64>> {
@@ -60,11 +77,8 @@ impl Build {
         let needs = &self.plan.needs;
         let states: Vec<_> = needs.states().map(|(_, state)| Arc::clone(state)).collect();
         let revision = needs.saved.as_ref().map_or(REVISION, |saved| saved.revision);
-        fitted::save(dir, &states, &needs.stacks, revision, context)?;
-        let saved = Saved::open(dir, &context.pool)?;
-        let identities = states.iter().map(|state| Ok(text_digest(&saved.check(state)?)));
-        let identities = identities.collect::<Result<BTreeSet<_>>>()?;
-        let _ = self.saved_digest.set(text_digest(&String::from_iter(identities)));
+        fitted::save(dir, &states, &needs.trained_on, revision, context)?;
+        let _ = self.saved_digest.set(needs.digest_in(&Saved::open(dir, &context.pool)?)?);
         Ok(())
     }
 
@@ -116,11 +130,18 @@ impl Build {
             return Ok(());
         }
         let _stage = context.monitor.enter("fitting");
-        if let Some(saved) = &needs.saved {
-            return saved.load(state, context);
+        if let Some(saved) = needs.saved.as_ref().filter(|_| !needs.learns(state)) {
+            return saved.load(state, context).map(|learned| state.set_learned(learned));
         }
-        let mut alike: Vec<_> =
-            needs.states().filter(|(other, _)| needs.nodes[*other].level == *level).collect();
+        let mut alike: Vec<_> = needs
+            .states()
+            .filter(|(other, own)| needs.nodes[*other].level == *level && needs.learns(own))
+            .collect();
+        for (saved, (_, state)) in
+            needs.saved.iter().flat_map(|saved| alike.iter().map(move |it| (saved, it)))
+        {
+            state.set_earlier(saved.load(state, context)?);
+        }
         alike.sort_by_key(|(_, state)| &state.name);
         let (nodes, states): (Vec<_>, Vec<_>) =
             alike.into_iter().map(|(node, state)| (node, Arc::clone(state))).unzip();

@@ -64,10 +64,15 @@ pub fn parse() -> Command {
             }
         }
         None => {
-            let npz = matches.get_one::<String>("format").is_some_and(|format| format == "npz");
+            let format = match matches.get_one::<String>("format").map(String::as_str) {
+                Some("npz") => OutputFormat::Npz,
+                Some("parquet") => OutputFormat::Parquet,
+                Some("arrow") => OutputFormat::Arrow,
+                _ => OutputFormat::Safetensors,
+            };
             let options = RunOptions {
                 out: path(&matches, "out"),
-                format: if npz { OutputFormat::Npz } else { OutputFormat::Safetensors },
+                format,
                 steps: matches.get_one("steps").copied(),
                 save_state: path(&matches, "save-state"),
                 resume: path(&matches, "resume"),
@@ -110,9 +115,9 @@ fn program() -> clap::Command {
         .arg(
             Arg::new("format")
                 .long("format")
-                .value_parser(["safetensors", "npz"])
+                .value_parser(["safetensors", "npz", "parquet", "arrow"])
                 .requires("out")
-                .help("The files that --out writes"),
+                .help("The files that --out writes; parquet and arrow have the query's rows, unpadded, in a file for each epoch"),
         )
         .arg(count("steps", "Stop after this many batches"))
         .arg(count(

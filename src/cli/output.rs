@@ -1,4 +1,4 @@
-//! Writes batches as safetensors or npz. A file appears whole or not at all.
+//! Where batches go, and how they are written as safetensors or npz.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 use sql_loader::{Batch, DType, Loader, Tensor};
 
+use crate::partial::PartialFile;
+use crate::table_output::{Destination, TableOutput};
 use crate::{Failure, guard, words};
 
 const BUFFER_BYTES: usize = 256 << 10;
@@ -16,12 +18,21 @@ const BUFFER_BYTES: usize = 256 << 10;
 pub enum OutputFormat {
     Safetensors,
     Npz,
+    Parquet,
+    Arrow,
+}
+
+impl OutputFormat {
+    pub fn is_table(self) -> bool {
+        matches!(self, Self::Parquet | Self::Arrow)
+    }
 }
 
 pub enum Output {
     Nowhere,
     Stream(BufWriter<guard::Interruptible>),
     Folder { dir: PathBuf, format: OutputFormat, written: u64 },
+    Table(Box<TableOutput>),
 }
 
 impl Output {
@@ -37,8 +48,25 @@ impl Output {
         {
             return refuse("npz has no bfloat16\nhelp: use --format safetensors, or --float f16");
         }
+        let table =
+            |to| Self::Table(Box::new(TableOutput::new(format == OutputFormat::Parquet, to)));
+        let names_table = out.extension().is_some_and(|it| it == "parquet" || it == "arrow");
+        if format.is_table() && names_table && !out.is_dir() {
+            if out.exists() {
+                let name = words::escaped(&out.display().to_string());
+                return refuse(&format!(
+                    "{name} exists, and would be overwritten\nhelp: remove it, or name another file"
+                ));
+            }
+            return Ok(table(Destination::File(out.into())));
+        }
         if out != Path::new("-") {
-            return Self::folder(out, format);
+            let folder = Self::folder(out, format)?;
+            return Ok(if format.is_table() {
+                table(Destination::Folder(out.into()))
+            } else {
+                folder
+            });
         }
         if format == OutputFormat::Npz {
             return refuse(
@@ -62,10 +90,12 @@ impl Output {
         unsafe {
             libc::fcntl(std::os::fd::AsRawFd::as_raw_fd(&stdout), libc::F_SETPIPE_SZ, 1 << 20);
         }
-        Ok(Self::Stream(BufWriter::with_capacity(
-            BUFFER_BYTES,
-            guard::Interruptible(stdout.into()),
-        )))
+        let stream = BufWriter::with_capacity(BUFFER_BYTES, guard::Interruptible(stdout.into()));
+        Ok(if format.is_table() {
+            table(Destination::Stream(Some(Box::new(stream))))
+        } else {
+            Self::Stream(stream)
+        })
     }
 
     fn folder(dir: &Path, format: OutputFormat) -> Result<Self, Failure> {
@@ -73,8 +103,11 @@ impl Output {
         std::fs::create_dir_all(dir).map_err(unwritable)?;
         tempfile::tempfile_in(dir).map_err(unwritable)?;
         let is_batch = |name: &str| {
-            name.starts_with("batch-")
-                && [".safetensors", ".npz"].iter().any(|end| name.ends_with(end))
+            let (start, ends) = match format.is_table() {
+                true => ("epoch-", [".parquet", ".arrow"]),
+                false => ("batch-", [".safetensors", ".npz"]),
+            };
+            name.starts_with(start) && ends.iter().any(|end| name.ends_with(end))
         };
         if std::fs::read_dir(dir)
             .map_err(unwritable)?
@@ -89,8 +122,13 @@ impl Output {
         Ok(Self::Folder { dir: dir.into(), format, written: 0 })
     }
 
-    pub fn write(&mut self, batch: &Batch) -> Result<(), Failure> {
+    pub fn finish(&mut self) -> Result<(), Failure> {
+        if let Self::Table(table) = self { table.finish() } else { Ok(()) }
+    }
+
+    pub fn write(&mut self, batch: &Batch, epoch: u64) -> Result<(), Failure> {
         match self {
+            Self::Table(table) => table.write(batch, epoch),
             Self::Nowhere => Ok(()),
             Self::Stream(stream) => safetensors(batch, stream)
                 .and_then(|()| stream.flush())
@@ -98,48 +136,29 @@ impl Output {
             Self::Folder { dir, format, written } => {
                 let number = std::mem::replace(written, *written + 1);
                 match format {
-                    OutputFormat::Safetensors => {
-                        write_whole(&dir.join(format!("batch-{number:06}.safetensors")), |file| {
-                            safetensors(batch, file)
-                        })
-                    }
                     OutputFormat::Npz => {
                         write_whole(&dir.join(format!("batch-{number:06}.npz")), |file| {
                             npz(batch, file)
                         })
                     }
+                    _ => write_whole(&dir.join(format!("batch-{number:06}.safetensors")), |file| {
+                        safetensors(batch, file)
+                    }),
                 }
             }
         }
     }
 }
 
-/// Writes under a hidden name beside `path`, and then renames.
 pub fn write_whole(
     path: &Path,
     write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
 ) -> Result<(), Failure> {
-    let fill = |file: File| {
+    let written = PartialFile::create(path).and_then(|(partial, file)| {
         let mut file = BufWriter::with_capacity(BUFFER_BYTES, file);
-        write(&mut file).and_then(|()| file.flush())
-    };
-    // A device, a pipe or a link, such as /dev/stdout, is written through and never replaced.
-    if path.symlink_metadata().is_ok_and(|metadata| !metadata.is_file()) {
-        return File::create(path)
-            .and_then(fill)
-            .map_err(|cause| Failure::writing(path.display(), cause));
-    }
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let partial = path.with_file_name(format!(".{name}.{}.partial", std::process::id()));
-    let created = {
-        let mut unfinished = guard::UNFINISHED.lock();
-        File::create(unfinished.insert(partial.clone()))
-    };
-    let written = created.and_then(fill).and_then(|()| std::fs::rename(&partial, path));
-    written.map_err(|cause| {
-        let _ = std::fs::remove_file(&partial);
-        Failure::writing(path.display(), cause)
-    })
+        write(&mut file).and_then(|()| file.flush()).and_then(|()| partial.keep())
+    });
+    written.map_err(|cause| Failure::writing(path.display(), cause))
 }
 
 /// The crate's own writer would copy the batch, and list the tensors by type and name.

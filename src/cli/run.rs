@@ -67,7 +67,7 @@ impl Seen {
 
 pub fn run(spec: Builder, options: &RunOptions, display: &Display) -> Result<(), Failure> {
     let started = Instant::now();
-    let loader = display.build(spec)?;
+    let loader = display.build(if options.format.is_table() { spec.keep_rows() } else { spec })?;
     if let Some(path) = &options.resume {
         loader.resume(&read_state(path)?)?;
     }
@@ -78,7 +78,7 @@ pub fn run(spec: Builder, options: &RunOptions, display: &Display) -> Result<(),
         .try_for_each(|path| check_writable(path))?;
     let mut output = Output::open(options.out.as_deref(), options.format, &loader)?;
     let mut seen = Seen::default();
-    let mut unwritten = None;
+    let (mut unwritten, mut is_lost) = (None, false);
     let mut deliver = || -> Result<(), Failure> {
         for number in loader.epochs() {
             let (mut step, epoch_started) = (loader.state().step(), Instant::now());
@@ -88,7 +88,10 @@ pub fn run(spec: Builder, options: &RunOptions, display: &Display) -> Result<(),
                 // If this batch cannot be written, the state to save is the one from before it.
                 unwritten = options.save_state.as_ref().map(|_| loader.state());
                 let Some(batch) = epoch.next().transpose()? else { break };
-                output.write(&batch)?;
+                // A table that fails loses its earlier batches too.
+                output
+                    .write(&batch, number)
+                    .inspect_err(|_| is_lost = options.format.is_table())?;
                 seen.note(&batch, started);
                 step += 1;
                 display.set_place(number, step, epoch.steps());
@@ -103,9 +106,15 @@ pub fn run(spec: Builder, options: &RunOptions, display: &Display) -> Result<(),
         Ok(())
     };
     let outcome = deliver();
+    // A file that a failure cut short would pass for a whole epoch, unless a state says where it ends.
+    if outcome.is_ok() || options.save_state.is_some() {
+        output.finish()?;
+    }
+    drop(output);
     let seconds = started.elapsed().as_secs_f64();
     // A run that failed before its first batch must not replace a good state.
-    if let Some(path) = options.save_state.as_ref().filter(|_| outcome.is_ok() || seen.batches > 0)
+    if let Some(path) =
+        options.save_state.as_ref().filter(|_| outcome.is_ok() || seen.batches > 0 && !is_lost)
     {
         let state = unwritten.unwrap_or_else(|| loader.state()).to_json();
         write_whole(path, |file| writeln!(file, "{state}"))?;
@@ -173,12 +182,14 @@ fn summary(loader: &Loader, seen: &Seen, seconds: f64, options: &RunOptions) -> 
     let axis = |&(least, most): &(usize, usize)| {
         if least == most { most.to_string() } else { format!("{least}..{most}") }
     };
-    let tensors = loader.tensors().iter().zip(&seen.shapes).map(|(tensor, shape)| {
+    let tensors = loader.tensors().iter().zip(&seen.shapes).filter(|_| !options.format.is_table());
+    let tensors = tensors.map(|(tensor, shape)| {
         let shape: Vec<_> = shape.iter().map(axis).collect();
         vec![
             format!("  {}", words::escaped(&tensor.name)),
             tensor.dtype.to_string(),
             format!("[{}]", shape.join(", ")),
+            value_notes(&stats, &tensor.name),
         ]
     });
     let (rows, batches) =
@@ -190,6 +201,19 @@ fn summary(loader: &Loader, seen: &Seen, seconds: f64, options: &RunOptions) -> 
     let lines: Vec<_> =
         [speed].into_iter().chain(row_notes(&stats)).chain(memory_lines(&stats)).collect();
     words::table(&tensors.collect::<Vec<_>>()) + &lines.join("\n")
+}
+
+fn value_notes(stats: &Stats, tensor: &str) -> String {
+    let unseen = stats.unseen_share.get(tensor).filter(|share| **share > 0.0);
+    let unseen = unseen.map(|share| format!("{:.2}% unseen ids", (100.0 * share).max(0.01)));
+    let counts = [(&stats.nan_values, "NaN"), (&stats.infinite_values, "infinite")]
+        .into_iter()
+        .filter_map(|(all, what)| {
+            all.get(tensor)
+                .filter(|count| **count > 0)
+                .map(|count| words::count(*count, what, what))
+        });
+    Vec::from_iter(unseen.into_iter().chain(counts)).join(", ")
 }
 
 fn row_notes(stats: &Stats) -> Vec<String> {

@@ -216,8 +216,11 @@ impl State {
             return Err(changed(format!("the parameter ${name} has changed")));
         }
         let mut order = self.order.clone();
-        if let Some(saved) = self.saved_fitted.as_ref().filter(|_| now.order.contains_key(FITTED)) {
-            order.entry(FITTED.into()).or_insert_with(|| saved.clone());
+        // What the run saved will do too, even if it grew from other state.
+        if let Some((saved, loaded)) = self.saved_fitted.as_ref().zip(now.order.get(FITTED))
+            && (saved == loaded || !order.contains_key(FITTED))
+        {
+            order.insert(FITTED.into(), saved.clone());
         }
         if let Some(name) = first_difference(&order, &now.order) {
             let [then, now] =

@@ -138,7 +138,7 @@ impl Attempt<'_> {
         let Gathered { rows, positions, real, mut skipped, mut memory } = (job.gather)(context)?;
         let mut failed = Vec::new();
         lap(&mut since, &self.timers.reading);
-        let (mut batch, tally) = match self.make_from_stored(&rows, real, context) {
+        let (mut batch, mut tally) = match self.make_from_stored(&rows, real, context) {
             Some(made) => {
                 drop(rows);
                 made
@@ -158,10 +158,16 @@ impl Attempt<'_> {
                     memory.grow(batch_bytes(&columns), "the late columns of a batch")?;
                 }
                 lap(&mut since, &self.timers.computing);
-                self.batcher.make(&columns, real, &context.pool)?
+                match self.batcher.keeps_rows {
+                    true => {
+                        self.batcher.make_unpadded(&columns, (real, &skipped), &context.pool)?
+                    }
+                    false => self.batcher.make(&columns, real, &context.pool)?,
+                }
             }
         };
         drop(memory);
+        self.batcher.take_census(&batch, &mut tally);
         self.batcher.mark_skipped(&mut batch, &skipped);
         self.callers_batch.lock().cover(batch.bytes(), "the batch that the caller holds")?;
         lap(&mut since, &self.timers.filling);

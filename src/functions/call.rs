@@ -15,6 +15,7 @@ use super::definition::Definition;
 use super::kernel::{Kernel, Need};
 use super::signature::{Takes, Timing};
 use super::site::CallSite;
+use crate::batch::UnseenIds;
 use crate::error::{Error, Result, Span};
 use crate::query::RANDOM;
 use crate::rows::plain_type;
@@ -67,6 +68,14 @@ impl Call {
 
     pub fn draws(&self) -> bool {
         self.kernel.draws()
+    }
+
+    pub fn folds(&self) -> Option<u64> {
+        self.kernel.folds()
+    }
+
+    pub fn unseen_ids(&self) -> Option<UnseenIds> {
+        self.kernel.unseen_ids()
     }
 
     pub fn special_ends(&self) -> Result<[bool; 2]> {

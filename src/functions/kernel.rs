@@ -7,6 +7,7 @@ use arrow::datatypes::DataType;
 
 use super::fitted::FittedState;
 use super::loadable::Loadable;
+use crate::batch::UnseenIds;
 use crate::error::Result;
 
 /// A function with its constant arguments settled. It sees only plain types.
@@ -23,6 +24,15 @@ pub(super) trait Kernel: Send + Sync {
     /// Whether it takes a last, hidden argument: a random draw for each row.
     fn draws(&self) -> bool {
         false
+    }
+
+    /// For `target_encode`: how many folds its draw chooses among.
+    fn folds(&self) -> Option<u64> {
+        None
+    }
+
+    fn unseen_ids(&self) -> Option<UnseenIds> {
+        None
     }
 
     /// Whether its lists start with a tokenizer's special token, and whether they end with one.

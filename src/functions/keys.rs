@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, Float64Array, Int64Array, UInt64Array};
+use arrow::array::{
+    Array, ArrayRef, AsArray, BinaryArray, BooleanArray, Float64Array, Int64Array, UInt64Array,
+};
 use arrow::buffer::{Buffer, OffsetBuffer};
-use arrow::compute::{CastOptions, cast, cast_with_options};
+use arrow::compute::{CastOptions, cast, cast_with_options, is_not_null};
 use arrow::datatypes::{DataType, Float64Type, Int64Type, UInt64Type};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -177,6 +179,19 @@ pub(super) fn chain_hashes(values: &dyn Array, hashes: &mut [u64]) -> Result<()>
         *hash = xxh3_64_with_seed(&bits.to_le_bytes(), *hash);
     }
     Ok(())
+}
+
+/// False for null and NaN.
+pub(super) fn is_present(values: &dyn Array) -> Result<BooleanArray> {
+    if !values.data_type().is_floating() {
+        return Ok(is_not_null(values)?);
+    }
+    let numbers = cast(values, &DataType::Float64)?;
+    Ok(numbers
+        .as_primitive::<Float64Type>()
+        .iter()
+        .map(|it| Some(it.is_some_and(|it| !it.is_nan())))
+        .collect())
 }
 
 /// One value, for a message.

@@ -15,12 +15,14 @@ pub(crate) const NAMED: &str = "__named";
 pub(crate) const WHOLE: &str = "__whole";
 /// `__unnest(list)` is `unnest(list)`, for us to plan.
 pub(crate) const UNNEST: &str = "__unnest";
+/// `__as_of(condition)` is the condition of an as-of join. It alone stays until that is compiled.
+pub(crate) const AS_OF: &str = "__as_of";
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct Marker(&'static str, Signature);
 
-pub(super) fn functions() -> [ScalarUDF; 3] {
-    [NAMED, WHOLE, UNNEST]
+pub(super) fn functions() -> [ScalarUDF; 4] {
+    [NAMED, WHOLE, UNNEST, AS_OF]
         .map(|name| Marker(name, Signature::variadic_any(Volatility::Immutable)).into())
 }
 
@@ -50,6 +52,9 @@ impl ScalarUDFImpl for Marker {
         mut arguments: Vec<Expr>,
         context: &SimplifyContext,
     ) -> Result<ExprSimplifyResult> {
+        if self.0 == AS_OF {
+            return Ok(ExprSimplifyResult::Original(arguments));
+        }
         let value = arguments.swap_remove(0);
         let data_type = self.return_type(&[context.get_data_type(&value)?])?;
         Ok(ExprSimplifyResult::Simplified(value.cast_to(&data_type, context.schema())?))

@@ -4,6 +4,7 @@
 //! call's constant arguments are settled while the spec is planned, into a kernel of its own.
 //! What a kernel must first learn or load is its [`Need`], which the plan provides.
 
+mod alias_table;
 mod call;
 mod categorify;
 mod chat;
@@ -14,6 +15,7 @@ mod foreign;
 mod foreign_call;
 mod hash_bucket;
 mod hash_fraction;
+mod impute;
 mod json_text;
 mod kernel;
 mod keys;
@@ -24,16 +26,20 @@ mod lookup;
 mod markers;
 mod mask_tokens;
 mod media;
+mod min_max;
 mod mix;
 mod negatives;
+mod one_hot;
 mod quantile_bucket;
 mod random;
 mod reference;
 mod signature;
 mod site;
 mod stack;
+mod standard;
 mod standardize;
 mod store;
+mod target_encode;
 mod tokenize;
 mod tokenize_chat;
 mod tokenizer;
@@ -43,18 +49,22 @@ use std::sync::Arc;
 
 use datafusion::logical_expr::ScalarUDF;
 
+pub(crate) use alias_table::{Alias, Meaning, alias_names, aliases_named, cure_for};
 pub(crate) use call::{Call, is_late};
 pub(crate) use definition::Definition;
 pub use foreign::{ForeignFailure, ForeignFunction};
 pub(crate) use json_text::JsonText;
 pub(crate) use kernel::Need;
 pub(crate) use lists::leaf_type;
-pub(crate) use markers::{NAMED, UNNEST, WHOLE};
+pub(crate) use markers::{AS_OF, NAMED, UNNEST, WHOLE};
 pub(crate) use media::info::OK;
 pub(crate) use mix::COPIES;
 pub use reference::function_reference;
 pub(crate) use signature::{Takes, Timing};
 pub(crate) use site::{CallEnvironment, CallSite};
+pub(crate) use standard::mode::aggregates;
+pub(crate) use standard::planned::{only_value, text_slice};
+pub(crate) use standard::times::INTERVAL;
 pub(crate) use store::MemoryBudget;
 
 /// In the order of the reference.
@@ -62,7 +72,11 @@ pub(crate) const DEFINITIONS: &[&Definition] = &[
     &categorify::DEFINITION,
     &label_encode::DEFINITION,
     &standardize::DEFINITION,
+    &min_max::DEFINITION,
+    &impute::DEFINITION,
     &quantile_bucket::DEFINITION,
+    &target_encode::DEFINITION,
+    &one_hot::DEFINITION,
     &hash_bucket::DEFINITION,
     &hash_fraction::DEFINITION,
     &stack::DEFINITION,
@@ -80,6 +94,21 @@ pub(crate) const DEFINITIONS: &[&Definition] = &[
     #[cfg(feature = "audio")]
     &media::info::AUDIO,
     &mix::DEFINITION,
+    &standard::logarithms::LOG1P,
+    &standard::logarithms::EXPM1,
+    &standard::times::DATE_DIFF,
+    &standard::times::AS_INTERVAL,
+    &standard::times::TIME_BUCKET,
+    &standard::times::PARSE,
+    &standard::regexp::EXTRACT,
+    &standard::regexp::EXTRACT_ALL,
+    &standard::regexp::SPLIT,
+    &standard::json::EXTRACT,
+    &standard::json::EXTRACT_STRING,
+    &standard::json::SCALAR,
+    &standard::json::ARRAY_LENGTH,
+    &standard::json::KEYS,
+    &standard::json::VALID,
 ];
 
 /// The functions that are the same wherever they are called.

@@ -1,6 +1,7 @@
 //! The function reference, made from the definitions.
 
 use super::DEFINITIONS;
+use super::alias_table::alias_groups;
 use super::definition::Definition;
 use super::signature::Timing;
 
@@ -20,6 +21,13 @@ Each example runs in `queries/`, and its comments give the tensors.
 - `pad` and `ragged` choose a tensor's layout: see [sequences.md](sequences.md).
 ";
 
+const ALIASES: &str = "
+## Names from other dialects
+
+These are DuckDB's, Spark's and BigQuery's. Each is written out as other functions, by the table in `src/functions/aliases.sql`. A
+function or macro of your own with such a name wins. [The dialect](dialect.md#functions) says where those engines differ.
+";
+
 /// What is rewritten in the syntax tree, and so has no definition: heading, usage, text, example.
 const FORMS: &[[&str; 4]] = &[
     [
@@ -27,7 +35,8 @@ const FORMS: &[[&str; 4]] = &[
         "COLUMNS('regex')",
         "The expression around it, once for each column whose whole name matches, in the table's order.\n\n\
          Inside `stack`, the copies are its arguments. Otherwise each is a column that keeps its name, \
-         after `alias_` if the item has an alias. Letter case is ignored only where nothing matches exactly.",
+         after `alias_` if the item has an alias. Letter case is ignored only where nothing matches exactly. \
+         It also takes a list of names, `*` and `* EXCLUDE (a, b)`.",
         "SELECT stack(COLUMNS('x[0-9]') * 10) AS x, -COLUMNS('y.*')
 FROM (VALUES (1, 2, 3), (4, 5, 6)) t(x1, y, x2);
 -- x: [[10, 30], [40, 60]]
@@ -46,7 +55,7 @@ FROM (VALUES (1, 2, 3), (4, 5, 6)) t(x1, y, x2);
         "FROM t TABLESAMPLE (10 PERCENT)",
         "A sample of a table, view or subquery, drawn once from the seed.\n\n`(p PERCENT)`, \
          `BERNOULLI (p)` and `SYSTEM (p)` keep each row with a chance of p in 100. `(n ROWS)` keeps \
-         exactly n, in a random order.",
+         exactly n, in a random order. `USING SAMPLE 10%` and `USING SAMPLE 1000 ROWS` do the same to all that `FROM` gives.",
         "SELECT count(*) AS n FROM range(1000) TABLESAMPLE (25 ROWS);
 -- n: [25]",
     ],
@@ -89,6 +98,10 @@ pub fn function_reference() -> String {
     page.extend(FORMS.iter().map(|[name, usage, about, example]| {
         format!("\n## {name}\n\n`{usage}`\n\n{about}\n\n```sql\n{example}\n```\n")
     }));
+    page += ALIASES;
+    for (heading, forms) in alias_groups() {
+        page += &format!("\n**{heading}.** `{}`\n", forms.join("`, `"));
+    }
     page
 }
 

@@ -45,9 +45,11 @@ pub(crate) struct CallEnvironment {
     pub started: DateTime<Utc>,
     /// The columns that each `stack(COLUMNS(…))` stands for.
     pub stacks: Vec<Vec<String>>,
+    /// Whether fitted state is loaded from a folder.
+    pub loads_fitted: bool,
     pub states: BTreeMap<String, Arc<FittedState>>,
     /// What several calls may use, such as a tokenizer or a table.
-    pub(super) resources: Vec<Arc<dyn Any + Send + Sync>>,
+    pub resources: Vec<Arc<dyn Any + Send + Sync>>,
 }
 
 impl CallEnvironment {
@@ -66,6 +68,7 @@ impl CallEnvironment {
             places: Arc::default(),
             cut_tokens: Arc::default(),
             started: Utc::now(),
+            loads_fitted: false,
             states: BTreeMap::new(),
             resources: Vec::new(),
         }

@@ -31,14 +31,9 @@ pub(super) const DEFINITION: Definition = Definition {
 
 struct Standardize(Arc<FittedState>);
 
-fn float_for(leaf: &DataType) -> DataType {
-    if *leaf == DataType::Float32 { DataType::Float32 } else { DataType::Float64 }
-}
-
 impl Kernel for Standardize {
     fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
-        fitted::check_numeric(&arguments[0])?;
-        Ok(lists::around(&arguments[0], float_for(lists::leaf_type(&arguments[0]))))
+        fitted::float_type(&arguments[0])
     }
 
     fn invoke(&self, arguments: &[ArrayRef]) -> Result<ArrayRef> {
@@ -53,7 +48,7 @@ impl Kernel for Standardize {
         lists::map(&arguments[0], &mut |values| {
             let numbers = cast(values, &DataType::Float64)?;
             let scaled = numbers.as_primitive::<Float64Type>().unary::<_, Float64Type>(scale);
-            Ok(cast(&scaled, &float_for(values.data_type()))?)
+            Ok(cast(&scaled, &fitted::float_for(values.data_type()))?)
         })
     }
 

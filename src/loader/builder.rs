@@ -8,6 +8,7 @@ use arrow::array::{RecordBatch, RecordBatchReader};
 use datafusion::logical_expr::{AggregateUDF, ScalarUDF, WindowUDF};
 
 use super::core::Core;
+use super::transform::Transform;
 use super::{Loader, Owner};
 use crate::build::Build;
 use crate::error::{Error, Result};
@@ -191,21 +192,52 @@ impl Builder {
         self
     }
 
+    /// For `--format parquet`: each batch is one tensor, an Arrow IPC stream of the query's rows.
+    #[doc(hidden)]
+    pub fn keep_rows(mut self) -> Self {
+        self.extensions.keeps_rows = true;
+        self
+    }
+
+    /// Plans the spec for serving, and loads its fitted state and the tables that it joins.
+    ///
+    /// Requests stand in for `input`: a table, its alias, a view, or a parameter in a table's path.
+    /// `None` will do for a spec that reads one table. Settings about epochs have no effect.
+    pub fn transform(mut self, input: Option<&str>) -> Result<Transform> {
+        self.extensions.request = Some(input.map(|name| name.trim_start_matches('$').into()));
+        let text = self.start()?;
+        let planned = on_own_thread(|| {
+            let (script, params, settings) = self.resolve(&text)?;
+            let settings = settings.for_serving();
+            let context = self.context(&settings);
+            let build = self.plan_build(&text, (script, params), &settings, &context)?;
+            Transform::new(text.clone(), build, settings.seed, context)
+        });
+        planned.map_err(|error| error.quoting(&text.name, &text.sql))
+    }
+
+    fn start(&mut self) -> Result<SpecText> {
+        self.extensions.started = Some(chrono::Utc::now());
+        match (self.failure.take(), &self.spec) {
+            (Some(failure), _) => Err(failure),
+            (_, Some(Spec::Sql(sql))) => Ok(SpecText::inline(sql)),
+            (_, Some(Spec::File(path))) => SpecText::read(path),
+            (_, None) => {
+                Err(Error::setting("the loader has no spec").with_help("call spec or spec_file"))
+            }
+        }
+    }
+
+    fn context(&self, settings: &Settings) -> TaskContext {
+        let monitor = self.monitor.clone().unwrap_or_default().with_policy(settings.policy());
+        let (pool, cancel) =
+            (self.pool(settings, &monitor), CancelToken::default().watching(&monitor));
+        TaskContext { pool, cancel, monitor, tuning: settings.tuning }
+    }
+
     /// Parses the spec, finds its files and plans it. The query does not run yet.
     pub fn build(mut self) -> Result<Loader> {
-        self.extensions.started = Some(chrono::Utc::now());
-        if let Some(failure) = self.failure {
-            return Err(failure);
-        }
-        let text = match &self.spec {
-            Some(Spec::Sql(sql)) => SpecText::inline(sql),
-            Some(Spec::File(path)) => SpecText::read(path)?,
-            None => {
-                return Err(
-                    Error::setting("the loader has no spec").with_help("call spec or spec_file")
-                );
-            }
-        };
+        let text = self.start()?;
         let core = on_own_thread(|| match self.extensions.samples {
             true => self.plan_preview(&text),
             false => self.plan(&text),
@@ -238,10 +270,7 @@ impl Builder {
             return Err(Error::setting("with refresh, several ranks need a cache in which to agree on each epoch's files")
                 .with_help("name one that they share with --cache, under the global or the progressive shuffle"));
         }
-        let monitor = self.monitor.clone().unwrap_or_default().with_policy(settings.policy());
-        let (pool, cancel) =
-            (self.pool(&settings, &monitor), CancelToken::default().watching(&monitor));
-        let context = TaskContext { pool, cancel, monitor, tuning: settings.tuning };
+        let context = self.context(&settings);
         let build = self.plan_build(text, (script, params), &settings, &context)?;
 
         // The process may change its folder before the spec is planned again.

@@ -31,6 +31,8 @@ pub(super) struct Core {
     pub text: SpecText,
     pub settings: Settings,
     pub tensors: Vec<TensorInfo>,
+    /// Those whose values are counted, and whether each holds ids rather than floats.
+    pub counted: Vec<(usize, bool)>,
     pub context: TaskContext,
     pub position: Mutex<Position>,
     /// For an interleave, each division that a resumed run has had, from its first step on.
@@ -125,6 +127,7 @@ impl Core {
                 ..KeptOrders::default()
             }),
             tensors: plan.batcher.tensors().to_vec(),
+            counted: plan.batcher.counted.iter().map(|it| (it.0, it.1.is_some())).collect(),
             position: Mutex::new(Position {
                 place,
                 resumed: false,

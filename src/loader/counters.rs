@@ -1,6 +1,6 @@
 //! What a loader counts as it delivers batches.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 use crate::bad_rows::BadRow;
-use crate::batch::Cuts;
+use crate::batch::{Census, Cuts};
 use crate::epoch::Segment;
 use crate::feed::Timers;
 use crate::memory::show_bytes;
@@ -68,6 +68,8 @@ pub(super) struct DeliveryCounts {
     pub padded_slots: u64,
     pub filled_slots: u64,
     pub list_lengths: BTreeMap<String, BTreeMap<usize, u64>>,
+    /// By the tensor's number.
+    pub census: HashMap<usize, Census>,
     pub first_batch: Option<Duration>,
     pub waited_seconds: BTreeMap<&'static str, f64>,
     pub snapshot_bytes: u64,

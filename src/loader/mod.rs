@@ -16,6 +16,7 @@ mod rounds;
 mod seek;
 mod skip_rows;
 mod trace;
+mod transform;
 mod turns;
 mod typed;
 
@@ -38,6 +39,7 @@ pub use iterate::{BatchStream, Epoch};
 #[cfg(feature = "cluster")]
 pub(crate) use on_cluster::plan_sent_spec;
 pub use report::{Description, Stats};
+pub use transform::Transform;
 
 /// A planned spec, which gives the batches of any epoch.
 ///

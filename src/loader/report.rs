@@ -44,6 +44,13 @@ pub struct Stats {
     pub truncated_tokens: u64,
     /// The share of the padded tensors' places that hold padding.
     pub padding_share: f64,
+    /// For each tensor of `categorify`'s ids: the share of them, without padding, that stand for
+    /// unseen values.
+    pub unseen_share: BTreeMap<String, f64>,
+    /// For each tensor of floats, how many of its values were NaN.
+    pub nan_values: BTreeMap<String, u64>,
+    /// And how many were infinite.
+    pub infinite_values: BTreeMap<String, u64>,
     /// With [`Builder::count_lengths`](crate::Builder::count_lengths): by the name of each lengths
     /// or offsets tensor, how many lists had each length.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -155,6 +162,7 @@ impl Core {
             let seen = counts.list_lengths.entry(name).or_default();
             lengths.into_iter().for_each(|length| *seen.entry(length).or_default() += 1);
         }
+        made.tally.census.iter().for_each(|it| counts.census.entry(it.0).or_default().add(it.1));
         counts.first_batch.get_or_insert_with(|| self.counters.started.elapsed());
         // With no snapshot, the readers count the rows.
         if counts.snapshot_bytes > 0 || self.settings.shuffle == Shuffle::Progressive {
@@ -197,7 +205,21 @@ impl Core {
         ];
         let bad_rows = self.bad_count();
         let (progress, counts) = (self.context.monitor.progress(), self.counters.counts.lock());
+        let census = |of_ids: bool| {
+            let own = self.counted.iter().filter(move |it| it.1 == of_ids);
+            own.map(|it| {
+                (
+                    self.tensors[it.0].name.clone(),
+                    counts.census.get(&it.0).copied().unwrap_or_default(),
+                )
+            })
+        };
         Stats {
+            unseen_share: census(true)
+                .map(|(name, it)| (name, it.unseen as f64 / it.ids.max(1) as f64))
+                .collect(),
+            nan_values: census(false).map(|(name, it)| (name, it.nan)).collect(),
+            infinite_values: census(false).map(|(name, it)| (name, it.infinite)).collect(),
             rows: counts.rows,
             batches: counts.batches,
             dropped_rows: self.counters.dropped_rows.load(Ordering::Relaxed),

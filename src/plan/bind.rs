@@ -14,11 +14,12 @@ use sqlparser::ast::{self, Query, Statement};
 
 use super::catalog::Catalog;
 use crate::error::{Error, Result, Span};
+use crate::functions::cure_for;
 use crate::message::as_sql;
 use crate::query::{Input, InputKind};
 use crate::spec::{
-    Calls, Host, KnownNames, OutputItem, Params, Script, Use, clarify, each_expr, mark_unnests,
-    respell, span_of, unmark_unnests,
+    Calls, Host, KnownNames, NodeBudget, OutputItem, Params, Script, Use, clarify, each_expr,
+    inline_alias, mark_unnests, respell, span_of, unmark_unnests,
 };
 
 /// Views that each read the one before twice would double the plan each time.
@@ -68,10 +69,14 @@ impl Catalog {
                 })
             });
             let kind = kind.map_err(|error| error.at(definition.span))?;
-            self.tables.insert(
-                name.clone(),
-                Arc::new(Input { label: name.clone(), identity: name, kind }),
-            );
+            let input = Input { label: name.clone(), identity: name.clone(), kind };
+            let is_named =
+                self.request.as_ref().is_some_and(|it| it.name.is_some() && it.found.is_none());
+            if is_named && self.is_request(&name, std::slice::from_ref(&name))? {
+                self.add_request(&name, &name, input.arrow_schema());
+            } else {
+                self.tables.insert(name, Arc::new(input));
+            }
         }
         (calls.resolve(&mut script.query, Some(items), params, self))
             .and_then(|()| self.bind(&mut script.query, params))
@@ -197,6 +202,10 @@ impl Catalog {
     }
 
     fn planned(&self, query: &mut Query) -> Result<LogicalPlan> {
+        Ok(super::lateral::inline(self.with_unnests(query)?)?)
+    }
+
+    fn with_unnests(&self, query: &mut Query) -> Result<LogicalPlan> {
         if self.corrects() && mark_unnests(query) {
             let plan = self.respelled(query).and_then(|plan| Ok(super::unnest::expand(plan)?));
             unmark_unnests(query);
@@ -208,9 +217,10 @@ impl Catalog {
         self.respelled(query)
     }
 
-    /// Plans `query`, respelling each column that is in scope under another letter case.
+    /// Plans `query`, respelling each column that is in scope under another letter case, and
+    /// writing out each alias that is read as a column.
     fn respelled(&self, query: &mut Query) -> Result<LogicalPlan> {
-        let mut attempts = 0;
+        let (mut attempts, mut budget) = (0, NodeBudget::default());
         loop {
             let statement = Statement::Query(Box::new(query.clone()));
             let error = match SqlToRel::new(self).sql_statement_to_plan(statement) {
@@ -234,7 +244,19 @@ impl Catalog {
                     changes.filter_map(|(from, to)| respell(query, from, to, place)).last()
                 },
             );
-            if respelt.is_none() {
+            let mut inline = |(column, _): (&Column, _)| {
+                let is_alias = column.relation.is_none() && attempts < MAX_RESPELLINGS;
+                Ok::<_, Error>(
+                    is_alias
+                        && inline_alias(
+                            query,
+                            &column.name,
+                            place(&error, Some(column)),
+                            &mut budget,
+                        )?,
+                )
+            };
+            if respelt.is_none() && !missing_column(&error).map_or(Ok(false), &mut inline)? {
                 return Err(self.explain(error, query));
             }
         }
@@ -281,9 +303,18 @@ impl Catalog {
         if let Some(name) =
             message.strip_prefix("Invalid function '").and_then(|rest| rest.split('\'').next())
         {
+            // A name that is merely alike, as `array_max` is to `arg_max`, would mislead.
+            let mut slips = self.function_names();
+            slips.retain(|it| strsim::damerau_levenshtein(it, name) <= 1 + name.len() / 8);
             return Error::spec(format!("unknown function \"{name}\""))
-                .suggest(name, self.function_names())
+                .with_help("`loader functions` lists ours; write another with CREATE MACRO, or pass it from Python in functions=")
+                .suggest(name, slips)
                 .at(place);
+        }
+        if message.starts_with("lambda defined") {
+            return Error::spec("a lambda takes one item").with_help(
+                "for its place too, go over the places: [xs[i] * i FOR i IN range(1, len(xs) + 1)]",
+            );
         }
         if message.starts_with("Projections require unique expression names") {
             return Error::spec("two items of a select list have the same name")
@@ -291,7 +322,13 @@ impl Catalog {
         }
         let place = place.or_else(|| named_call(query, message));
         let plain = Error::spec(message);
-        error.help().into_iter().fold(plain, Error::with_help).at(place)
+        let function = message.strip_prefix("Function '").and_then(|rest| rest.split('\'').next());
+        error
+            .help()
+            .or(function.and_then(cure_for))
+            .into_iter()
+            .fold(plain, Error::with_help)
+            .at(place)
     }
 }
 

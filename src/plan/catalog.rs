@@ -21,22 +21,29 @@ use sqlparser::ast::Query;
 
 use super::dependencies::HideKeys;
 use super::extensions::Extensions;
-use super::{coercion, optimizer, outer_types};
+use super::tables::RequestTable;
+use super::text_slices::TextSlices;
+use super::{coercion, optimizer, out_of_fold, outer_types};
 use crate::error::{Error, Result};
 use crate::functions::{self, CallEnvironment};
 use crate::query::{Input, InputKind};
-use crate::source::{FileChoice, FileTable, KeptFiles, Request, Series, SourceContext};
-use crate::spec::{Host, Params, TableRequest, replace_tables};
+use crate::source::{FileChoice, KeptFiles};
+use crate::spec::{AliasExpander, Host, NodeBudget};
 
 pub(super) struct Catalog {
     pub tables: BTreeMap<String, Arc<Input>>,
     /// The files and the caller's tables, in the order that they were named.
-    inputs: Vec<Arc<Input>>,
+    pub(super) inputs: Vec<Arc<Input>>,
+    /// The columns of each of those, by how the spec spells it, and what they were in training.
+    pub columns: BTreeMap<String, SchemaRef>,
+    pub trained_on: BTreeMap<String, SchemaRef>,
+    pub request: Option<RequestTable>,
+    pub keeps_rows: bool,
     pub shared: CallEnvironment,
     pub counts_lengths: bool,
     pub choice: FileChoice,
     /// For each table of files that is still to be opened.
-    kept_files: std::vec::IntoIter<Option<KeptFiles>>,
+    pub(super) kept_files: std::vec::IntoIter<Option<KeptFiles>>,
     pub scalars: HashMap<String, Arc<ScalarUDF>>,
     higher_order: HashMap<String, Arc<HigherOrderUDF>>,
     aggregates: HashMap<String, Arc<AggregateUDF>>,
@@ -104,6 +111,15 @@ impl Catalog {
             is_in_view: false,
             inputs: tables.values().cloned().collect(),
             tables,
+            columns: BTreeMap::new(),
+            trained_on: BTreeMap::new(),
+            request: (extensions.request.clone()).map(|name| RequestTable {
+                name,
+                found: None,
+                reader: None,
+                others: Vec::new(),
+            }),
+            keeps_rows: extensions.keeps_rows,
             started: shared.started,
             shared,
             counts_lengths: extensions.counts_lengths,
@@ -117,78 +133,35 @@ impl Catalog {
             higher_order: by_name!(SessionStateDefaults::default_higher_order_functions()),
             aggregates: by_name!(
                 SessionStateDefaults::default_aggregate_functions(),
+                functions::aggregates(),
                 extensions.aggregates.clone()
             ),
             windows: by_name!(
                 SessionStateDefaults::default_window_functions(),
                 extensions.windows.clone()
             ),
-            planners: SessionStateDefaults::default_expr_planners(),
+            planners: [
+                vec![Arc::new(TextSlices) as _],
+                SessionStateDefaults::default_expr_planners(),
+            ]
+            .concat(),
             options: Arc::new(options),
             aliases: Arc::default(),
             registry,
         })
     }
 
-    /// Opens a table that the caller has named, and that is a path.
-    pub fn open_path(&mut self, name: &str, path: &str) -> Result<()> {
-        let (paths, options, base) = (vec![path.into()], BTreeMap::new(), ".".into());
-        let table = self.open_files(&Request { function: None, paths, options, base });
-        let table = table.map_err(|error| error.within(format_args!("the table \"{name}\"")))?;
-        let input = Arc::new(Input {
-            label: name.into(),
-            identity: name.into(),
-            kind: InputKind::Table(table),
-        });
-        self.inputs.push(Arc::clone(&input));
-        self.tables.insert(name.into(), input);
-        Ok(())
-    }
-
-    fn open_files(&mut self, request: &Request) -> Result<Arc<FileTable>> {
-        let CallEnvironment { threads, monitor, tuning, .. } = &self.shared;
-        let source = SourceContext {
-            pool: Arc::clone(&threads.pool),
-            monitor: monitor.clone(),
-            partition_bytes: tuning.partition_bytes,
-            choice: FileChoice { kept: self.kept_files.next().flatten(), ..self.choice.clone() },
-        };
-        FileTable::open(request, &source, threads).map(Arc::new)
-    }
-
-    /// Lists the files that `query` names and reads their schemas, once for each distinct call.
-    pub fn open_tables(&mut self, query: &mut Query, params: &Params) -> Result<()> {
-        let mut opened: HashMap<String, String> =
-            (self.tables.iter().map(|(name, input)| (input.identity.clone(), name.clone())))
-                .collect();
-        let base = &self.shared.base.clone();
-        replace_tables(query, params, base, &mut |request| {
-            let identity = match &request {
-                TableRequest::Files(files) => {
-                    format!("{:?}", (&files.function, &files.paths, &files.options))
-                }
-                TableRequest::Series { start, step, count } => {
-                    format!("{:?}", (start, step, count))
-                }
-            };
-            if let Some(name) = opened.get(&identity) {
-                return Ok(name.clone());
-            }
-            let (label, kind) = match request {
-                TableRequest::Files(files) => {
-                    (label(&files.paths), InputKind::Table(self.open_files(&files)?))
-                }
-                TableRequest::Series { start, step, count } => {
-                    ("a series".into(), InputKind::Table(Arc::new(Series { start, step, count })))
-                }
-            };
-            let name = format!("__table{}", self.inputs.len() + 1);
-            opened.insert(identity.clone(), name.clone());
-            let input = Arc::new(Input { label, identity, kind });
-            self.inputs.push(Arc::clone(&input));
-            self.tables.insert(name.clone(), input);
-            Ok(name)
-        })
+    /// Writes out the calls of functions that are defined in SQL.
+    pub fn expand_aliases(
+        &self,
+        query: &mut Query,
+        extensions: &Extensions,
+        budget: &mut NodeBudget,
+    ) -> Result<()> {
+        let own = extensions.function_names();
+        let is_callers = &|name: &str| own.iter().any(|it| it == name);
+        let exists = &|name: &str| self.function_names_beside_aliases().iter().any(|it| it == name);
+        AliasExpander { is_callers, exists, budget }.expand(query)
     }
 
     pub fn inputs(&self) -> Vec<Arc<Input>> {
@@ -205,11 +178,15 @@ impl Catalog {
         let mut tables = self.tables.clone();
         tables.retain(|_, table| self.inputs.iter().any(|input| Arc::ptr_eq(input, table)));
         let CallEnvironment { base, threads, monitor, tuning, .. } = &self.shared;
-        let fresh =
-            Self::new(extensions, CallEnvironment::new(base, threads, monitor, *tuning)).ok()?;
+        let shared = CallEnvironment {
+            loads_fitted: self.shared.loads_fitted,
+            ..CallEnvironment::new(base, threads, monitor, *tuning)
+        };
+        let fresh = Self::new(extensions, shared).ok()?;
         Some(Self {
             tables,
             inputs: self.inputs(),
+            columns: self.columns.clone(),
             hide_keys: None,
             relation_planners: Vec::new(),
             ..fresh
@@ -217,6 +194,13 @@ impl Catalog {
     }
 
     pub fn function_names(&self) -> Vec<String> {
+        let mut names = self.function_names_beside_aliases();
+        names.extend(functions::alias_names().map(String::from));
+        names.sort();
+        names
+    }
+
+    fn function_names_beside_aliases(&self) -> Vec<String> {
         let mut names = [
             self.udf_names(),
             self.higher_order_function_names(),
@@ -228,7 +212,6 @@ impl Catalog {
         names.extend(self.shared.foreign.keys().cloned());
         names.retain(|name| !name.starts_with("__"));
         names.extend(["pad", "ragged", "columns"].map(String::from));
-        names.sort();
         names
     }
 
@@ -252,7 +235,8 @@ impl Catalog {
     }
 
     pub fn optimize(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
-        let plan = super::conversations::trace(plan, &self.shared)?;
+        let plan =
+            super::conversations::trace(out_of_fold::add_windows(plan, false)?, &self.shared)?;
         Ok(optimizer::optimize(
             plan,
             self,
@@ -278,21 +262,6 @@ impl Catalog {
         let mut props = ExecutionProps::new();
         props.mark_start_execution(Arc::clone(&self.options));
         props.with_query_execution_start_time(self.started)
-    }
-}
-
-/// The paths as written, without the parts of a URL that can hold a secret.
-fn label(paths: &[String]) -> String {
-    let first = match url::Url::parse(&paths[0]) {
-        Ok(url) if url.has_host() => {
-            format!("{}://{}{}", url.scheme(), url.host_str().unwrap_or_default(), url.path())
-        }
-        _ => paths[0].clone(),
-    };
-    if paths.len() > 1 {
-        format!("'{first}' and {} more", paths.len() - 1)
-    } else {
-        format!("'{first}'")
     }
 }
 

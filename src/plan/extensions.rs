@@ -27,6 +27,10 @@ pub(crate) struct Extensions {
     pub pins: Pins,
     /// Large tables are only sampled, for a quick look.
     pub samples: bool,
+    /// For serving: the table, view or parameter that requests stand in for, if it is named.
+    pub request: Option<Option<String>>,
+    /// Batches hold the query's rows, and not tensors.
+    pub keeps_rows: bool,
 }
 
 /// What a resumed run keeps as it was.
@@ -38,8 +42,20 @@ pub(crate) struct Pins {
     pub format: Option<u32>,
 }
 
-#[cfg(feature = "cluster")]
 impl Extensions {
+    /// With their aliases, in lower case.
+    pub(super) fn function_names(&self) -> Vec<String> {
+        let scalars = self.scalars.iter().map(|it| (it.name(), it.aliases()));
+        let aggregates = self.aggregates.iter().map(|it| (it.name(), it.aliases()));
+        let windows = self.windows.iter().map(|it| (it.name(), it.aliases()));
+        let foreign = self.foreign.iter().map(|it| (it.0.as_str(), &[][..]));
+        let all = scalars.chain(aggregates).chain(windows).chain(foreign);
+        all.flat_map(|(name, aliases)| aliases.iter().map(String::as_str).chain([name]))
+            .map(str::to_lowercase)
+            .collect()
+    }
+
+    #[cfg(feature = "cluster")]
     pub fn has_callers_own(&self) -> bool {
         let functions = self.scalars.len() + self.aggregates.len() + self.windows.len();
         self.tables.len() + self.paths.len() + functions + self.foreign.len() > 0

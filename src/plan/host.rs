@@ -23,6 +23,10 @@ impl Host for Catalog {
         self.get_function_meta(name).is_some()
     }
 
+    fn is_aggregate(&self, name: &str) -> bool {
+        self.get_aggregate_meta(name).is_some()
+    }
+
     fn plan(&mut self, mut query: Query, params: &Params) -> Result<LogicalPlan> {
         self.open_tables(&mut query, params)?;
         self.bind(&mut query, params)

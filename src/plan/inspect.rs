@@ -142,7 +142,8 @@ pub(super) fn repeats_draw(plan: &LogicalPlan) -> Result<bool> {
     let mut draws = false;
     plan.apply_with_subqueries(|step| {
         visit_exprs(step, |expr| {
-            draws |= matches!(expr, Expr::ScalarFunction(call) if call.name() == RANDOM)
+            draws |= !super::out_of_fold::draws_folds(step)
+                && matches!(expr, Expr::ScalarFunction(call) if call.name() == RANDOM)
         })?;
         Ok(TreeNodeRecursion::Continue)
     })?;

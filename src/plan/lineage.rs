@@ -8,10 +8,27 @@ use datafusion::common::{Column, DFSchema, ScalarValue};
 use datafusion::logical_expr::utils::{grouping_set_to_exprlist, merge_schema};
 use datafusion::logical_expr::{BinaryExpr, Distinct, Expr, ExprSchemable, LogicalPlan, Operator};
 
+use crate::batch::UnseenIds;
 use crate::functions::{Call, leaf_type};
 use crate::monitor::Monitor;
 use crate::query::{Input, InputKind, builtin_name, builtin_window_name};
 use crate::warning::Warning;
+
+/// The functions whose values are some of those of their first argument.
+const PASSING_ON: &[&str] = &[
+    "array_agg",
+    "array_element",
+    "array_pop_back",
+    "array_pop_front",
+    "array_reverse",
+    "array_slice",
+    "first_value",
+    "flatten",
+    "lag",
+    "last_value",
+    "lead",
+    "nth_value",
+];
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Lineage {
@@ -24,6 +41,8 @@ pub(super) struct Lineage {
     /// Decimals went into it that could have been meant as such.
     from_decimals: bool,
     pub from_negatives: bool,
+    /// If it holds ids of `categorify`, and nothing else.
+    pub unseen: Option<UnseenIds>,
 }
 
 impl Lineage {
@@ -41,6 +60,13 @@ impl Lineage {
             from_negatives: self.from_negatives || other.from_negatives,
             ..Self::default()
         }
+    }
+
+    /// Of something that holds the values of both.
+    fn beside(self, other: Self) -> Self {
+        let both = self.unseen.zip(other.unseen).filter(|(a, b)| a.count == b.count);
+        let unseen = both.map(|(a, b)| UnseenIds { can_occur: a.can_occur || b.can_occur, ..a });
+        Self { unseen, ..self.and(other) }
     }
 }
 
@@ -97,7 +123,7 @@ impl<'a> LineageTracer<'a> {
             }
             LogicalPlan::Union(_) => {
                 let merge = |a: Vec<Lineage>, b: Vec<_>| {
-                    a.into_iter().zip(b).map(|(a, b)| a.and(b)).collect()
+                    a.into_iter().zip(b).map(|(a, b)| a.beside(b)).collect()
                 };
                 inputs.into_iter().reduce(merge).unwrap_or_default()
             }
@@ -147,7 +173,11 @@ impl<'a> LineageTracer<'a> {
             parts.iter().fold(Lineage::default(), |all, part| all.and(*part)),
             parts.first().copied().unwrap_or_default(),
         );
-        let is_total = |name: &str| Lineage { is_total: matches!(name, "sum" | "count"), ..all };
+        let is_total = |name: &str| Lineage {
+            is_total: matches!(name, "sum" | "count"),
+            unseen: first.unseen.filter(|_| PASSING_ON.contains(&name)),
+            ..all
+        };
         match (expr, Call::of(expr).map(|(call, _)| call.definition.name)) {
             (Expr::Column(column), _) => scope.columns.get(column).copied().unwrap_or_default(),
             (Expr::Alias(_), _) => first,
@@ -170,12 +200,21 @@ impl<'a> LineageTracer<'a> {
                     (leaf_type(&from), leaf_type(cast.field.data_type()).is_decimal());
                 Lineage {
                     is_total: first.is_total,
+                    unseen: first.unseen.filter(|_| leaf_type(cast.field.data_type()).is_integer()),
                     from_unsigned: all.from_unsigned || to_decimal && *from == DataType::UInt64,
                     from_decimals: all.from_decimals
                         || to_decimal && (from.is_floating() || from.is_string()),
                     ..all
                 }
             }
+            (_, Some("categorify")) => {
+                let own = Call::of(expr).and_then(|(call, _)| call.unseen_ids());
+                let unseen =
+                    own.map(|it| UnseenIds { can_occur: it.can_occur || all.from_negatives, ..it });
+                Lineage { unseen, ..all }
+            }
+            (_, Some("stack")) => parts.into_iter().reduce(Lineage::beside).unwrap_or_default(),
+            (_, Some("windows")) => Lineage { unseen: first.unseen, ..all },
             (_, Some("negatives")) => Lineage { from_negatives: true, ..all },
             (_, Some(name @ ("hash_fraction" | "hash_bucket")))
                 if parts.iter().any(|it| it.has_loose_type) =>
@@ -189,7 +228,19 @@ impl<'a> LineageTracer<'a> {
             (Expr::ScalarFunction(call), _)
                 if matches!(builtin_name(&*call.func), "coalesce" | "nullif" | "greatest") =>
             {
-                Lineage { is_total: first.is_total, ..all }
+                Lineage { is_total: first.is_total, unseen: first.unseen, ..all }
+            }
+            (Expr::ScalarFunction(call), _) if builtin_name(&*call.func) == "to_char" => {
+                let pattern = call.args.get(1).and_then(|it| it.as_literal()?.try_as_str()?);
+                if let Some(pattern) = pattern.filter(|it| !it.contains('%') && *it != "pretty") {
+                    self.monitor.warn(Warning::DatePattern, format_args!(
+                        "the pattern '{pattern}' has no %, so every time gives that very text; write it as in '%Y-%m-%d %H:%M'"
+                    ));
+                }
+                all
+            }
+            (Expr::ScalarFunction(call), _) if PASSING_ON.contains(&builtin_name(&*call.func)) => {
+                Lineage { unseen: first.unseen, ..all }
             }
             (Expr::BinaryExpr(binary), _) => {
                 self.check_operator(binary, parts.iter().all(|part| part.is_total), &scope.schema);

@@ -16,14 +16,19 @@ mod info_fields;
 mod inspect;
 mod interleave;
 mod key;
+mod lateral;
 mod lineage;
 mod needs;
 mod optimizer;
 mod origin;
+mod out_of_fold;
 mod outer_types;
 mod packing;
 mod reuse;
+mod serving;
 mod special_tokens;
+mod tables;
+mod text_slices;
 mod unnest;
 mod views;
 mod widths;
@@ -40,14 +45,16 @@ use crate::batch::{Batcher, Cuts, OutputColumn};
 use crate::epoch::Shares;
 use crate::error::{Error, Result};
 use crate::functions::CallEnvironment;
+use crate::functions::fitted::Saved;
 use crate::memory::{KIB, Kind, MIB, Pool, Reservation};
 use crate::monitor::Monitor;
-use crate::query::{Compiler, Exprs, Input, Lowering, Relation, Reuse};
+use crate::query::{Compiler, Exprs, Input, Lowering, PreparedPlan, Relation, Reuse};
 use crate::snapshot::{Arrangement, Cache, PackedOnce, Packing, VERSION, cache};
-use crate::source::{FileRow, Partitioning};
+use crate::source::{FileRow, Partitioning, Request};
 use crate::spec::{
-    Ending, Host, InterleaveCall, OutputItem, Params, Rewriter, Script, Settings, ShareChanges,
-    Shuffle, SpecText, expand_interleave, expand_mixes, expand_samples, take_ending, take_items,
+    Ending, Host, InterleaveCall, NodeBudget, OutputItem, Params, Rewriter, Script, Settings,
+    ShareChanges, Shuffle, SpecText, expand_interleave, expand_mixes, expand_samples,
+    replace_synonyms, take_ending, take_items,
 };
 use crate::task::{Driver, TaskContext, Threads};
 use crate::value::Value;
@@ -55,9 +62,10 @@ use crate::warning::Warning;
 use catalog::Catalog;
 pub(crate) use extensions::{CallersTable, Extensions, Pins};
 pub(crate) use key::{Fingerprint, plan_key};
+pub(crate) use needs::NeedNode;
 use needs::Needs;
-pub(crate) use needs::{NeedNode, text_digest};
 use packing::pack_columns;
+pub(crate) use serving::Served;
 pub(crate) use views::View;
 
 pub(crate) struct Plan {
@@ -109,6 +117,9 @@ pub(crate) struct Plan {
     pub is_progressive: bool,
     /// It reads the spec as revision 0 did, only to open that snapshot.
     is_uncorrected: bool,
+    pub served: Option<Served>,
+    /// For serving: how training read the files that requests stand in for.
+    pub request_reader: Option<Request>,
     pub spec_digest: u64,
     pub params: BTreeMap<String, Value>,
     _memory: Reservation,
@@ -135,16 +146,25 @@ impl Plan {
         let mut catalog = Catalog::new(extensions, environment)?;
         catalog.choice.as_of = settings.as_of;
         catalog.choice.max_errors = settings.on_error.then_some(settings.max_errors);
+        if let Some(dir) = &settings.fitted {
+            catalog.trained_on = Saved::open(dir, &context.pool)?.tables();
+            catalog.shared.loads_fitted = true;
+        }
         extensions.paths.iter().try_for_each(|(name, path)| catalog.open_path(name, path))?;
-        let mut rewriter = Rewriter::default();
+        catalog.settle_named_tables()?;
+        let (mut rewriter, mut budget) = (Rewriter::default(), NodeBudget::default());
         let last = script.definitions.len();
         for (index, query) in script.queries_mut().enumerate() {
+            replace_synonyms(query, params)?;
             expand_mixes(query, params)?;
             expand_interleave(query, params, &mut call)?;
             catalog.open_tables(query, params)?;
             expand_samples(query, params)?;
             rewriter.rewrite(query, index == last)?;
+            catalog.expand_aliases(query, extensions, &mut budget)?;
         }
+        // In serving, an interleave is only a view that the input may stand for.
+        call.take_if(|_| extensions.request.is_some());
         interleave::check(call.as_ref(), settings, &ending)?;
         ending.shuffled |= call.is_some();
         let (cache, wanted) = (settings.cache(), extensions.pins.format);
@@ -208,10 +228,29 @@ impl Plan {
 
         let mut needs = Needs::find(&whole, catalog, settings)?;
         let mut columns = output_columns(&whole, items);
+        columns
+            .iter_mut()
+            .zip(&lineages)
+            .for_each(|(column, lineage)| column.unseen = lineage.unseen);
+        whole =
+            out_of_fold::add_windows(whole, ending.shuffled && !ending.sorted).map_err(at_query)?;
+        let mut options =
+            settings.tensor_options(catalog.shared.has_labels, catalog.counts_lengths);
+        options.keeps_rows = catalog.keeps_rows;
+        let mut served = None;
+        if let Some((seen, table)) = catalog.request_tables()? {
+            let used =
+                Batcher::new(whole.schema().inner(), &columns, &[], &options)?.used_columns();
+            let adapted = serving::adapt(whole, &used, (&seen, &table), &catalog.shared.monitor)
+                .map_err(at_query)?;
+            (whole, served) = (adapted.0, Some(adapted.1));
+            (ending.shuffled, ending.sorted) = (false, false);
+        }
         let named = arrange::named_outputs(settings, &columns, &mut ending)?;
         // What is packed must be stored token by token.
         let is_packed = settings.pack.is_some();
-        let deferred = (defers && !is_packed).then(|| defer::defer(&whole, named));
+        let deferred =
+            (defers && !is_packed && served.is_none()).then(|| defer::defer(&whole, named));
         if let Some(deferred) = deferred.transpose().map_err(at_query)?.flatten() {
             catalog.note_correction();
             whole = deferred;
@@ -239,20 +278,25 @@ impl Plan {
         let late_exprs = catalog.simplify(cut.late, &cut.stored).map_err(at_query)?;
         let props = catalog.props();
         let late = Exprs::compile(&late_exprs, &cut.stored, &props).map_err(at_query)?.within(pool);
-        let options = settings.tensor_options(catalog.shared.has_labels, catalog.counts_lengths);
         let batcher = Batcher::new(&late.schema, &columns, &at_risk, &options)?;
 
         let facts = inspect::inspect(&cut.once).map_err(at_query)?;
         facts.check(settings, &ending)?;
         let seed = facts.draws.then_some(settings.seed);
-        let once = catalog.optimize(cut.once.clone()).map_err(at_query)?;
+        let mut once = catalog.optimize(cut.once.clone()).map_err(at_query)?;
+        while let Some(Served { table, is_row_wise: true }) = &served
+            && let fewer = serving::without_unread_joins(once.clone(), table)?
+            && fewer.transformed
+        {
+            once = catalog.optimize(fewer.data).map_err(at_query)?;
+        }
         let needed = needs.settle(&once, &late_exprs)?;
         let files = catalog
             .shared
             .files
             .iter()
             .map(|(path, hash)| (format!("the hash of '{path}'"), hash.clone()));
-        let fitted = needs.loaded_digest().map(|hash| (crate::epoch::FITTED.into(), hash));
+        let fitted = needs.loaded_digest()?.map(|hash| (crate::epoch::FITTED.into(), hash));
         let function_files = files.chain(fitted).collect();
         let packs_once = packing.as_ref().filter(|_| !arrangement.packs);
         let (length, sizes) = (packs_once.map(|it| it.length), settings.tuning.order_key());
@@ -309,6 +353,8 @@ impl Plan {
             key,
             revision: cache::REVISION,
             is_uncorrected: false,
+            served,
+            request_reader: catalog.request.as_ref().and_then(|it| it.reader.clone()),
             spec_digest: script.digest,
             params: BTreeMap::new(),
         })
@@ -363,6 +409,12 @@ impl Plan {
             (None, Some(packing)) => Ok(packing.checked(rows)),
             (None, None) => Ok(rows),
         }
+    }
+
+    /// Compiles the query to run on requests, which `table` stands for.
+    pub fn prepare_serving(&self, table: &Input, driver: &Driver) -> Result<PreparedPlan> {
+        let mut lowering = Lowering::new(&self.compiler, driver, self.partitioning, &Ok);
+        PreparedPlan::new(&self.once, table, &mut lowering, &self.compiler)
     }
 
     /// Whether each of its rows is made from one row of a table, and some table has files.
@@ -441,6 +493,7 @@ impl Settings {
         crate::batch::TensorOptions {
             has_labels,
             counts_lengths,
+            keeps_rows: false,
             pack: self.pack,
             nulls: self.nulls,
             float: self.float,
@@ -461,20 +514,14 @@ fn output_columns(plan: &LogicalPlan, items: &[OutputItem]) -> Vec<OutputColumn>
         if let Some((item, name)) =
             several.find_map(|item| Some((item, item.name_of(field.name())?)))
         {
-            return OutputColumn { name, layout: item.layout.clone(), span: item.span };
+            return OutputColumn::new(name, item.layout.clone(), item.span);
         }
         let by_name = |exactly| items.iter().find(|item| item.is_column(field.name(), exactly));
         let item =
             if in_step { items.get(index) } else { by_name(true).or_else(|| by_name(false)) };
         match item {
-            Some(item) => OutputColumn {
-                name: item.name.clone(),
-                layout: item.layout.clone(),
-                span: item.span,
-            },
-            None => {
-                OutputColumn { name: field.name().clone(), layout: Default::default(), span: None }
-            }
+            Some(item) => OutputColumn::new(item.name.clone(), item.layout.clone(), item.span),
+            None => OutputColumn::new(field.name().clone(), Default::default(), None),
         }
     };
     fields.iter().enumerate().map(column).collect()

@@ -11,7 +11,7 @@ use super::inspect::{inspect, visit_exprs, visit_steps};
 use super::key::plan_key;
 use super::lineage::LineageTracer;
 use crate::error::{Error, Result};
-use crate::functions::fitted::{self, FittedState, Saved};
+use crate::functions::fitted::{self, FittedState, Saved, TrainedOn};
 use crate::functions::{Call, Need};
 use crate::message::shorten;
 use crate::monitor::Monitor;
@@ -46,8 +46,9 @@ pub(crate) struct Needs {
     pub for_query: Vec<usize>,
     pub for_batches: Vec<usize>,
     pub saved: Option<Saved>,
-    pub stacks: Vec<Vec<String>>,
+    pub trained_on: TrainedOn,
     settings: Settings,
+    is_served: bool,
     /// Sums what the states of one level have seen.
     pub summing: LogicalPlan,
 }
@@ -69,8 +70,12 @@ impl Needs {
                 .as_deref()
                 .map(|dir| Saved::open(dir, &catalog.shared.threads.pool))
                 .transpose()?,
-            stacks: catalog.shared.stacks.clone(),
+            trained_on: TrainedOn {
+                stacks: catalog.shared.stacks.clone(),
+                tables: catalog.columns.clone(),
+            },
             settings: settings.clone(),
+            is_served: catalog.request.is_some(),
             summing: fitted::summing_step()?,
         };
         let mut waiting = vec![whole.clone()];
@@ -104,7 +109,8 @@ impl Needs {
         });
         let Need::Fitted(state) = need else { return Ok(()) };
         let argument = &arguments[0];
-        let is_unbound = argument.contains_outer() || super::cut::needs_lambda(argument);
+        let is_unbound =
+            arguments.iter().any(|it| it.contains_outer() || super::cut::needs_lambda(it));
         let ([input], false) = (&step.inputs()[..], is_unbound) else {
             let name = call.definition.name;
             return Err(Error::spec(format!("{name} learns from a table's rows, so it cannot stand in a lambda, a join's condition or VALUES"))
@@ -114,16 +120,27 @@ impl Needs {
         state
             .take_type(&argument.get_type(input.schema())?)
             .map_err(|error| error.at(call.span))?;
-        let (sources, source) =
-            (&mut self.nodes[index].sources, ((*input).clone(), argument.clone()));
+        let observed = match arguments {
+            [_, label, _] => {
+                datafusion::functions::expr_fn::r#struct(vec![argument.clone(), label.clone()])
+            }
+            _ => argument.clone(),
+        };
+        let learns = self.learns(&state);
+        let (sources, source) = (&mut self.nodes[index].sources, ((*input).clone(), observed));
         // Negatives are drawn anew in each epoch, so they are no rows to learn from.
         let is_drawn = LineageTracer::new(&Monitor::default())
             .columns(&project(input, [argument])?)[0]
             .from_negatives;
-        if self.saved.is_none() && !is_drawn && !sources.contains(&source) {
+        if learns && !is_drawn && !sources.contains(&source) {
             sources.push(source);
         }
         Ok(())
+    }
+
+    /// Otherwise it only loads.
+    pub fn learns(&self, state: &FittedState) -> bool {
+        self.saved.is_none() || self.settings.grow_fitted && state.is_vocabulary()
     }
 
     fn index_of(&self, need: &Need) -> Option<usize> {
@@ -157,7 +174,7 @@ impl Needs {
                 dir.display()
             ));
         }
-        saved.check_stacks(&self.stacks)
+        saved.check_stacks(&self.trained_on.stacks)
     }
 
     /// The optimized queries that are read besides the plan's own.
@@ -170,10 +187,10 @@ impl Needs {
     }
 
     fn check_settings(&self) -> Result<()> {
-        let Settings { fitted, save_fitted, shuffle, refresh, .. } = &self.settings;
+        let Settings { fitted, shuffle, refresh, .. } = &self.settings;
         match self.states().next() {
-            None if fitted.is_some() || save_fitted.is_some() => {
-                Err(Error::setting("fitted and save_fitted are for a spec with a fitted function, and this one has none")
+            None if self.saved.as_ref().is_some_and(Saved::has_states) && !self.is_served => {
+                Err(Error::setting("fitted has the state of fitted functions, and this spec has none")
                     .with_help("leave the setting out"))
             }
             Some((_, state)) if *shuffle == Shuffle::Streaming && fitted.is_none() => {
@@ -218,10 +235,13 @@ impl Needs {
                 ))
                 .with_help("give the later call another name =>"));
             }
-            (Need::Fitted(state), Some(saved)) => (saved.check(state)?, Vec::new()),
-            (Need::Fitted(state), None) => {
+            (Need::Fitted(state), Some(saved)) if !self.learns(state) => {
+                (saved.check(state)?, Vec::new())
+            }
+            (Need::Fitted(state), saved) => {
+                let earlier = saved.as_ref().map(|saved| saved.check(state)).transpose()?;
                 let plans = node.sources.iter().map(|(input, argument)| project(input, [argument]));
-                (state.identity(), plans.collect::<Result<_>>()?)
+                (state.identity() + &earlier.unwrap_or_default(), plans.collect::<Result<_>>()?)
             }
             (Need::Loaded(table), _) => {
                 (String::new(), table.view().into_iter().cloned().collect())
@@ -288,9 +308,14 @@ impl Needs {
     }
 
     /// A hash of the fitted state that is loaded, if any is.
-    pub fn loaded_digest(&self) -> Option<String> {
-        let states: Vec<_> = self.states().map(|(index, _)| index).collect();
-        self.saved.as_ref().map(|_| text_digest(&self.identity(&states)))
+    pub fn loaded_digest(&self) -> Result<Option<String>> {
+        self.saved.as_ref().map(|saved| self.digest_in(saved)).transpose()
+    }
+
+    /// A hash of what `saved` has for these states.
+    pub fn digest_in(&self, saved: &Saved) -> Result<String> {
+        let identities = self.states().map(|(_, state)| Ok(text_digest(&saved.check(state)?)));
+        Ok(text_digest(&String::from_iter(identities.collect::<Result<BTreeSet<_>>>()?)))
     }
 
     /// For `describe`.

@@ -120,7 +120,7 @@ pub(super) fn pack_columns(
         [(POSITIONS, |_, place| place), ("__segments", |row, _| row + 1)];
     for (name, number) in added {
         let padding = Padding { lengths: vec![Some(length)], bare: true, ..Padding::default() };
-        columns.push(OutputColumn { name: name.into(), layout: Layout::Pad(padding), span: None });
+        columns.push(OutputColumn::new(name.into(), Layout::Pad(padding), None));
         let numbered = move |arguments: &[ColumnarValue]| {
             Ok(numbered(&arguments[0].to_array(1)?, number)?.into())
         };

@@ -26,7 +26,7 @@ thread_local! {
 }
 
 /// Says that `what` is about to build `bytes`.
-pub(super) fn charge(bytes: usize, what: &str) -> Result<()> {
+pub(crate) fn charge(bytes: usize, what: &str) -> Result<()> {
     CURRENT.with_borrow_mut(|current| {
         let Some(Evaluation { rows, memory, largest_bytes }) = current else { return Ok(()) };
         *largest_bytes = bytes.max(*largest_bytes);

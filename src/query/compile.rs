@@ -10,10 +10,13 @@ use datafusion::common::{Column, DFSchema, JoinType, NullEquality};
 use datafusion::logical_expr as logical;
 use datafusion::logical_expr::execution_props::ExecutionProps;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
-use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::logical_expr::{Expr, FetchType, LogicalPlan, SkipType};
 use datafusion::physical_expr::create_physical_sort_exprs;
 
 use super::aggregate::Aggregate;
+use super::asof::AsOfJoin;
+use super::asof_condition::AsOfTerms;
+use super::asof_table::AsOfCondition;
 use super::compiled::{Compiled, StepBinding, StepValue};
 use super::exprs::{Exprs, Operands};
 use super::grouping_sets::{Sets, keys_and_sets};
@@ -25,7 +28,7 @@ use super::measure::Measure;
 use super::range_index::Inequalities;
 use super::unnest::Unnesting;
 use super::values::ValuesList;
-use super::window::{Window, WindowCall};
+use super::window::{Exclusion, Window, WindowCall};
 use crate::error::{Error, Result};
 use crate::memory::Pool;
 use crate::rows::nullable;
@@ -38,6 +41,7 @@ pub(crate) struct Compiler {
     pub pool: Arc<Pool>,
 }
 
+#[derive(Clone)]
 pub(super) enum CompiledStep {
     Scan(Compiled<Box<dyn Scan>>),
     Values(Compiled<ValuesList>),
@@ -53,6 +57,12 @@ pub(super) enum CompiledStep {
         join: Join,
         is_null_aware: bool,
     },
+    AsOf(AsOfJoin),
+    Limit {
+        skip: u64,
+        fetch: Option<u64>,
+    },
+    Union,
     Aggregate {
         operands: Compiled<Exprs>,
         aggregate: Aggregate,
@@ -164,7 +174,17 @@ impl<'a> StepCompiler<'a> {
             ),
             LogicalPlan::Unnest(unnest) => CompiledStep::Unnest(self.keep(Unnesting::new(unnest))),
             LogicalPlan::Sort(sort) => self.sort(sort)?,
-            LogicalPlan::Join(join) => self.join(join)?,
+            LogicalPlan::Join(join) => match AsOfTerms::of(join) {
+                Some(terms) => self.asof(terms?, join)?,
+                None => self.join(join)?,
+            },
+            LogicalPlan::Limit(limit) => match (limit.get_skip_type()?, limit.get_fetch_type()?) {
+                (SkipType::Literal(skip), FetchType::Literal(fetch)) => {
+                    CompiledStep::Limit { skip: skip as u64, fetch: fetch.map(|it| it as u64) }
+                }
+                _ => return Err(Error::spec("LIMIT and OFFSET take a constant or a parameter")),
+            },
+            LogicalPlan::Union(_) => CompiledStep::Union,
             LogicalPlan::Aggregate(aggregate) => self.aggregate(aggregate)?,
             LogicalPlan::Window(window) => self.window(window)?,
             other => return Err(Error::spec(format!("not supported: {}", other.display()))),
@@ -252,6 +272,23 @@ impl<'a> StepCompiler<'a> {
         })
     }
 
+    fn asof(&mut self, terms: AsOfTerms, join: &logical::Join) -> Result<CompiledStep> {
+        if join.join_type != JoinType::Left || !join.on.is_empty() {
+            return Err(Error::internal("the optimizer has changed an as-of join"));
+        }
+        let (left, right) = (join.left.schema(), join.right.schema());
+        let (probe, build, nulls_match): (Vec<_>, Vec<_>, _) = terms.keys.into_iter().collect();
+        let (probe_keys, build_keys) = (self.exprs(&probe, left)?, self.exprs(&build, right)?);
+        let (probe, build, test) = terms.time;
+        let time = Inequalities {
+            probe: self.exprs(&[probe], left)?,
+            build: self.exprs(&[build], right)?,
+            tests: vec![test],
+        };
+        let condition = AsOfCondition { probe_keys, build_keys, nulls_match, time };
+        Ok(CompiledStep::AsOf(AsOfJoin { condition, schema: nullable(join.schema.inner()) }))
+    }
+
     fn inequalities(&mut self, join: &logical::Join) -> Result<Option<Inequalities>> {
         let (left, right) = (join.left.schema(), join.right.schema());
         let found = join.filter.iter().flat_map(|filter| inequalities::find(filter, left, right));
@@ -334,7 +371,8 @@ impl<'a> StepCompiler<'a> {
                 return Err(Error::internal(format!("{expr} is not a window function")));
             };
             let params = &mut call.params;
-            let keys: Vec<_> = params.partition_by.iter().map(|key| operands.index(key)).collect();
+            let keys = params.partition_by.iter().filter(|key| Exclusion::of_expr(key).is_none());
+            let keys: Vec<_> = keys.map(|key| operands.index(key)).collect();
             operands.replace_all(&mut params.args, &mut params.filter, &mut params.order_by);
             calls.push((keys, *call));
         }

@@ -36,6 +36,10 @@ impl Input {
         }
     }
 
+    pub fn arrow_schema(&self) -> SchemaRef {
+        self.schema()
+    }
+
     pub fn of(source: &Arc<dyn TableSource>) -> Option<&Self> {
         (source.as_ref() as &dyn std::any::Any).downcast_ref()
     }

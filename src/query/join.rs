@@ -91,27 +91,10 @@ impl Join {
         self.run(probe, build, &Ok, driver)
     }
 
-    fn broadcast(
-        self,
-        mut probe: Relation,
-        build: StoredRows,
-        driver: &Driver,
-    ) -> Result<Relation> {
+    fn broadcast(self, probe: Relation, build: StoredRows, driver: &Driver) -> Result<Relation> {
         let (schema, bytes) = (Arc::clone(&self.schema), build.footprint());
-        // A long chain of such joins would hold all their tables at once.
-        if probe.pinned_bytes + bytes > 2 * driver.tuning().part_bytes {
-            probe = probe.stored(driver)?;
-        }
-        let row_wise = probe.row_wise.take();
-        let mut joined = probe.then(&schema, |probe| BroadcastJoin {
-            join: self,
-            probe,
-            build,
-            table: Memo::default(),
-        });
-        joined.pinned_bytes += bytes;
-        joined.row_wise = row_wise;
-        Ok(joined)
+        let probing = |probe| BroadcastJoin { join: self, probe, build, table: Memo::default() };
+        probe.then_pinning(bytes, &schema, probing, driver)
     }
 
     fn nested_loop(self, probe: &Relation, build: &Relation, driver: &Driver) -> Result<Relation> {

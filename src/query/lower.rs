@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::new_null_array;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr as logical;
-use datafusion::logical_expr::{FetchType, LogicalPlan, SkipType};
+use datafusion::logical_expr::LogicalPlan;
 
 use super::compile::{CompiledStep, Compiler, scalar_subqueries, scanned_columns};
 use super::compiled::StepBinding;
@@ -55,7 +55,6 @@ impl<'a> Lowering<'a> {
             LogicalPlan::Subquery(subquery) => self.relation(&subquery.subquery),
             // Only the optimizer's barrier is one.
             LogicalPlan::Extension(barrier) => self.relation(barrier.node.inputs()[0]),
-            LogicalPlan::Limit(limit) => self.limit(limit),
             LogicalPlan::Union(union) => self.union(union),
             LogicalPlan::EmptyRelation(empty) => {
                 let (rows, fields) = (usize::from(empty.produce_one_row), empty.schema.fields());
@@ -90,7 +89,7 @@ impl<'a> Lowering<'a> {
         self.compiler.compile(step, &Arc::new(binding))
     }
 
-    fn apply(
+    pub(super) fn apply(
         &self,
         compiled: CompiledStep,
         step: &LogicalPlan,
@@ -136,6 +135,9 @@ impl<'a> Lowering<'a> {
                     false => join.run(probe, build, reuse, driver)?,
                 }
             }
+            CompiledStep::AsOf(join) => join.run(input()?, input()?, reuse, driver)?,
+            CompiledStep::Limit { skip, fetch } => return Ok(input()?.limit(skip, fetch)),
+            CompiledStep::Union => return Ok(Relation::concat(schema, inputs.collect())),
             CompiledStep::Aggregate { operands, aggregate, sets } => {
                 let rows = reuse(row_wise(input()?, step, |rows| rows.project(operands)))?;
                 match sets {
@@ -176,15 +178,6 @@ impl<'a> Lowering<'a> {
         let rows = (self.reuse)(self.relation(plan)?)?;
         let _stage = self.driver.enter("storing a table");
         Ok(self.computed.entry(input).or_insert(rows.stored(self.driver)?).clone())
-    }
-
-    fn limit(&mut self, limit: &logical::Limit) -> Result<Relation> {
-        let (SkipType::Literal(skip), FetchType::Literal(fetch)) =
-            (limit.get_skip_type()?, limit.get_fetch_type()?)
-        else {
-            return Err(Error::spec("LIMIT and OFFSET take a constant or a parameter"));
-        };
-        Ok(self.relation(&limit.input)?.limit(skip as u64, fetch.map(|fetch| fetch as u64)))
     }
 
     fn union(&mut self, union: &logical::Union) -> Result<Relation> {

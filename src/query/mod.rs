@@ -11,6 +11,9 @@
 mod accumulators;
 mod aggregate;
 mod allowance;
+mod asof;
+mod asof_condition;
+mod asof_table;
 mod builtin;
 mod compile;
 mod compiled;
@@ -41,6 +44,7 @@ mod row_wise;
 mod scalar;
 mod scan;
 mod sequence;
+mod serving;
 mod sort;
 mod source_rows;
 mod store;
@@ -50,6 +54,8 @@ mod unnest;
 mod values;
 mod window;
 
+pub(crate) use allowance::charge;
+pub(crate) use asof_condition::AsOfTerms;
 pub(crate) use builtin::{builtin_name, builtin_window_name, is_builtin};
 pub(crate) use compile::Compiler;
 #[cfg(feature = "cluster")]
@@ -58,6 +64,9 @@ pub(crate) use exprs::{Exprs, RANDOM, random_site};
 pub(crate) use input::{Input, InputKind};
 pub(crate) use keys::KeySource;
 pub(crate) use lower::Lowering;
+pub(crate) use order::canonical;
 pub(crate) use relation::{Flow, Halt, Operator, Relation, Reuse, Sink, settle};
 pub(crate) use row_wise::RowWise;
+pub(crate) use serving::PreparedPlan;
 pub(crate) use store::RowWriter;
+pub(crate) use window::Exclusion;

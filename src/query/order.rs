@@ -27,7 +27,7 @@ pub(super) fn has_floats(data_type: &DataType) -> bool {
 }
 
 /// `array` with one zero and one NaN, at any depth. Arrow then compares it as SQL does.
-pub(super) fn canonical(array: &ArrayRef) -> Result<ArrayRef> {
+pub(crate) fn canonical(array: &ArrayRef) -> Result<ArrayRef> {
     macro_rules! floats {
         ($type:ty, $float:ty, $zero:expr) => {
             replaced::<$type>(

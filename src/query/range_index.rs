@@ -57,6 +57,10 @@ impl Encoded {
         self.keys[test].row(row).data()
     }
 
+    pub fn bytes(&self) -> usize {
+        self.keys.iter().map(Rows::size).sum()
+    }
+
     pub fn is_usable(&self, row: usize) -> bool {
         self.usable.as_ref().is_none_or(|usable| usable.is_valid(row))
     }
@@ -101,7 +105,7 @@ pub(super) struct RangeIndex {
 impl RangeIndex {
     /// About what [`Self::new`] takes for `keys`, beside them.
     pub fn bytes(keys: &Encoded) -> usize {
-        keys.keys.iter().map(Rows::size).sum::<usize>() + 6 * keys.keys[0].num_rows()
+        keys.bytes() + 6 * keys.keys[0].num_rows()
     }
 
     pub fn new(

@@ -28,16 +28,16 @@ const BLOCKS_PER_TASK: usize = 16;
 type Extremes = Vec<Vec<u8>>;
 
 #[derive(Deserialize, Serialize)]
-struct RangeBlock {
-    rows: StoredRows,
-    extremes: Extremes,
+pub(super) struct RangeBlock {
+    pub rows: StoredRows,
+    pub extremes: Extremes,
 }
 
 /// One side of the inequalities.
 #[derive(Clone, Deserialize, Serialize)]
-struct RangeSide {
-    inequalities: Inequalities,
-    is_build: bool,
+pub(super) struct RangeSide {
+    pub inequalities: Inequalities,
+    pub is_build: bool,
 }
 
 impl RangeSide {
@@ -45,15 +45,18 @@ impl RangeSide {
         if self.is_build { &self.inequalities.build } else { &self.inequalities.probe }
     }
 
+    pub fn sorted(&self, rows: &Relation, driver: &Driver) -> Result<Relation> {
+        rows.sorted_by(vec![self.inequalities.sort_field(0)?], self.clone(), None, driver)
+    }
+
     /// `rows` in order of the first key, in blocks with a footprint of `bytes`.
-    fn sorted_blocks(
+    pub fn sorted_blocks(
         self,
         rows: &Relation,
         bytes: usize,
         driver: &Driver,
     ) -> Result<Vec<RangeBlock>> {
-        let sorted =
-            rows.sorted_by(vec![self.inequalities.sort_field(0)?], self.clone(), None, driver)?;
+        let sorted = self.sorted(rows, driver)?;
         let stage = FindExtremes { blocks: sorted.store(driver)?.split(bytes), side: self };
         let extremes = driver.run(&stage)?.into_iter().flatten();
         Ok(stage

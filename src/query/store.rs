@@ -7,7 +7,7 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use serde::{Deserialize, Serialize};
 
-use super::relation::{Halt, Relation, settle};
+use super::relation::{Halt, Operator, Relation, settle};
 use super::stored::{BucketedRun, SPILL, StoredRows};
 use crate::error::{Error, Result};
 use crate::memory::Kind;
@@ -18,6 +18,25 @@ impl Relation {
     /// Runs this relation now, and gives one that reads the stored rows.
     pub(super) fn stored(&self, driver: &Driver) -> Result<Self> {
         Ok(self.store(driver)?.into_relation(driver.tuning().partition_bytes))
+    }
+
+    /// As [`then`](Self::then), for a row-wise operator that keeps a table of `bytes` in memory.
+    pub(super) fn then_pinning<O: Operator + 'static>(
+        mut self,
+        bytes: usize,
+        schema: &SchemaRef,
+        operator: impl FnOnce(Self) -> O,
+        driver: &Driver,
+    ) -> Result<Self> {
+        // A long chain of joins would hold all their tables at once.
+        if self.pinned_bytes + bytes > 2 * driver.tuning().part_bytes {
+            self = self.stored(driver)?;
+        }
+        let row_wise = self.row_wise.take();
+        let mut joined = self.then(schema, operator);
+        joined.pinned_bytes += bytes;
+        joined.row_wise = row_wise;
+        Ok(joined)
     }
 
     pub(super) fn store(&self, driver: &Driver) -> Result<StoredRows> {

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::{Schema, SchemaRef};
+use arrow::datatypes::{DataType, Schema, SchemaRef};
 use datafusion::common::ScalarValue;
 use datafusion::common::pruning::PrunableStatistics;
 use datafusion::common::stats::{ColumnStatistics, Precision, Statistics};
 use datafusion::physical_optimizer::pruning::{PruningPredicate, PruningPredicateBuilder};
 
+use super::as_trained::place_of;
 use super::checked::Checked;
 use super::file::{FileStamp, SourceContext, SourceFile};
 use super::file_columns::WithFileColumns;
@@ -25,6 +26,7 @@ use crate::bad_rows::BadRow;
 use crate::error::{Error, Result};
 use crate::memory::{Reservation, show_bytes};
 use crate::task::Threads;
+use crate::value::Value;
 
 #[derive(Clone)]
 pub(crate) struct FileTable(Arc<TableFiles>);
@@ -44,6 +46,43 @@ struct TableFiles {
 }
 
 impl FileTable {
+    /// As [`open`](Self::open). A column of CSV that is text or a float in `known` is not taken
+    /// for less, as `12345678` among hexadecimal ids would be.
+    pub fn open_as(
+        request: &Request,
+        known: Option<&Schema>,
+        context: &SourceContext,
+        threads: &Threads,
+    ) -> Result<Self> {
+        let table = Self::open(request, context, threads)?;
+        let Some(known) = known.filter(|_| table.0.call.starts_with("(\"read_csv\"")) else {
+            return Ok(table);
+        };
+        let mut types = match request.options.get("types") {
+            None => Vec::new(),
+            Some(Value::Struct(declared)) => declared.clone(),
+            Some(_) => return Ok(table),
+        };
+        let declared = types.len();
+        for field in &table.0.schema.fields()[..table.0.stored_columns] {
+            let is_declared = types.iter().any(|it| it.0.eq_ignore_ascii_case(field.name()));
+            let then = place_of(field.name(), known).ok().filter(|_| !is_declared);
+            let wider = match (then.map(|at| known.field(at).data_type()), field.data_type()) {
+                (Some(DataType::Utf8), now) if *now != DataType::Utf8 => "TEXT",
+                (Some(DataType::Float64), now) if now.is_integer() => "DOUBLE",
+                _ => continue,
+            };
+            types.push((field.name().clone(), wider.into()));
+        }
+        if types.len() == declared {
+            return Ok(table);
+        }
+        drop(table);
+        let mut typed = Request { function: Some("read_csv".into()), ..request.clone() };
+        typed.options.insert("types".into(), Value::Struct(types));
+        Self::open(&typed, context, threads)
+    }
+
     /// Finds the files and works out their schema.
     pub fn open(request: &Request, context: &SourceContext, threads: &Threads) -> Result<Self> {
         let _stage = context.monitor.enter("inspecting files");

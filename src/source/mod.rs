@@ -4,6 +4,8 @@
 //! their schemas and reads one split of one file, and `file_scan` gathers splits into partitions
 //! and gives every batch the table's types and a bounded size.
 
+mod absent;
+mod as_trained;
 mod cells;
 mod checked;
 mod choice;
@@ -36,6 +38,8 @@ mod tests;
 mod text;
 mod trace;
 
+pub(crate) use absent::AbsentTable;
+pub(crate) use as_trained::{as_trained, place_of};
 pub(crate) use choice::{FileChoice, KeptFiles};
 pub(crate) use file::{Inode, SourceContext};
 pub(crate) use file_group::{FileGroup, ScannedFiles};

@@ -1,6 +1,8 @@
 //! Named arguments, which come in any order and may skip defaults.
 
-use sqlparser::ast::{Expr, Function, FunctionArg, FunctionArgExpr, FunctionArguments, Ident};
+use sqlparser::ast::{
+    BinaryOperator, Expr, Function, FunctionArg, FunctionArgExpr, FunctionArguments, Ident,
+};
 
 use super::syntax::{convert_span, span_of};
 use crate::error::{Error, Result};
@@ -18,6 +20,17 @@ pub(super) fn parts(argument: &FunctionArg) -> Result<(Option<&Ident>, &Expr)> {
     }
 }
 
+/// `name = value`, which names an argument in DuckDB, and could also be a comparison.
+pub(super) fn assigned(argument: &FunctionArg) -> Option<(&Ident, &Expr)> {
+    match parts(argument).ok()? {
+        (None, Expr::BinaryOp { left, op: BinaryOperator::Eq, right }) => match &**left {
+            Expr::Identifier(name) => Some((name, right)),
+            _ => None,
+        },
+        _ => None,
+    }
+}
+
 /// The argument that `function` was given for each of `names`.
 pub(crate) fn bind<'a>(
     function: &str,
@@ -28,7 +41,11 @@ pub(crate) fn bind<'a>(
     let mut bound = vec![None; names.len()];
     let mut after_named = false;
     for (position, argument) in arguments.iter().enumerate() {
-        let (name, value) = parts(argument)?;
+        let is_known = |name: &Ident| names.iter().any(|it| name.value.eq_ignore_ascii_case(it));
+        let (name, value) = match assigned(argument) {
+            Some((name, value)) if position > 0 && is_known(name) => (Some(name), value),
+            _ => parts(argument)?,
+        };
         let index = match name {
             Some(name) => names
                 .iter()

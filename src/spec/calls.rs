@@ -6,20 +6,19 @@ use std::ops::ControlFlow;
 use datafusion::common::DFSchemaRef;
 use datafusion::logical_expr::LogicalPlan;
 use sqlparser::ast::{
-    Cte, Expr, Function, GroupByExpr, Ident, ObjectName, OrderBy, Query, Select, SelectItem,
-    SetExpr, TableFactor, TableWithJoins, VisitMut, VisitorMut, With,
+    Cte, Expr, Function, GroupByExpr, Ident, ObjectName, OrderBy, OrderByKind, Query, Select,
+    SelectItem, SetExpr, TableFactor, TableWithJoins, VisitMut, VisitorMut, With,
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::arguments::{bind, parts, plain_arguments};
+use super::arguments::{assigned, bind, parts, plain_arguments};
 use super::columns::{self, COLUMNS};
 use super::outputs::{OutputItem, only_column};
 use super::params::Params;
-use super::rewrite::call;
-use super::sampling::template;
-use super::syntax::{called_name, first_select, flow, literal, span_of};
+use super::syntax::{call, called_name, first_select, flow, literal, span_of};
+use super::template::template;
 use super::walk::{count_exprs, each_expr, each_table, walk};
-use super::{named_windows, using};
+use super::{asof, named_windows, pivot, using, wildcards};
 use crate::error::{Error, Result};
 use crate::functions::{
     Call, CallEnvironment, CallSite, DEFINITIONS, Definition, JsonText, Takes, Timing,
@@ -41,6 +40,8 @@ pub(crate) trait Host {
 
     /// Whether the caller has a function of this name, which then wins.
     fn has_function(&self, name: &str) -> bool;
+
+    fn is_aggregate(&self, name: &str) -> bool;
 
     fn plan(&mut self, query: Query, params: &Params) -> Result<LogicalPlan>;
 
@@ -117,6 +118,15 @@ impl VisitorMut for Resolver<'_> {
         ControlFlow::Continue(())
     }
 
+    fn post_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<Error> {
+        let Some(relation) = pivot::source(table).cloned() else {
+            return ControlFlow::Continue(());
+        };
+        flow(self.schema(&[TableWithJoins { relation, joins: Vec::new() }]).and_then(|schema| {
+            pivot::expand(table, &schema, self.params, &|name| self.host.is_aggregate(name))
+        }))
+    }
+
     fn post_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
         flow(self.select(select))
     }
@@ -126,6 +136,7 @@ impl VisitorMut for Resolver<'_> {
         if self.host.corrects() {
             flow(self.correct(&mut query.body, query.order_by.as_mut()))?;
         }
+        flow(self.order_by_all(query))?;
         query.with = self.open.pop().flatten();
         let own = query.with.as_ref().map_or(0, |with| with.cte_tables.len());
         self.ctes.truncate(self.ctes.len() - own);
@@ -167,6 +178,25 @@ impl Resolver<'_> {
         Ok(())
     }
 
+    /// `ORDER BY ALL` is by each column in turn, unless one has that name.
+    fn order_by_all(&mut self, query: &mut Query) -> Result<()> {
+        let Some(OrderByKind::Expressions(keys)) = query.order_by.as_ref().map(|it| &it.kind)
+        else {
+            return Ok(());
+        };
+        let [key] = &keys[..] else { return Ok(()) };
+        let is_all = matches!(&key.expr, Expr::Identifier(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case("all"));
+        if !is_all || self.plan(query.clone()).is_ok() {
+            return Ok(());
+        }
+        let count = self.plan(Query { order_by: None, ..query.clone() })?.schema().fields().len();
+        let keys = (1..=count)
+            .map(|at| sqlparser::ast::OrderByExpr { expr: literal(&at.into()), ..key.clone() });
+        query.order_by =
+            Some(OrderBy { kind: OrderByKind::Expressions(keys.collect()), interpolate: None });
+        Ok(())
+    }
+
     /// What a fitted call's state goes by, if `name` is its output's or its column's.
     fn default_name(
         &mut self,
@@ -204,6 +234,7 @@ impl Resolver<'_> {
     fn select(&mut self, select: &mut Select) -> Result<()> {
         self.unnamed.clear();
         self.calls_in(&mut select.from, CallPlace::default())?;
+        wildcards::expand(select, &mut |item, from| self.schema_of(item, from))?;
         if columns::is_used(&mut select.projection) {
             let schema = self.schema(&select.from)?;
             for stack in columns::expand(&mut select.projection, &schema, self.params)? {
@@ -216,6 +247,14 @@ impl Resolver<'_> {
                 }
                 self.host.shared().stacks.push(stack);
             }
+        }
+        if columns::is_used(&mut select.selection) {
+            let schema = self.schema(&select.from)?;
+            select.selection = select
+                .selection
+                .take()
+                .map(|it| columns::for_all(it, &schema, self.params))
+                .transpose()?;
         }
         let is_plain = select.distinct.is_none()
             && matches!(&select.group_by, GroupByExpr::Expressions(keys, _) if keys.is_empty());
@@ -253,7 +292,7 @@ impl Resolver<'_> {
                     self.resolve(definition, function, place).map(|resolved| *expr = resolved)
                 }
                 _ if name.as_deref() == Some(COLUMNS) => {
-                    Err(Error::spec("COLUMNS stands only in a select list")
+                    Err(Error::spec("COLUMNS stands only in a select list or in WHERE")
                         .with_help("name the columns here, or select them in a subquery"))
                 }
                 _ => Ok(()),
@@ -271,8 +310,16 @@ impl Resolver<'_> {
         let (mut expressions, mut constants) = (Vec::new(), BTreeMap::new());
         let mut arguments = plain_arguments(definition.name, function)?;
         if definition.parameters[0].takes == Takes::Expressions {
+            // A number after the values is for the next parameter, if that must be given.
+            let ends_at_number =
+                definition.parameters.get(1).is_some_and(|it| it.takes == Takes::Constant);
+            let is_number = |it| self.params.constant(it).is_ok_and(|it| it.as_float().is_some());
+            let is_constant =
+                |it| ends_at_number && (is_number(it) || it.to_string().starts_with('$'));
             while let [_, next, ..] = arguments
-                && let (None, _) = parts(next)?
+                && let (None, value) = parts(next)?
+                && !is_constant(value)
+                && !(ends_at_number && assigned(next).is_some())
             {
                 expressions.push(parts(&arguments[0])?.1.clone());
                 arguments = &arguments[1..];
@@ -310,6 +357,10 @@ impl Resolver<'_> {
         {
             let name = self.default_name(definition, name, &expressions[0])?;
             constants.insert("name", name.into());
+        }
+        // Once it is loaded, it reads neither labels nor folds.
+        if definition.name == "target_encode" && self.host.shared().loads_fitted {
+            expressions.truncate(1);
         }
         if let ("decode_image" | "decode_audio", [bytes]) = (definition.name, &expressions[..]) {
             let schema = place.from.and_then(|from| self.schema(from).ok());
@@ -381,8 +432,15 @@ impl Resolver<'_> {
 
     /// The columns of `from`.
     fn schema(&mut self, from: &[TableWithJoins]) -> Result<DFSchemaRef> {
-        let mut query = template("SELECT * FROM t")?;
-        first_select(&mut query.body).into_iter().for_each(|select| select.from = from.to_vec());
+        self.schema_of(SelectItem::Wildcard(Default::default()), from)
+    }
+
+    fn schema_of(&mut self, item: SelectItem, from: &[TableWithJoins]) -> Result<DFSchemaRef> {
+        let mut query = template("SELECT 1")?;
+        if let Some(select) = first_select(&mut query.body) {
+            (select.projection, select.from) = (vec![item], from.to_vec());
+            select.from.iter_mut().for_each(asof::stand_in);
+        }
         Ok(self.plan(query)?.schema().clone())
     }
 

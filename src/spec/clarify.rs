@@ -5,8 +5,7 @@
 
 use sqlparser::ast::{Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Query, Value};
 
-use super::rewrite::call;
-use super::syntax::{called_name, literal, subscripts};
+use super::syntax::{call, called_name, literal, subscripts};
 use super::walk::each_expr;
 use crate::functions::{NAMED, WHOLE};
 

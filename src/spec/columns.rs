@@ -4,16 +4,18 @@ use arrow::datatypes::DataType;
 use datafusion::common::DFSchema;
 use regex::RegexBuilder;
 use sqlparser::ast::{
-    self, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, SelectItem, VisitMut,
+    self, ExcludeSelectItem, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Ident,
+    SelectItem, VisitMut, WildcardAdditionalOptions,
 };
 
 use super::arguments::{parts, plain_arguments};
 use super::params::Params;
-use super::rewrite::call;
-use super::syntax::{called_name, literal, span_of};
+use super::syntax::{call, called_name, literal, span_of};
+use super::template::all_of;
 use super::walk::{count_exprs, each_expr};
 use crate::error::{Error, Result};
 use crate::query::RANDOM;
+use crate::value::Value;
 
 pub(super) const COLUMNS: &str = "columns";
 const STACK: &str = "stack";
@@ -73,6 +75,13 @@ pub(super) fn expand(
     Ok(stacks)
 }
 
+/// A condition that holds where it does for each of the columns.
+pub(super) fn for_all(condition: Expr, schema: &DFSchema, params: &Params) -> Result<Expr> {
+    let copies =
+        copies(&condition, schema, params)?.into_iter().map(|it| Expr::Nested(Box::new(it.1)));
+    Ok(all_of(copies).unwrap_or(condition))
+}
+
 fn expand_stack(
     stack: &mut Expr,
     schema: &DFSchema,
@@ -103,7 +112,7 @@ fn expand_stack(
 
 /// `expr` for each column that its pattern matches, with that column's name.
 fn copies(expr: &Expr, schema: &DFSchema, params: &Params) -> Result<Vec<(String, Expr)>> {
-    let mut found: Option<String> = None;
+    let mut found: Option<ColumnPattern> = None;
     each_expr(&mut expr.clone(), &mut |part| match &*part {
         Expr::Function(function) if calls(part, COLUMNS) => {
             let same = pattern(function, params).and_then(|pattern| {
@@ -119,7 +128,7 @@ fn copies(expr: &Expr, schema: &DFSchema, params: &Params) -> Result<Vec<(String
         _ => Ok(()),
     })?;
     let matched =
-        matching(&found.unwrap_or_default(), schema).map_err(|error| error.at(span_of(expr)))?;
+        found.unwrap_or_default().matches(schema).map_err(|error| error.at(span_of(expr)))?;
     let copy = |(number, index): (usize, usize)| {
         let mut copy = expr.clone();
         let _ = each_expr(&mut copy, &mut |part| {
@@ -142,17 +151,83 @@ fn random_site(expr: &Expr, params: &Params) -> Option<u64> {
     params.count(parts(site).ok()?.1, 0, "a site").ok()
 }
 
-fn pattern(function: &ast::Function, params: &Params) -> Result<String> {
+#[derive(Clone, Default, PartialEq)]
+struct ColumnPattern {
+    regex: String,
+    excluded: Vec<String>,
+}
+
+impl ColumnPattern {
+    fn matches(&self, schema: &DFSchema) -> Result<Vec<usize>> {
+        let mut matched = matching(&self.regex, schema)?;
+        for name in &self.excluded {
+            let is_it = |at: &usize| schema.field(*at).name().to_lowercase() == name.to_lowercase();
+            let names = schema.fields().iter().map(|field| field.name());
+            let unknown =
+                || Error::spec(format!("unknown column \"{name}\" in *")).suggest(name, names);
+            matched.remove(matched.iter().position(is_it).ok_or_else(unknown)?);
+        }
+        Ok(matched)
+    }
+}
+
+/// The columns that `expr` matches, if it is a bare `COLUMNS`.
+pub(super) fn matched_by(
+    expr: &Expr,
+    schema: &DFSchema,
+    params: &Params,
+) -> Result<Option<Vec<usize>>> {
+    let (Expr::Function(function), true) = (expr, calls(expr, COLUMNS)) else { return Ok(None) };
+    let matched = pattern(function, params).and_then(|pattern| pattern.matches(schema));
+    matched.map(Some).map_err(|error| error.at(span_of(expr)))
+}
+
+/// The names after `EXCLUDE` or `EXCEPT`.
+pub(super) fn excluded(options: &WildcardAdditionalOptions) -> Vec<Ident> {
+    let names = match &options.opt_exclude {
+        Some(ExcludeSelectItem::Single(name)) => std::slice::from_ref(name),
+        Some(ExcludeSelectItem::Multiple(names)) => names,
+        None => &[],
+    };
+    let excepted = options
+        .opt_except
+        .iter()
+        .flat_map(|it| it.additional_elements.iter().chain([&it.first_element]));
+    names.iter().filter_map(|name| name.0.last()?.as_ident()).chain(excepted).cloned().collect()
+}
+
+fn pattern(function: &ast::Function, params: &Params) -> Result<ColumnPattern> {
     let wrong = || {
         Error::spec("COLUMNS takes one regular expression")
-            .with_help("write COLUMNS('c[0-9]+'), or COLUMNS('.*') for all")
+            .with_help("write COLUMNS('c[0-9]+'), COLUMNS(['a', 'b']), or COLUMNS(* EXCLUDE (id))")
     };
-    let [only] = plain_arguments("COLUMNS", function)? else { return Err(wrong()) };
-    params
-        .constant(parts(only).map_err(|_| wrong())?.1)?
-        .as_text()
-        .map(Into::into)
-        .ok_or_else(wrong)
+    let all_but = |names: Vec<Ident>| {
+        Ok(ColumnPattern {
+            regex: "(?s).*".into(),
+            excluded: names.into_iter().map(|it| it.value).collect(),
+        })
+    };
+    let regex = match plain_arguments("COLUMNS", function)? {
+        [FunctionArg::Unnamed(FunctionArgExpr::Wildcard)] => return all_but(Vec::new()),
+        [FunctionArg::Unnamed(FunctionArgExpr::WildcardWithOptions(options))]
+            if options.opt_replace.is_none() && options.opt_rename.is_none() =>
+        {
+            return all_but(excluded(options));
+        }
+        [only] => match params
+            .constant(parts(only).map_err(|_| wrong())?.1)
+            .map_err(|error| error.with_help(wrong().help().unwrap_or_default()))?
+        {
+            Value::Text(regex) => Some(regex),
+            Value::List(names) => {
+                let names = names.iter().map(|name| name.as_text().map(regex::escape));
+                names.collect::<Option<Vec<_>>>().map(|names| names.join("|"))
+            }
+            _ => None,
+        },
+        _ => None,
+    };
+    Ok(ColumnPattern { regex: regex.ok_or_else(wrong)?, excluded: Vec::new() })
 }
 
 fn matching(pattern: &str, schema: &DFSchema) -> Result<Vec<usize>> {
@@ -183,7 +258,7 @@ fn matching(pattern: &str, schema: &DFSchema) -> Result<Vec<usize>> {
     )))
 }
 
-fn reference(schema: &DFSchema, index: usize) -> Expr {
+pub(super) fn reference(schema: &DFSchema, index: usize) -> Expr {
     let (table, field) = schema.qualified_field(index);
     let name = Ident::with_quote('"', field.name());
     match table.filter(|_| schema.fields_with_unqualified_name(field.name()).len() > 1) {

@@ -7,8 +7,9 @@ use std::ops::Range;
 use sqlparser::ast::{Query, TableFactor};
 
 use super::params::Params;
-use super::sampling::{derived, fill_views, template, views_and_shares};
+use super::sampling::{fill_views, views_and_shares};
 use super::syntax::{single_name, span_of};
+use super::template::{derived, template};
 use super::walk::each_table;
 use crate::error::{Error, Result, Span};
 

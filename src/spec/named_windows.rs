@@ -8,6 +8,7 @@ use sqlparser::ast::{
 use super::syntax::convert_span;
 use super::walk::each_expr;
 use crate::error::{Error, Result};
+use crate::query::Exclusion;
 
 /// Writes out each window of `select`. Tells whether any built on another.
 pub(super) fn expand(select: &mut Select, order: Option<&mut OrderBy>) -> Result<bool> {
@@ -29,8 +30,9 @@ pub(super) fn expand(select: &mut Select, order: Option<&mut OrderBy>) -> Result
                 .suggest(&name.value, names)
                 .at(at));
         };
-        let Some(own) = own else { return Ok(base.clone()) };
+        let Some(mut own) = own else { return Ok(base.clone()) };
         extends = true;
+        let exclusion = own.partition_by.pop_if(|key| is_exclusion(key));
         let sets_twice = !own.partition_by.is_empty()
             || !own.order_by.is_empty() && !base.order_by.is_empty()
             || own.window_frame.is_some() && base.window_frame.is_some();
@@ -45,6 +47,7 @@ pub(super) fn expand(select: &mut Select, order: Option<&mut OrderBy>) -> Result
         let window_frame = own.window_frame.or(base.window_frame.clone());
         Ok(WindowSpec {
             order_by: [&base.order_by[..], &own.order_by].concat(),
+            partition_by: exclusion.into_iter().chain(base.partition_by.clone()).collect(),
             window_frame,
             ..base.clone()
         })
@@ -68,4 +71,8 @@ pub(super) fn expand(select: &mut Select, order: Option<&mut OrderBy>) -> Result
     each_expr(&mut select.qualify, &mut write_out)?;
     order.into_iter().try_for_each(|order| each_expr(order, &mut write_out))?;
     Ok(extends)
+}
+
+fn is_exclusion(key: &Expr) -> bool {
+    Exclusion::of_key(key.to_string().trim_matches(['(', '\'', ')'])).is_some()
 }

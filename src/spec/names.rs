@@ -173,13 +173,15 @@ impl<F: FnMut(&mut Ident, bool)> VisitorMut for NameVisitor<F> {
     }
 
     fn pre_visit_table_factor(&mut self, table: &mut TableFactor) -> Go {
-        use TableFactor::{Derived, NestedJoin, Table, UNNEST};
+        use TableFactor::{Derived, NestedJoin, Pivot, Table, UNNEST, Unpivot};
         if let Table { name, .. } = table {
             self.used(name);
         }
         if let Table { alias, .. }
         | Derived { alias, .. }
         | UNNEST { alias, .. }
+        | Pivot { alias, .. }
+        | Unpivot { alias, .. }
         | NestedJoin { alias, .. } = table
         {
             alias.iter_mut().for_each(|alias| self.alias(alias));

@@ -18,7 +18,7 @@ const MAX_DEPTH: usize = 2500;
 
 pub(super) fn only_reads(what: &str) -> Error {
     Error::spec(format!("a spec only reads, so {what} is refused")).with_help(
-        "a spec has SET loader.…, CREATE VIEW and CREATE TABLE … AS statements, then one query",
+        "a spec has SET loader.…, CREATE MACRO, CREATE VIEW and CREATE TABLE … AS statements, then one query",
     )
 }
 
@@ -28,6 +28,9 @@ pub(super) fn statement(first: &TokenWithSpan) -> Result<()> {
     let Token::Word(word) = &first.token else { return Ok(()) };
     let error = match word.keyword {
         SELECT | WITH | FROM | VALUES | SET | CREATE | NoKeyword => return Ok(()),
+        PIVOT | UNPIVOT => Error::spec(format!("this form of {word} is not supported")).with_help(
+            "write PIVOT t ON kind IN ('a', 'b') USING sum(x), or UNPIVOT t ON a, b; t is a view or a subquery",
+        ),
         EXPLAIN | DESCRIBE => Error::spec(format!("a spec cannot hold {word}"))
             .with_help("run `loader describe SPEC`"),
         _ => only_reads(&word.value.to_uppercase()),
@@ -77,11 +80,19 @@ fn check_body(body: &SetExpr, depth: usize) -> Result<()> {
 fn check_call(call: &Function) -> Result<()> {
     let clauses =
         if let FunctionArguments::List(list) = &call.args { &list.clauses[..] } else { &[] };
+    if clauses.iter().any(|clause| matches!(clause, FunctionArgumentClause::Having(_))) {
+        return Err(Error::spec("HAVING cannot stand among a function's arguments")
+            .with_help("write arg_max(x, key) or arg_min(x, key)")
+            .at(span_of(&call.name)));
+    }
+    let is_list = call.name.to_string().eq_ignore_ascii_case("array_agg");
     let unread = |clause: &FunctionArgumentClause| {
-        !matches!(
-            clause,
-            FunctionArgumentClause::OrderBy(_) | FunctionArgumentClause::IgnoreOrRespectNulls(_)
-        )
+        !(is_list && matches!(clause, FunctionArgumentClause::Limit(_)))
+            && !matches!(
+                clause,
+                FunctionArgumentClause::OrderBy(_)
+                    | FunctionArgumentClause::IgnoreOrRespectNulls(_)
+            )
     };
     let ordered = clauses.iter().any(|clause| matches!(clause, FunctionArgumentClause::OrderBy(_)));
     first_of(
@@ -164,7 +175,7 @@ impl VisitorMut for Refuser {
                     version.is_some() || !partitions.is_empty() || json_path.is_some(),
                     "a version or partition of a table",
                 ),
-                (*with_ordinality, "WITH ORDINALITY"),
+                (*with_ordinality && args.is_none(), "WITH ORDINALITY"),
                 (args.as_ref().is_some_and(|args| args.settings.is_some()), "SETTINGS"),
             ],
             _ => return ControlFlow::Continue(()),
@@ -177,6 +188,9 @@ impl VisitorMut for Refuser {
         flow(match expr {
             _ if self.depth > MAX_DEPTH => Err(too_deep()),
             Expr::Function(call) => check_call(call),
+            Expr::JsonAccess { .. } => Err(Error::spec("a colon cannot stand here")
+                .with_help("write value AS name for an alias, and json ->> 'key' for JSON")
+                .at(span_of(expr))),
             _ => Ok(()),
         })
     }

@@ -4,11 +4,11 @@ use std::ops::ControlFlow;
 
 use sqlparser::ast::{
     self, AccessExpr, Expr, Function, FunctionArg, FunctionArgExpr, FunctionArgumentClause,
-    FunctionArgumentList, FunctionArguments, Ident, LambdaFunction, LimitClause, ObjectName,
-    ObjectNamePart, OneOrManyWithParens, Query, SelectItem, Subscript, VisitorMut,
+    FunctionArguments, Ident, LambdaFunction, LimitClause, ObjectNamePart, OneOrManyWithParens,
+    Query, SelectItem, Subscript, VisitorMut,
 };
 
-use super::syntax::{LAYOUTS, first_select, flow, literal, span_of};
+use super::syntax::{LAYOUTS, call, first_select, flow, literal, span_of, unnamed};
 use super::walk::walk;
 use crate::error::{Error, Result};
 use crate::query::RANDOM;
@@ -186,26 +186,4 @@ pub(super) fn lambda_parameters(lambda: &mut LambdaFunction) -> impl Iterator<It
         OneOrManyWithParens::Many(parameters) => parameters,
     };
     parameters.iter_mut().map(|parameter| &mut parameter.name)
-}
-
-fn unnamed(value: Expr) -> FunctionArg {
-    FunctionArg::Unnamed(FunctionArgExpr::Expr(value))
-}
-
-pub(super) fn call(name: &str, arguments: impl IntoIterator<Item = Expr>) -> Expr {
-    let args = arguments.into_iter().map(unnamed).collect();
-    Expr::Function(Function {
-        name: ObjectName::from(vec![Ident::new(name)]),
-        uses_odbc_syntax: false,
-        parameters: FunctionArguments::None,
-        args: FunctionArguments::List(FunctionArgumentList {
-            duplicate_treatment: None,
-            args,
-            clauses: Vec::new(),
-        }),
-        filter: None,
-        null_treatment: None,
-        over: None,
-        within_group: Vec::new(),
-    })
 }

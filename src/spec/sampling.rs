@@ -3,28 +3,21 @@
 //! Each starts from fixed text. The spec's own names and values go in as nodes of the tree.
 
 use sqlparser::ast::{
-    Expr, FunctionArg, Ident, ObjectName, Query, TableAlias, TableFactor, TableSample,
-    TableSampleKind, TableSampleUnit,
+    Expr, FunctionArg, Ident, ObjectName, Query, Select, TableFactor, TableSample, TableSampleKind,
+    TableSampleUnit,
 };
-use sqlparser::parser::Parser;
-use sqlparser::tokenizer::Tokenizer;
 
 use super::arguments::parts;
-use super::dialect::SpecDialect;
 use super::params::Params;
 use super::syntax::{first_select, literal, single_name, span_of};
+use super::template::{all_of, derived, filled, parsed, template};
+use super::tokens::SAMPLE_MARK;
 use super::walk::{each_expr, each_table};
 use crate::error::{Error, Result};
 use crate::functions::COPIES;
 use crate::value::Value;
 
 const MAX_MIXED_VIEWS: usize = 64;
-
-/// Parses our own text. Its nodes have no place in the spec, so no error points at them.
-pub(super) fn template(sql: &str) -> Result<Query> {
-    let tokens = Tokenizer::new(&SpecDialect, sql).tokenize().map_err(Error::internal)?;
-    Ok(*Parser::new(&SpecDialect).with_tokens(tokens).parse_query().map_err(Error::internal)?)
-}
 
 fn fill(query: &mut Query, hole: &str, value: &Value) {
     let _ = each_expr(query, &mut |expr| {
@@ -33,21 +26,6 @@ fn fill(query: &mut Query, hole: &str, value: &Value) {
         }
         Ok(())
     });
-}
-
-pub(super) fn derived(
-    query: Query,
-    alias: Option<TableAlias>,
-    name: Option<&Ident>,
-    sample: Option<TableSampleKind>,
-) -> TableFactor {
-    let own = name.map(|name| TableAlias {
-        explicit: true,
-        name: name.clone(),
-        columns: Vec::new(),
-        at: None,
-    });
-    TableFactor::Derived { lateral: false, subquery: Box::new(query), alias: alias.or(own), sample }
 }
 
 /// Runs before the tables are opened, which would refuse `mix` as unknown.
@@ -146,6 +124,47 @@ fn mix(arguments: &[FunctionArg], params: &Params) -> Result<Query> {
     fill(&mut query, "__shares", &Value::Struct(shares.collect()));
     fill(&mut query, "__rows", &rows.unwrap_or(Value::Null));
     fill_views(&mut query, &views).map(|()| query)
+}
+
+/// Applies `USING SAMPLE`, which is of all that `FROM` gives.
+pub(super) fn place_sample(select: &mut Select) -> Result<()> {
+    let Some(TableFactor::Table { name, args: Some(call), .. }) =
+        select.from.first().map(|it| &it.relation)
+    else {
+        return Ok(());
+    };
+    let ([size, is_percent], true) = (&call.args[..], name.to_string() == SAMPLE_MARK) else {
+        return Ok(());
+    };
+    let (size, is_percent) = (parts(size)?.1.clone(), is_percent.to_string() == "true");
+    select.from.remove(0);
+    if let [only] = &mut select.from[..]
+        && only.joins.is_empty()
+        && let TableFactor::Table { sample, .. } | TableFactor::Derived { sample, .. } =
+            &mut only.relation
+        && sample.is_none()
+    {
+        let sql = format!("t TABLESAMPLE (1 {})", if is_percent { "PERCENT" } else { "ROWS" });
+        if let TableFactor::Table { sample: own, .. } = parsed(&sql, |it| it.parse_table_factor())?
+        {
+            *sample = own;
+        }
+        if let Some(
+            TableSampleKind::AfterTableAlias(own) | TableSampleKind::BeforeTableAlias(own),
+        ) = sample
+        {
+            own.quantity.iter_mut().for_each(|quantity| quantity.value = size.clone());
+        }
+    } else if is_percent {
+        let own = select.selection.take().map(|it| Expr::Nested(Box::new(it)));
+        select.selection =
+            all_of(own.into_iter().chain([filled("random() * 100 < __0", &[&size])?]));
+    } else {
+        return Err(Error::spec("USING SAMPLE takes a number of rows only from one table")
+            .with_help("write SELECT … FROM (SELECT … FROM a JOIN b …) USING SAMPLE 1000 ROWS")
+            .at(span_of(&size)));
+    }
+    Ok(())
 }
 
 /// Runs after the tables are opened, which gives each path its alias.

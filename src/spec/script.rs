@@ -1,4 +1,4 @@
-//! A spec's statements: settings, views and tables, and one query.
+//! A spec's statements: settings, macros, views and tables, and one query.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -13,9 +13,11 @@ use sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::dialect::SpecDialect;
+use super::macros::Macros;
 use super::params::Assignment;
 use super::syntax::{ViewDefinition, convert_span, single_name, span_of};
 use super::tables::{PathSpans, name_parameters};
+use super::tokens::respell_tokens;
 use super::walk::walk;
 use super::{refuse, size};
 use crate::error::{Error, Result, Span};
@@ -84,8 +86,10 @@ impl Script {
     pub fn parse(sql: &str) -> Result<Self> {
         let mut tokens = tokenize(sql)?;
         let (digest, mut paths) = (digest(&tokens), PathSpans::new(&tokens));
-        name_parameters(&mut tokens);
         let end = tokens.last().and_then(|token| convert_span(token.span));
+        tokens = respell_tokens(tokens)?;
+        name_parameters(&mut tokens);
+        let mut macros = Macros::default();
         let mut parser = Parser::new(&SpecDialect)
             .with_recursion_limit(MAX_NESTING)
             .with_tokens_with_locations(tokens);
@@ -109,7 +113,18 @@ impl Script {
                     next if matches!(next.token, Token::SemiColon | Token::EOF) => Ok(statement),
                     next => parser.expected("the end of the statement", next),
                 });
-            match statement.map_err(|error| syntax_error(error).at(end))? {
+            let mut statement = statement.map_err(|error| syntax_error(error).at(end))?;
+            if let Statement::Query(query)
+            | Statement::CreateView(CreateView { query, .. })
+            | Statement::CreateTable(CreateTable { query: Some(query), .. }) = &mut statement
+            {
+                macros.expand(query).map_err(|error| error.at(span))?;
+            }
+            match statement {
+                Statement::CreateMacro { name, args, definition, .. } => {
+                    (macros.define(&name, args.unwrap_or_default(), definition))
+                        .map_err(|error| error.at(span))?
+                }
                 Statement::Query(query) => found = Some((query, span)),
                 Statement::CreateView(view) => {
                     definitions.push(ViewDefinition::of_view(view, span)?)

@@ -96,7 +96,10 @@ macro_rules! with_settings {
             /// and learn nothing.
             fitted(impl Into<Value>) "DIR" "none" anyone: Option<PathBuf> = None,
                 |value| local(value).map(Some);
-            /// A folder to write what the fitted functions learned to, as JSON and Parquet.
+            /// With `fitted`: each vocabulary keeps all its ids, and appends the values that are new.
+            grow_fitted(bool) "BOOL" "false" anyone: bool = false,
+                |value| value.as_bool().ok_or_else(|| "true or false".into());
+            /// A folder to write what the fitted functions learned to, and the types of the tables' columns.
             save_fitted(impl Into<Value>) "DIR" "none" caller: Option<PathBuf> = None, path;
             /// `global`; `progressive`, which starts at once and builds the snapshot behind the
             /// training; or `streaming`, which is approximate and writes nothing.
@@ -283,6 +286,28 @@ impl Settings {
         Ok(settings)
     }
 
+    /// Those that decide a request's tensors, or where its tables are kept.
+    pub fn for_serving(self) -> Self {
+        let Self { memory, threads, seed, nulls, float, tensors, fitted, as_of, .. } = self;
+        let Self { spill_dir, max_spill, allow, strict, tuning, .. } = self;
+        Self {
+            memory,
+            threads,
+            seed,
+            nulls,
+            float,
+            tensors,
+            fitted,
+            as_of,
+            spill_dir,
+            max_spill,
+            allow,
+            strict,
+            tuning,
+            ..Self::defaults()
+        }
+    }
+
     pub fn policy(&self) -> Policy {
         Policy { allowed: self.allow.clone(), strict: self.strict }
     }
@@ -387,6 +412,16 @@ impl Settings {
                 self.cluster.is_some() && self.shuffle == Shuffle::Progressive,
                 "a cluster builds the whole snapshot before the first batch, so it cannot be progressive",
                 "use --shuffle global, or let the ranks share the build through --cache",
+            ),
+            (
+                self.grow_fitted && self.fitted.is_none(),
+                "grow_fitted needs the state to grow from",
+                "pass --fitted with the folder that the last run saved; on the first run, leave out grow_fitted",
+            ),
+            (
+                self.grow_fitted && (streaming || self.refresh),
+                "grow_fitted must first see every row, which the streaming shuffle and refresh do not allow",
+                "grow it with `loader prepare --save-fitted DIR`, and then pass only --fitted DIR",
             ),
             (
                 self.cache_size.is_some() && self.cache.is_none(),

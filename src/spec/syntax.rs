@@ -3,8 +3,9 @@
 use std::ops::ControlFlow;
 
 use sqlparser::ast::{
-    self, AccessExpr, Array, CastKind, DataType, DictionaryField, ExactNumberInfo, Expr, Ident,
-    ObjectName, Query, Select, SetExpr, Spanned, Subscript,
+    self, AccessExpr, Array, CastKind, DataType, DictionaryField, ExactNumberInfo, Expr, Function,
+    FunctionArg, FunctionArgExpr, FunctionArgumentList, FunctionArguments, Ident, ObjectName,
+    Query, Select, SetExpr, Spanned, Subscript,
 };
 
 use crate::error::{Error, Result, Span};
@@ -105,6 +106,28 @@ pub(super) fn number(text: &str) -> Option<Value> {
     let text = text.trim();
     let float = || text.parse().ok().filter(|value: &f64| value.is_finite()).map(Value::Float);
     text.parse().ok().map(Value::Int).or_else(float)
+}
+
+pub(super) fn unnamed(value: Expr) -> FunctionArg {
+    FunctionArg::Unnamed(FunctionArgExpr::Expr(value))
+}
+
+pub(super) fn call(name: &str, arguments: impl IntoIterator<Item = Expr>) -> Expr {
+    let args = arguments.into_iter().map(unnamed).collect();
+    Expr::Function(Function {
+        name: ObjectName::from(vec![Ident::new(name)]),
+        uses_odbc_syntax: false,
+        parameters: FunctionArguments::None,
+        args: FunctionArguments::List(FunctionArgumentList {
+            duplicate_treatment: None,
+            args,
+            clauses: Vec::new(),
+        }),
+        filter: None,
+        null_treatment: None,
+        over: None,
+        within_group: Vec::new(),
+    })
 }
 
 #[derive(Clone)]

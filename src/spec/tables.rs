@@ -5,16 +5,17 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use sqlparser::ast::{
-    self, Expr, FunctionArg, Ident, ObjectName, ObjectNamePart, Query, TableAlias, TableFactor,
-    VisitorMut,
+    self, Expr, FunctionArg, Ident, ObjectName, ObjectNamePart, Query, TableFactor, VisitorMut,
 };
 use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::{self, Token, TokenWithSpan};
 
-use super::arguments::parts;
+use super::arguments::{assigned, parts};
 use super::params::Params;
+use super::reader_options;
 use super::syntax::{convert_span, flow, single_name, span_of};
-use super::walk::walk;
+use super::template::{quoted, table_alias};
+use super::walk::{each_expr, walk};
 use crate::error::{Error, Result};
 use crate::source::Request;
 use crate::source::formats::read_functions;
@@ -27,12 +28,22 @@ pub(crate) enum TableRequest {
     Series { start: i64, step: i64, count: u64 },
 }
 
+/// A table as the spec names it.
+pub(crate) struct TableCall {
+    /// Its path as it is written, whatever the parameters in that are.
+    pub spelling: String,
+    /// Its alias, its file's name, and those parameters.
+    pub names: Vec<String>,
+    /// This is an error where a parameter has no value, which not every use of a spec needs.
+    pub request: Result<TableRequest>,
+}
+
 /// Gives each such table to `open`, and puts the name that it returns in its place.
 pub(crate) fn replace_tables(
     query: &mut Query,
     params: &Params,
     base: &Path,
-    open: &mut dyn FnMut(TableRequest) -> Result<String>,
+    open: &mut dyn FnMut(TableCall) -> Result<String>,
 ) -> Result<()> {
     walk(query, &mut Replacer { params, base, open })
 }
@@ -100,7 +111,7 @@ impl VisitorMut for PathSpans {
 struct Replacer<'a> {
     params: &'a Params,
     base: &'a Path,
-    open: &'a mut dyn FnMut(TableRequest) -> Result<String>,
+    open: &'a mut dyn FnMut(TableCall) -> Result<String>,
 }
 
 impl VisitorMut for Replacer<'_> {
@@ -111,8 +122,15 @@ impl VisitorMut for Replacer<'_> {
             return ControlFlow::Continue(());
         };
         let Some(word) = single_name(name).cloned() else { return ControlFlow::Continue(()) };
+        let mut path = match args.as_ref().and_then(|call| parts(call.args.first()?).ok()) {
+            Some((_, path)) => path.clone(),
+            None => parameter(&word)
+                .unwrap_or_else(|| super::syntax::literal(&word.value.as_str().into())),
+        };
         let request = match args.take() {
-            Some(call) => self.call(&word.value.to_lowercase(), &call.args),
+            Some(call) => {
+                self.call(reader_options::function(&word.value.to_lowercase()), &call.args)
+            }
             None if word.quote_style == Some('\'') => {
                 Ok(self.files(None, vec![word.value.clone()], BTreeMap::new()))
             }
@@ -126,28 +144,26 @@ impl VisitorMut for Replacer<'_> {
                 None => return ControlFlow::Continue(()),
             },
         };
-        let replaced = request.and_then(|request| {
-            let own_name = match &request {
-                _ if word.value.starts_with('$') && word.quote_style.is_none() => {
-                    word.value[1..].into()
-                }
-                TableRequest::Files(request) => stem(&request.paths[0]),
-                TableRequest::Series { .. } => word.value.to_lowercase(),
-            };
-            let own_name = Ident::with_quote('"', own_name);
-            alias.get_or_insert(TableAlias {
-                explicit: true,
-                name: own_name,
-                columns: Vec::new(),
-                at: None,
-            });
-            *name = ObjectName::from(vec![Ident::with_quote_and_span(
-                '"',
-                word.span,
-                (self.open)(request)?,
-            )]);
+        let own_name = match &request {
+            _ if parameter(&word).is_some() => word.value[1..].into(),
+            Ok(TableRequest::Files(request)) => stem(&request.paths[0]),
+            _ => word.value.to_lowercase(),
+        };
+        let alias = alias.get_or_insert_with(|| table_alias(quoted(&own_name), []));
+        let mut names = vec![alias.name.value.clone(), own_name];
+        let _ = each_expr(&mut path, &mut |part| {
+            if let Expr::Value(ast::ValueWithSpan {
+                value: ast::Value::Placeholder(name), ..
+            }) = part
+            {
+                names.push(name.trim_start_matches('$').into());
+            }
             Ok(())
         });
+        let replaced =
+            (self.open)(TableCall { spelling: path.to_string(), names, request }).map(|opened| {
+                *name = ObjectName::from(vec![Ident::with_quote_and_span('"', word.span, opened)])
+            });
         flow(replaced.map_err(|error| error.at(convert_span(word.span))))
     }
 }
@@ -178,7 +194,9 @@ impl Replacer<'_> {
         let usage = || format!("write {function}('path', option => value, …)");
         let mut options = BTreeMap::new();
         for (position, argument) in arguments.iter().enumerate() {
-            let name = match parts(argument)?.0 {
+            let (name, value) =
+                assigned(argument).map_or_else(|| parts(argument), |it| Ok((Some(it.0), it.1)))?;
+            let name = match name {
                 Some(name) => name.value.to_lowercase(),
                 None if position == 0 => "path".into(),
                 None => {
@@ -187,13 +205,15 @@ impl Replacer<'_> {
                         .at(span_of(argument)));
                 }
             };
-            if options.insert(name.clone(), self.params.constant(parts(argument)?.1)?).is_some() {
+            if options.insert(name.clone(), self.params.constant(value)?).is_some() {
                 return Err(Error::spec(format!("{function} is given \"{name}\" twice"))
                     .at(span_of(argument)));
             }
         }
         match paths_in(options.remove("path")) {
-            Some(paths) => Ok(self.files(Some(function), paths, options)),
+            Some(paths) => {
+                Ok(self.files(Some(function), paths, reader_options::translate(function, options)?))
+            }
             None => Err(Error::spec(format!("{function} needs a path, or a list of paths"))
                 .with_help(usage())),
         }

@@ -8,13 +8,14 @@ use std::ops::ControlFlow;
 use datafusion::common::DFSchemaRef;
 use sqlparser::ast::{
     AccessExpr, BinaryOperator, ExcludeSelectItem, Expr, Ident, JoinConstraint, JoinOperator,
-    ObjectName, OrderBy, Select, SelectItem, TableAlias, TableFactor, TableWithJoins, VisitMut,
-    VisitorMut, WildcardAdditionalOptions,
+    ObjectName, OrderBy, Select, SelectItem, TableFactor, TableWithJoins, VisitMut, VisitorMut,
+    WildcardAdditionalOptions,
 };
 
-use super::rewrite::{call, lambda_parameters};
-use super::sampling::template;
-use super::syntax::{convert_span, first_select, single_name, span_of};
+use super::asof;
+use super::rewrite::lambda_parameters;
+use super::syntax::{call, convert_span, first_select, single_name, span_of};
+use super::template::{all_of, binary, quoted, table_alias, template};
 use super::walk::walk;
 use crate::error::{Error, Result};
 
@@ -43,6 +44,7 @@ fn constraint(join: &mut JoinOperator) -> Option<(&mut JoinConstraint, Keeps)> {
     use JoinOperator::*;
     Some(match join {
         Join(on) | Inner(on) | Left(on) | LeftOuter(on) => (on, Keeps::Left),
+        AsOf { constraint, .. } => (constraint, Keeps::Left),
         Right(on) | RightOuter(on) => (on, Keeps::Right),
         FullOuter(on) => (on, Keeps::Both),
         LeftSemi(on) | LeftAnti(on) => (on, Keeps::OnlyLeft),
@@ -123,10 +125,6 @@ impl UsingColumn {
     }
 }
 
-fn quoted(name: &str) -> Ident {
-    Ident::with_quote('"', name)
-}
-
 /// The column of that name, in any letter case if none has it exactly.
 fn find(columns: &[UsingColumn], name: &Ident, place: &str) -> Result<usize> {
     let named = |same: &dyn Fn(&str) -> bool| {
@@ -151,7 +149,9 @@ fn wildcard(
     options: WildcardAdditionalOptions,
 ) -> Result<Vec<SelectItem>> {
     if options.opt_rename.is_some() || options.opt_ilike.is_some() {
-        return Err(Error::spec("* takes only EXCLUDE and REPLACE").with_help("name the columns"));
+        return Err(
+            Error::spec("* takes only EXCLUDE, REPLACE and RENAME").with_help("name the columns")
+        );
     }
     let mut columns = columns.to_vec();
     let mut excluded = match options.opt_exclude {
@@ -191,6 +191,7 @@ impl Expander<'_> {
         let mut left = self.columns(&mut tables.relation)?;
         for join in &mut tables.joins {
             let mut right = self.columns(&mut join.relation)?;
+            let last_operator = asof::last_operator(&join.join_operator);
             let Some((on, keeps)) = constraint(&mut join.join_operator) else {
                 left.extend(right);
                 continue;
@@ -222,17 +223,15 @@ impl Expander<'_> {
                 *on = JoinConstraint::On(Expr::value(sqlparser::ast::Value::Boolean(true)));
             }
             let (mut tests, mut shared) = (Vec::new(), Vec::new());
-            for name in &names {
+            for (at, name) in names.iter().enumerate() {
                 let (ours, theirs) = (
                     find(&left, name, "on the left of the join")?,
                     find(&right, name, "on the right of the join")?,
                 );
                 let [a, b] = [&left[ours], &right[theirs]].map(|column| column.value.clone());
-                tests.push(Expr::BinaryOp {
-                    left: Box::new(a.clone()),
-                    op: BinaryOperator::Eq,
-                    right: Box::new(b.clone()),
-                });
+                let op =
+                    if at + 1 == names.len() { last_operator.clone() } else { BinaryOperator::Eq };
+                tests.push(binary(a.clone(), op, b.clone()));
                 left[ours].is_key = true;
                 left[ours].value = match keeps {
                     Keeps::Left | Keeps::OnlyLeft => a,
@@ -241,16 +240,8 @@ impl Expander<'_> {
                 };
                 shared.push(theirs);
             }
-            let both = |a, b| Expr::BinaryOp {
-                left: Box::new(a),
-                op: BinaryOperator::And,
-                right: Box::new(b),
-            };
-            tests
-                .into_iter()
-                .reduce(both)
-                .into_iter()
-                .for_each(|test| *on = JoinConstraint::On(test));
+            all_of(tests).into_iter().for_each(|test| *on = JoinConstraint::On(test));
+            asof::mark(&mut join.join_operator)?;
             match keeps {
                 Keeps::OnlyLeft => {}
                 Keeps::OnlyRight => left = std::mem::take(&mut right),
@@ -283,19 +274,28 @@ impl Expander<'_> {
                 sample: None,
             };
         }
+        // It may read the tables before it, so it cannot be planned alone.
+        if let TableFactor::UNNEST { alias: Some(alias), .. } = table
+            && !alias.columns.is_empty()
+        {
+            let column = |name: &Ident| UsingColumn {
+                name: name.value.clone(),
+                value: Expr::CompoundIdentifier(vec![
+                    quoted(&alias.name.value),
+                    quoted(&name.value),
+                ]),
+                is_key: false,
+            };
+            return Ok(alias.columns.iter().map(|it| column(&it.name)).collect());
+        }
         let schema =
             (self.describe)(&[TableWithJoins { relation: table.clone(), joins: Vec::new() }])?;
         let mut given = None;
         // With no name, its columns could not be told from the other side's.
         if let TableFactor::Derived { alias: alias @ None, .. } = table {
             self.aliases += 1;
-            let name = quoted(&format!("__subquery{}", self.aliases));
-            *alias = Some(TableAlias {
-                explicit: true,
-                name: name.clone(),
-                columns: Vec::new(),
-                at: None,
-            });
+            let name = quoted(format!("__subquery{}", self.aliases));
+            *alias = Some(table_alias(name.clone(), []));
             given = Some(name);
         }
         let column = |(own, field): (

@@ -25,12 +25,13 @@ def written(name, folder, scale):
 @pytest.mark.parametrize("name", generate.ROWS)
 def test_tables_are_seeded_and_numbered_across_files(name, tmp_path, monkeypatch):
     monkeypatch.setattr(generate, "ROWS_PER_FILE", 1500)
+    monkeypatch.setattr(generate, "DOCUMENTS_PER_FILE", 1500)
     table = written(name, tmp_path / "a", 0.001)
     assert table.equals(written(name, tmp_path / "b", 0.001))
     assert table["id"].to_pylist() == list(range(generate.ROWS[name] // 1000))
     first, second, *_ = map(pq.read_table, sorted((tmp_path / "a" / name).iterdir()))
     assert len(first) == 1500
-    assert first[1][:500] != second[1][:500]
+    assert first[1][:20] != second[1][:20]
 
 
 def test_clicks(tmp_path):

@@ -18,14 +18,19 @@ use datafusion::functions_aggregate::expr_fn::sum;
 use datafusion::logical_expr::{EmptyRelation, LogicalPlan, LogicalPlanBuilder, col};
 use serde::{Deserialize, Serialize};
 
-use super::state::{FitMethod, FittedState, Learned};
+use super::method::FitMethod;
+use super::state::{FittedState, Learned};
+use super::targets::{self, LabelTotal, LabelTotals};
 use crate::error::{Error, Result};
-use crate::functions::keys::{KeyType, float_key, float_of};
+use crate::functions::keys::{KeyType, float_key, float_of, is_present};
 use crate::functions::lists;
 use crate::query::{Flow, KeySource, Operator, Relation, Sink};
 use crate::rows::{batch_of, plain_type, schema_of};
 use crate::snapshot::Snapshot;
 use crate::task::{Driver, TaskContext};
+
+/// What a key that a vocabulary has already counts for, so that its sum stays below 0.
+const KNOWN: i64 = i64::MIN / 2;
 
 pub(crate) fn learned_schema() -> SchemaRef {
     schema_of([("state", DataType::UInt32), ("key", DataType::Binary), ("count", DataType::Int64)])
@@ -51,7 +56,32 @@ pub(crate) fn observe(
             owners.into_iter().map(|at| (at, states[at].method, states[at].key_type())).collect();
         rows.then(&learned_schema(), |input| Observe { input, pass, owners })
     });
-    Relation::concat(&learned_schema(), observed.collect())
+    let known = states.iter().enumerate().filter_map(|(state, own)| {
+        Some(
+            own.earlier()?
+                .1
+                .clone()
+                .then(&learned_schema(), |input| KnownKeys { input, state: state as u32 }),
+        )
+    });
+    Relation::concat(&learned_schema(), observed.chain(known).collect())
+}
+
+#[derive(Deserialize, Serialize)]
+struct KnownKeys {
+    input: Relation,
+    state: u32,
+}
+
+#[typetag::serde]
+impl Operator for KnownKeys {
+    fn run(&self, partition: usize, context: &TaskContext, sink: Sink) -> Flow {
+        self.input.run(partition, context, &mut |known| {
+            let (states, counts) =
+                (vec![self.state; known.num_rows()], vec![KNOWN; known.num_rows()]);
+            sink(batch(states.into(), Arc::clone(known.column(0)), counts.into())?)
+        })
+    }
 }
 
 /// What `states` are to remember of the summed counts.
@@ -75,7 +105,7 @@ struct LearningOrder(Vec<FitMethod>);
 impl KeySource for LearningOrder {
     fn keys(&self, batch: &RecordBatch, _: u64) -> Result<Vec<ArrayRef>> {
         let ranks = rows(batch).map(|(state, _, count)| match self.0[state as usize] {
-            FitMethod::Categorify { .. } => -count,
+            FitMethod::Categorify { .. } | FitMethod::Mode => -count,
             _ => 0,
         });
         let ranks = Arc::new(Int64Array::from_iter_values(ranks));
@@ -153,18 +183,25 @@ impl Operator for Observe {
             for ((column, &(state, method, key_type)), sums) in
                 chunk.columns().iter().zip(owners).zip(&mut sums)
             {
-                let values = lists::leaves(&cast(column, &plain_type(column.data_type())?)?)?;
-                let keys: ArrayRef = if method.first_id().is_some() {
+                let mut values = lists::leaves(&cast(column, &plain_type(column.data_type())?)?)?;
+                if method == FitMethod::Mode {
+                    values = filter(&values, &is_present(&values)?)?;
+                }
+                let keys: ArrayRef = if let FitMethod::TargetEncode { .. } = method {
+                    Arc::new(targets::labelled_keys(&values, key_type)?)
+                } else if method.first_id().is_some() {
                     let keys = key_type.encode(&values)?;
                     filter(&keys, &is_not_null(&keys)?)?
                 } else {
                     let numbers = cast(&values, &DataType::Float64)?;
                     let numbers = finite(numbers.as_primitive::<Float64Type>());
                     numbers.clone().for_each(|number| sums.add(number));
-                    if method == FitMethod::Standardize {
-                        continue;
-                    }
-                    let keys: Vec<_> = numbers.map(float_key).collect();
+                    let ends = || [f64::min, f64::max].map(|pick| numbers.clone().reduce(pick));
+                    let keys: Vec<_> = match method {
+                        _ if method.has_moments() => continue,
+                        FitMethod::MinMax => ends().into_iter().flatten().map(float_key).collect(),
+                        _ => numbers.map(float_key).collect(),
+                    };
                     Arc::new(BinaryArray::from_iter_values(keys))
                 };
                 let (states, ones) = (vec![state as u32; keys.len()], vec![1; keys.len()]);
@@ -175,9 +212,9 @@ impl Operator for Observe {
         let mut totals = KeyCounts::default();
         for (column, (&(state, method, _), sums)) in owners.iter().zip(sums).enumerate() {
             let key = match method {
-                _ if sums.count == 0 => continue,
+                _ if sums.count == 0 || method == FitMethod::MinMax => continue,
                 // The origin keeps equal sums apart, and fixes the order in which they merge.
-                FitMethod::Standardize => {
+                _ if method.has_moments() => {
                     let origin = [pass, column, partition].map(usize::to_be_bytes);
                     [origin.as_flattened(), &sums.moments().key()].concat()
                 }
@@ -261,6 +298,9 @@ struct StateReducer {
     seen: u64,
     total: u64,
     moments: Moments,
+    /// For `min_max`: the last value so far.
+    greatest: Option<f64>,
+    labels: LabelTotal,
 }
 
 impl StateReducer {
@@ -270,11 +310,31 @@ impl StateReducer {
             (self.state, self.taken, self.seen) = (state, 0, 0);
         }
         let until = match method {
+            _ if count < 0 => 0,
             FitMethod::Categorify { min_count, .. } if (count as u64) < min_count => 0,
             FitMethod::Categorify { max_size: Some(most), .. } => most.min(self.taken + 1),
             FitMethod::Categorify { .. } | FitMethod::LabelEncode => self.taken + 1,
-            FitMethod::Standardize => return self.moments.merge(Moments::from_row(key, count)),
-            FitMethod::QuantileBucket { .. } if key.is_empty() => return self.total = count as u64,
+            FitMethod::Mode => 1,
+            FitMethod::Standardize | FitMethod::Mean => {
+                return self.moments.merge(Moments::from_row(key, count));
+            }
+            FitMethod::TargetEncode { .. } => {
+                return self
+                    .labels
+                    .add(key, count)
+                    .into_iter()
+                    .for_each(|it| self.kept.push(state, &it.0, it.1));
+            }
+            FitMethod::MinMax => {
+                self.greatest = Some(float_of(key));
+                1
+            }
+            _ if key.is_empty() => return self.total = count as u64,
+            // The two values in the middle, which for an odd count are one.
+            FitMethod::Median => {
+                self.seen += count as u64;
+                u64::from(self.seen > (self.total - 1) / 2) + u64::from(self.seen > self.total / 2)
+            }
             FitMethod::QuantileBucket { n } => {
                 self.seen += count as u64;
                 let reached = u128::from(self.seen) * u128::from(n) / u128::from(self.total);
@@ -292,6 +352,11 @@ impl StateReducer {
         if moments.count > 0 {
             self.kept.push(self.state, &moments.key(), moments.count);
         }
+        let greatest = self.greatest.take().map(|it| (float_key(it).into(), 1));
+        greatest
+            .or(self.labels.finish())
+            .into_iter()
+            .for_each(|it| self.kept.push(self.state, &it.0, it.1));
     }
 }
 
@@ -321,23 +386,40 @@ fn remembered(
     context: &TaskContext,
 ) -> Result<Learned> {
     let (len, own) = (range.end - range.start, learned.in_order(range));
-    if state.method.first_id().is_some() {
-        return Ok(Learned::Vocabulary {
-            key_type: state.key_type(),
-            rows: own.select(vec![1, 2])?,
-            len,
-        });
+    let key_type = state.key_type();
+    if let FitMethod::TargetEncode { .. } = state.method {
+        let LabelTotals { rows, len, mean, nulls } =
+            targets::totals(&own.select(vec![1, 2])?, context)?;
+        return Ok(Learned::Targets { key_type, rows, len, mean, nulls });
+    } else if state.method.first_id().is_some() {
+        let rows = own.select(vec![1, 2])?;
+        let Some((_, earlier, known)) = state.earlier() else {
+            return Ok(Learned::Vocabulary { key_type, rows, len });
+        };
+        let added = match state.method {
+            FitMethod::Categorify { max_size: Some(most), .. } => {
+                len.min(most.saturating_sub(known))
+            }
+            _ => len,
+        };
+        let rows =
+            Relation::concat(&earlier.schema, vec![earlier.clone(), rows.limit(0, Some(added))]);
+        return Ok(Learned::Vocabulary { key_type, rows, len: known + added });
     }
     let (mut boundaries, mut moments) = (Vec::new(), Moments::default());
     own.read_all(context, |batch| {
-        rows(&batch).for_each(|(_, key, count)| match state.method {
-            FitMethod::Standardize => moments = Moments::from_row(key, count),
-            _ => boundaries.push(float_of(key)),
+        rows(&batch).for_each(|(_, key, count)| match state.method.has_moments() {
+            true => moments = Moments::from_row(key, count),
+            false => boundaries.push(float_of(key)),
         });
         Ok(())
     })?;
-    if state.method != FitMethod::Standardize {
-        return Ok(Learned::Boundaries(boundaries));
+    match (state.method, &boundaries[..]) {
+        (FitMethod::Median, &[low, high]) => {
+            return Ok(Learned::Boundaries(vec![low.midpoint(high)]));
+        }
+        (method, _) if !method.has_moments() => return Ok(Learned::Boundaries(boundaries)),
+        _ => {}
     }
     let Moments { count, mean, spread } = moments;
     if !(mean.is_finite() && spread.is_finite()) {

@@ -1,14 +1,19 @@
 //! What the fitted functions learn: in one pass over the rows, or from the files of an earlier run.
 
 mod learn;
+mod manifest;
+mod method;
+mod save;
 mod saved;
 mod state;
+mod targets;
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Int64Array};
+use arrow::array::{ArrayRef, AsArray, Float64Array, Int64Array};
 use arrow::buffer::NullBuffer;
-use arrow::datatypes::DataType;
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Float64Type};
 
 use super::keys::KeyType;
 use super::lists;
@@ -16,9 +21,11 @@ use super::signature::{Parameter, Takes, parameter};
 use super::site::CallSite;
 use crate::error::{Error, Result};
 pub(crate) use learn::{adopt, learned_schema, observe, reduce_states, summing_step};
-pub(crate) use saved::{Saved, save};
-pub(super) use state::FitMethod;
+pub(super) use method::FitMethod;
+pub(crate) use save::{TrainedOn, save};
+pub(crate) use saved::Saved;
 pub(crate) use state::{FittedState, Learned};
+pub(super) use targets::smoothed;
 
 pub(super) const NAME: Parameter = parameter(
     "name",
@@ -44,6 +51,28 @@ pub(super) fn check_numeric(argument: &DataType) -> Result<()> {
         leaf => Err(Error::spec(format!("it takes numbers, not {leaf}"))
             .with_help("cast the value, as in x::DOUBLE")),
     }
+}
+
+pub(super) fn float_for(leaf: &DataType) -> DataType {
+    if *leaf == DataType::Float32 { DataType::Float32 } else { DataType::Float64 }
+}
+
+/// The type of a function that gives a float for each number.
+pub(super) fn float_type(argument: &DataType) -> Result<DataType> {
+    check_numeric(argument)?;
+    Ok(lists::around(argument, float_for(lists::leaf_type(argument))))
+}
+
+pub(super) fn map_floats(
+    numbers: &ArrayRef,
+    change: impl Fn(Option<f64>) -> Option<f64>,
+) -> Result<ArrayRef> {
+    lists::map(numbers, &mut |values| {
+        let wide = cast(values, &DataType::Float64)?;
+        let changed =
+            Float64Array::from_iter(wide.as_primitive::<Float64Type>().iter().map(&change));
+        Ok(cast(&changed, &float_for(values.data_type()))?)
+    })
 }
 
 impl FittedState {

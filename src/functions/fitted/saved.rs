@@ -1,216 +1,39 @@
-//! Fitted state as a folder of JSON and Parquet. `docs/fitted.md` describes the format.
+//! Checks a folder of fitted state against a spec, and loads it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use arrow::array::{Array, AsArray, BinaryArray, Int64Array};
+use arrow::array::{Array, AsArray};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Field, Int64Type, Schema};
+use arrow::datatypes::{DataType, Field, Int64Type, Schema, SchemaRef};
 use datafusion::logical_expr::execution_props::ExecutionProps;
-use parquet::arrow::ArrowWriter;
-use parquet::basic::Compression;
-use parquet::file::properties::WriterProperties;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use super::state::{FitMethod, FittedState, Learned};
+use super::manifest::{
+    FORMAT, FittedManifest, MANIFEST, SavedState, VERSION, add_to_checksum, file_name,
+    is_plain_name,
+};
+use super::method::FitMethod;
+use super::state::{FittedState, Learned};
+use super::targets::totals_schema;
 use crate::error::{Error, ErrorKind, Result};
 use crate::functions::keys::{KeyType, check_units};
 use crate::functions::site::LoadedFile;
-use crate::memory::{Kind, MIB, Pool};
+use crate::memory::Pool;
 use crate::query::{Relation, RowWriter};
-use crate::rows::{batch_of, schema_of};
+use crate::rows::batch_of;
 use crate::source::{FileTable, Partitioning, Request, RowFilter, SourceContext, Table};
 use crate::task::TaskContext;
 
-const MANIFEST: &str = "fitted.json";
-const FORMAT: &str = "sql-loader-fitted";
-const VERSION: u32 = 1;
-const ROW_GROUP_BYTES: usize = 4 * MIB;
-
-#[derive(Deserialize, Serialize)]
-struct FittedManifest<States> {
-    format: String,
-    version: u32,
-    /// The revision of results that it was learned under.
-    #[serde(default)]
-    revision: u32,
-    /// The columns that each `stack(COLUMNS(…))` stood for, in their order.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    stacks: Vec<Vec<String>>,
-    states: States,
-}
-
-/// Floats stay text until they are parsed here, since serde_json may miss the last bit.
-#[derive(Default, Deserialize, Serialize)]
-struct SavedState {
-    function: String,
-    #[serde(default)]
-    arguments: BTreeMap<String, u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    size: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    value_type: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    time_unit: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    file: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    checksum: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    count: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    mean: Option<Box<RawValue>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    deviation: Option<Box<RawValue>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    boundaries: Option<Vec<Box<RawValue>>>,
-}
-
-fn arguments(method: FitMethod) -> BTreeMap<String, u64> {
-    let given = match method {
-        FitMethod::Categorify { min_count, max_size } => {
-            vec![("min_count", Some(min_count)), ("max_size", max_size)]
-        }
-        FitMethod::QuantileBucket { n } => vec![("n", Some(n))],
-        FitMethod::LabelEncode | FitMethod::Standardize => Vec::new(),
-    };
-    given.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect()
-}
-
-fn add_to_checksum(checksum: &mut Xxh3, keys: &BinaryArray) {
-    for key in keys.iter().flatten() {
-        checksum.update(&(key.len() as u64).to_le_bytes());
-        checksum.update(key);
-    }
-}
-
-/// Writes what `states` have learned. Each file appears whole, and the manifest last.
-pub(crate) fn save(
-    dir: &Path,
-    states: &[Arc<FittedState>],
-    stacks: &[Vec<String>],
-    revision: u32,
-    context: &TaskContext,
-) -> Result<()> {
-    let _stage = context.monitor.enter("saving fitted state");
-    let raw = |number: &f64| serde_json::value::to_raw_value(number).ok();
-    let mut entries = BTreeMap::new();
-    for state in states {
-        let mut entry = SavedState {
-            function: state.method.function().into(),
-            arguments: arguments(state.method),
-            size: state.size(),
-            time_unit: state.time_unit.get().map(|unit| (*unit).into()),
-            ..SavedState::default()
-        };
-        match state.learned()? {
-            Learned::Vocabulary { key_type, rows, .. } => {
-                let (file, first_id) = (file_name(&state.name), state.method.first_id());
-                let checksum = write_whole(dir, &file, |out| {
-                    write_vocabulary(out, rows, *key_type, first_id.unwrap_or(0), context)
-                })?;
-                entry.value_type = Some(key_type.name().into());
-                (entry.file, entry.checksum) = (Some(file), Some(checksum));
-            }
-            Learned::Moments { count, mean, deviation } => {
-                (entry.count, entry.mean, entry.deviation) =
-                    (Some(*count), raw(mean), raw(deviation));
-            }
-            Learned::Boundaries(boundaries) => {
-                entry.boundaries = boundaries.iter().map(raw).collect()
-            }
-        }
-        entries.insert(&state.name, entry);
-    }
-    let manifest = FittedManifest {
-        format: FORMAT.into(),
-        version: VERSION,
-        revision,
-        stacks: stacks.into(),
-        states: entries,
-    };
-    let text = serde_json::to_string_pretty(&manifest).map_err(Error::internal)?;
-    write_whole(dir, MANIFEST, |out| writeln!(out, "{text}").map_err(unwritable))
-}
-
-/// Stays inside the folder, and apart from any other name even where letter case is ignored.
-fn file_name(name: &str) -> String {
-    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_');
-    const MAX_STEM: usize = 100;
-    let mut stem = utf8_percent_encode(name, ESCAPED).to_string().to_lowercase().replace('%', "-");
-    stem.truncate(MAX_STEM);
-    // Readers of a folder skip a name that starts with an underscore.
-    match stem == name && !stem.starts_with('_') {
-        true => format!("{stem}.parquet"),
-        false => format!("x{stem}-{:016x}.parquet", xxh3_64(name.as_bytes())),
-    }
-}
-
-fn unwritable(cause: impl std::fmt::Display) -> Error {
-    Error::io("save the fitted state", cause.to_string())
-        .with_help("name a writable folder with --save-fitted")
-}
-
-fn write_whole<T>(
-    dir: &Path,
-    name: &str,
-    write: impl FnOnce(&mut std::fs::File) -> Result<T>,
-) -> Result<T> {
-    use std::os::unix::fs::PermissionsExt;
-    let in_dir = |cause| unwritable(format_args!("{}: {cause}", dir.display()));
-    std::fs::create_dir_all(dir).map_err(in_dir)?;
-    let readable = std::fs::Permissions::from_mode(0o666);
-    let mut file =
-        tempfile::Builder::new().permissions(readable).tempfile_in(dir).map_err(in_dir)?;
-    let written = write(file.as_file_mut())?;
-    file.as_file().sync_all().map_err(in_dir)?;
-    file.persist(dir.join(name)).map_err(|failure| in_dir(failure.error))?;
-    Ok(written)
-}
-
-fn write_vocabulary(
-    out: &mut std::fs::File,
-    rows: &Relation,
-    key_type: KeyType,
-    first_id: u64,
-    context: &TaskContext,
-) -> Result<String> {
-    let _memory = context.pool.reserve(Kind::Query, 3 * ROW_GROUP_BYTES, "saving a vocabulary")?;
-    let fields =
-        [("id", DataType::Int64), ("value", key_type.data_type()), ("count", DataType::Int64)];
-    let fields = fields.map(|(name, data_type)| Field::new(name, data_type, false));
-    let schema = Arc::new(Schema::new(fields.to_vec()));
-    let options = WriterProperties::builder()
-        .set_dictionary_enabled(false)
-        .set_compression(Compression::SNAPPY)
-        .build();
-    let mut writer =
-        ArrowWriter::try_new(out, Arc::clone(&schema), Some(options)).map_err(unwritable)?;
-    let (mut checksum, mut ids) = (Xxh3::new(), first_id as i64..);
-    rows.read_all(context, |batch| {
-        let keys = batch.column(0).as_binary::<i32>();
-        add_to_checksum(&mut checksum, keys);
-        let ids = Int64Array::from_iter_values(ids.by_ref().take(keys.len()));
-        let columns = vec![Arc::new(ids) as _, key_type.decode(keys)?, Arc::clone(batch.column(1))];
-        writer.write(&batch_of(&schema, columns, keys.len())?).map_err(unwritable)?;
-        if writer.in_progress_size() > ROW_GROUP_BYTES {
-            writer.flush().map_err(unwritable)?;
-        }
-        Ok(())
-    })?;
-    writer.close().map_err(unwritable)?;
-    Ok(format!("{:016x}", checksum.digest()))
-}
-
-/// A folder that [`save`] wrote.
+/// A folder that `save_fitted` wrote.
+#[derive(Default)]
 pub(crate) struct Saved {
     dir: PathBuf,
-    entries: BTreeMap<String, SavedState>,
+    pub(super) entries: BTreeMap<String, SavedState>,
+    pub(super) replaced: Vec<String>,
+    tables: BTreeMap<String, Vec<[String; 2]>>,
     stacks: Vec<Vec<String>>,
     pub revision: u32,
 }
@@ -224,21 +47,38 @@ impl Saved {
                 }
                 _ => error,
             })?;
-        let mut saved =
-            Self { dir: dir.into(), entries: BTreeMap::new(), stacks: Vec::new(), revision: 0 };
+        let mut saved = Self { dir: dir.into(), ..Self::default() };
         let manifest: FittedManifest<Box<RawValue>> =
             serde_json::from_slice(&file.bytes).map_err(|cause| saved.damaged(cause))?;
-        if (manifest.format.as_str(), manifest.version) != (FORMAT, VERSION) {
+        if manifest.format != FORMAT || !(1..=VERSION).contains(&manifest.version) {
             let FittedManifest { format, version, .. } = manifest;
             return Err(Error::state(format!(
-                "the fitted state in {} is version {version} of \"{format}\", and this release reads version {VERSION} of \"{FORMAT}\"",
+                "the fitted state in {} is version {version} of \"{format}\", and this release reads up to version {VERSION} of \"{FORMAT}\"",
                 dir.display()
             ))
             .with_help("use the release that saved it, or fit again with --save-fitted"));
         }
         saved.entries =
             serde_json::from_str(manifest.states.get()).map_err(|cause| saved.damaged(cause))?;
-        Ok(Self { stacks: manifest.stacks, revision: manifest.revision, ..saved })
+        let FittedManifest { stacks, revision, tables, replaced, .. } = manifest;
+        Ok(Self { stacks, revision, tables, replaced, ..saved })
+    }
+
+    pub fn has_states(&self) -> bool {
+        !self.entries.is_empty()
+    }
+
+    /// The columns of the tables of training, by how the spec spells each. Version 1 has none.
+    pub fn tables(&self) -> BTreeMap<String, SchemaRef> {
+        let field =
+            |[name, data_type]: &[String; 2]| Some(Field::new(name, data_type.parse().ok()?, true));
+        let table = |(name, columns): (&String, &Vec<_>)| {
+            Some((
+                name.clone(),
+                Arc::new(Schema::new(columns.iter().map(field).collect::<Option<Vec<_>>>()?)),
+            ))
+        };
+        self.tables.iter().filter_map(table).collect()
     }
 
     /// Refuses columns that would now take each other's places in a tensor.
@@ -277,12 +117,12 @@ impl Saved {
                 "\"{name}\" was fitted by {then}, and is now used by {now}"
             )));
         }
-        let (then, now) = (&entry.arguments, &arguments(state.method));
+        let (then, now) = (&entry.arguments, &state.method.arguments());
         if let Some(argument) =
             then.keys().chain(now.keys()).find(|at| then.get(*at) != now.get(*at))
         {
-            let [then, now] =
-                [then, now].map(|all| all.get(argument).map_or("not set".into(), u64::to_string));
+            let [then, now] = [then, now]
+                .map(|all| all.get(argument).map_or("not set".into(), ToString::to_string));
             return Err(differs(format!("{argument} of \"{name}\" was {then}, and is now {now}")));
         }
         let saved_state = format_args!("\"{name}\" in {}", self.dir.display());
@@ -298,6 +138,9 @@ impl Saved {
                 )));
             }
         }
+        // The file's name only says what the folder held before.
+        let entry =
+            &SavedState { file: entry.file.as_ref().map(|_| file_name(name)), ..entry.clone() };
         Ok(format!("{:016x}", xxh3_64(&serde_json::to_vec(entry).map_err(Error::internal)?)))
     }
 
@@ -308,12 +151,12 @@ impl Saved {
             .ok_or_else(|| self.damaged(format_args!("\"{name}\" has no value_type that is known")))
     }
 
-    /// Gives `state`, which has passed [`Self::check`], what was saved.
-    pub fn load(&self, state: &FittedState, context: &TaskContext) -> Result<()> {
+    /// What was saved for `state`, which has passed [`Self::check`].
+    pub fn load(&self, state: &FittedState, context: &TaskContext) -> Result<Learned> {
         let entry = &self.entries[&state.name];
         let number = |raw: &RawValue| raw.get().parse().ok().filter(|n: &f64| n.is_finite());
         let learned = match state.method {
-            FitMethod::Standardize => (|| {
+            FitMethod::Standardize | FitMethod::Mean => (|| {
                 Some(Learned::Moments {
                     count: entry.count?,
                     mean: number(entry.mean.as_ref()?)?,
@@ -324,24 +167,47 @@ impl Saved {
                 .and_then(|all| all.iter().map(|raw| number(raw)).collect::<Option<Vec<_>>>())
                 .filter(|all| all.is_sorted() && [0, n - 1].contains(&(all.len() as u64)))
                 .map(Learned::Boundaries),
-            _ => match entry.file.as_ref().filter(|file| !file.contains(['/', ':', '*'])) {
-                Some(file) => Some(self.vocabulary(state, entry, file, context)?),
-                None => None,
-            },
+            FitMethod::MinMax | FitMethod::Median => {
+                let numbers = [&entry.min, &entry.max, &entry.median]
+                    .into_iter()
+                    .flatten()
+                    .map(|raw| number(raw));
+                let count = if state.method == FitMethod::MinMax { 2 } else { 1 };
+                (numbers.collect::<Option<Vec<_>>>())
+                    .filter(|all| [0, count].contains(&all.len()))
+                    .map(Learned::Boundaries)
+            }
+            method => {
+                let file = entry.file.as_ref().filter(|file| is_plain_name(file));
+                let table =
+                    file.map(|file| self.values(state, entry, file, context)).transpose()?;
+                table.and_then(|(key_type, rows, len)| {
+                    if !matches!(method, FitMethod::TargetEncode { .. }) {
+                        return Some(Learned::Vocabulary { key_type, rows, len });
+                    }
+                    let nulls = (entry.null_count?, number(entry.null_sum.as_ref()?)?);
+                    Some(Learned::Targets {
+                        key_type,
+                        rows,
+                        len,
+                        mean: number(entry.mean.as_ref()?)?,
+                        nulls,
+                    })
+                })
+            }
         };
-        let wrong =
-            || self.damaged(format_args!("a field of \"{}\" is missing or wrong", state.name));
-        state.set_learned(learned.ok_or_else(wrong)?);
-        Ok(())
+        learned.ok_or_else(|| {
+            self.damaged(format_args!("a field of \"{}\" is missing or wrong", state.name))
+        })
     }
 
-    fn vocabulary(
+    fn values(
         &self,
         state: &FittedState,
         entry: &SavedState,
         file: &str,
         context: &TaskContext,
-    ) -> Result<Learned> {
+    ) -> Result<(KeyType, Relation, u64)> {
         let key_type = self.key_type(&state.name, entry)?;
         let request = Request {
             function: Some("read_parquet".into()),
@@ -365,47 +231,47 @@ impl Saved {
         let changed =
             self.damaged(format_args!("{file} is not the file that {MANIFEST} describes"));
         let schema = table.schema();
-        if !schema.fields().iter().map(|field| field.name()).eq(["id", "value", "count"]) {
+        let width = if matches!(state.method, FitMethod::TargetEncode { .. }) { 3 } else { 2 };
+        if !schema
+            .fields()
+            .iter()
+            .map(|field| field.name())
+            .eq(&["id", "value", "count", "sum"][..=width])
+        {
             return Err(changed);
         }
         let no_filter = RowFilter { conditions: &[], props: &ExecutionProps::new() };
         let scan = table.scan(
-            &[0, 1, 2],
+            &[0, 1, 2, 3][..=width],
             no_filter,
             Partitioning::Whole { stored_bytes: source.partition_bytes },
         )?;
-        let keyed = schema_of([
-            ("key", DataType::Binary),
-            ("count", DataType::Int64),
-            ("id", DataType::Int64),
-        ]);
+        let keyed = Arc::new(Schema::new(totals_schema().fields()[..width].to_vec()));
         let mut rows = RowWriter::new(&keyed, context)?;
+        let first_id = state.method.first_id().unwrap_or(0);
+        let (mut checksum, mut next_id) = (Xxh3::new(), first_id as i64);
         for partition in 0..scan.partitions() {
             for batch in scan.open(partition, &context.cancel)? {
                 let batch = batch?;
-                let keys = Arc::new(key_type.encode(batch.column(1))?);
-                let [id, count] = [0, 2].map(|column| cast(batch.column(column), &DataType::Int64));
-                rows.write(&batch_of(&keyed, vec![keys, count?, id?], batch.num_rows())?)?;
+                let (keys, ids) =
+                    (key_type.encode(batch.column(1))?, next_id..next_id + batch.num_rows() as i64);
+                next_id = ids.end;
+                let own = cast(batch.column(0), &DataType::Int64)?;
+                if keys.null_count() > 0
+                    || !own.as_primitive::<Int64Type>().iter().eq(ids.map(Some))
+                {
+                    return Err(changed);
+                }
+                let columns = [&[Arc::new(keys) as _], &batch.columns()[2..]].concat();
+                let batch = batch_of(&keyed, columns, batch.num_rows())?;
+                add_to_checksum(&mut checksum, &batch);
+                rows.write(&batch)?;
             }
         }
-        let rows = rows.finish()?;
-        let first_id = state.method.first_id().unwrap_or(0);
-        let (mut checksum, mut next_id) = (Xxh3::new(), first_id as i64);
-        rows.read_all(context, |batch| {
-            add_to_checksum(&mut checksum, batch.column(0).as_binary());
-            let ids = next_id..next_id + batch.num_rows() as i64;
-            next_id = ids.end;
-            let in_turn = batch.column(2).as_primitive::<Int64Type>().iter().eq(ids.map(Some));
-            if in_turn && batch.column(0).null_count() == 0 { Ok(()) } else { Err(changed.clone()) }
-        })?;
         let checksum = format!("{:016x}", checksum.digest());
         if entry.checksum != Some(checksum) || entry.size != Some(next_id as u64) {
             return Err(changed);
         }
-        Ok(Learned::Vocabulary {
-            key_type,
-            rows: rows.select(vec![0, 1])?,
-            len: next_id as u64 - first_id,
-        })
+        Ok((key_type, rows.finish()?, next_id as u64 - first_id))
     }
 }

@@ -20,15 +20,33 @@ struct Barrier {
     input: LogicalPlan,
     /// The input's, with no functional dependencies.
     schema: DFSchemaRef,
+    /// Nothing that is done above it changes how its input is run.
+    is_opaque: bool,
 }
 
 impl Barrier {
-    fn new(input: LogicalPlan) -> Result<Self> {
+    fn new(input: LogicalPlan, is_opaque: bool) -> Result<Self> {
         let schema = input.schema().as_ref().clone();
         let schema =
             Arc::new(schema.with_functional_dependencies(FunctionalDependencies::empty())?);
-        Ok(Self { input, schema })
+        Ok(Self { input, schema, is_opaque })
     }
+}
+
+/// For a plan that is to be run twice. Its draws, its ties and the last digits of its sums follow
+/// from the order of its rows, which the optimizer could make differ.
+pub(super) fn repeatable(plan: &LogicalPlan) -> Result<LogicalPlan> {
+    use LogicalPlan::{Aggregate, Distinct, Limit, Window};
+    let minds_order = |step: &LogicalPlan| {
+        Ok(matches!(step, Aggregate(_) | Distinct(_) | Limit(_) | Window(_))
+            || step.expressions().iter().any(Expr::is_volatile))
+    };
+    Ok(match plan.exists(minds_order)? {
+        true => {
+            LogicalPlan::Extension(Extension { node: Arc::new(Barrier::new(plan.clone(), true)?) })
+        }
+        false => plan.clone(),
+    })
 }
 
 pub(super) fn place(plan: LogicalPlan, _: &dyn OptimizerConfig) -> Rewritten {
@@ -38,7 +56,7 @@ pub(super) fn place(plan: LogicalPlan, _: &dyn OptimizerConfig) -> Rewritten {
         let (mut plan, mut changed) = (below.data, below.transformed);
         if needs_one(&plan) {
             let barrier = |input| {
-                let node = Arc::new(Barrier::new(input)?);
+                let node = Arc::new(Barrier::new(input, false)?);
                 Ok(Transformed::yes(LogicalPlan::Extension(Extension { node })))
             };
             (plan, changed) = (plan.map_children(barrier)?.data, true);
@@ -101,7 +119,8 @@ impl UserDefinedLogicalNodeCore for Barrier {
     }
 
     fn prevent_predicate_push_down_columns(&self) -> HashSet<String> {
-        HashSet::new()
+        let fields = self.schema.fields().iter().filter(|_| self.is_opaque);
+        fields.map(|field| field.name().clone()).collect()
     }
 
     fn fmt_for_explain(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -109,14 +128,18 @@ impl UserDefinedLogicalNodeCore for Barrier {
     }
 
     fn with_exprs_and_inputs(&self, _: Vec<Expr>, mut inputs: Vec<LogicalPlan>) -> Result<Self> {
-        Self::new(inputs.swap_remove(0))
+        Self::new(inputs.swap_remove(0), self.is_opaque)
     }
 
     fn necessary_children_exprs(&self, wanted: &[usize]) -> Option<Vec<Vec<usize>>> {
-        Some(vec![wanted.to_vec()])
+        Some(vec![if self.is_opaque {
+            (0..self.schema.fields().len()).collect()
+        } else {
+            wanted.to_vec()
+        }])
     }
 
     fn supports_limit_pushdown(&self) -> bool {
-        true
+        !self.is_opaque
     }
 }

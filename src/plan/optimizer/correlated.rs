@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use datafusion::common::alias::AliasGenerator;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
-use datafusion::common::{Column, JoinType};
+use datafusion::common::{Column, DFSchema, JoinType};
 use datafusion::error::{DataFusionError, Result};
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::{conjunction, split_conjunction};
 use datafusion::logical_expr::{
-    Aggregate, BinaryExpr, Expr, Filter, LogicalPlan, Operator, Projection, Window,
+    Aggregate, BinaryExpr, Expr, ExprSchemable, Filter, LogicalPlan, Operator, Projection, Window,
+    lit, when,
 };
 
 use crate::error::Error;
@@ -20,7 +21,7 @@ pub(super) struct Uncorrelated {
     /// Over the outer query's columns and the carried ones, which have no qualifier here.
     pub conditions: Vec<Expr>,
     /// The names of the columns that were added for the conditions.
-    carried: Vec<String>,
+    pub carried: Vec<String>,
     /// What the conditions hold equal to an outer value. `None` if they also compare in other ways.
     pub fixed: Option<Vec<Expr>>,
     /// Whether an outer row matches one row at most.
@@ -211,6 +212,17 @@ fn filtered(
     })
 }
 
+/// An outer row with no match gets the aggregate of no rows, which for a count is not null.
+pub(super) fn or_of_nothing(total: Expr, measure: &Expr, input: &DFSchema) -> Result<Expr> {
+    let Expr::AggregateFunction(call) = measure.clone().unalias_nested().data else {
+        return Ok(total);
+    };
+    match call.func.default_value(&measure.get_type(input)?)? {
+        nothing if nothing.is_null() => Ok(total),
+        nothing => when(total.clone().is_null(), lit(nothing)).otherwise(total),
+    }
+}
+
 /// Each outer row sees its own groups, if the carried columns are keys too.
 pub(super) fn grouped(
     inner: Uncorrelated,
@@ -229,7 +241,6 @@ pub(super) fn grouped(
 
 /// Whether `expr` is `key` as another type of integer.
 fn is_widened(expr: &Expr, key: &Expr, input: &LogicalPlan) -> bool {
-    use datafusion::logical_expr::ExprSchemable;
     matches!(expr, Expr::Cast(cast) if *cast.expr == *key)
         && [expr, key].iter().all(|it| it.get_type(input.schema()).is_ok_and(|it| it.is_integer()))
 }

@@ -7,15 +7,17 @@
 //! - `ReplaceDistinctWithAggregate`, `EliminateDuplicatedExpr`, `EliminateJoin` and
 //!   `OptimizeProjections` trust functional dependencies, which barriers keep sound.
 //! - `PushDownFilter` and `EliminateOuterJoin` are kept from moving samples, and from copying
-//!   expressions without bound.
+//!   expressions without bound. The second is also kept from as-of joins.
 //! - `ExtractEquijoinPredicate` and `EliminateCrossJoin` mix keys whose nulls match with others, so
 //!   those are found last.
 //! - `PropagateEmptyRelation` is not for a union, whose last input it would read by the first one's
 //!   names.
 //! - `SingleDistinctToGroupBy` is only for arguments that are equal, and not just in name.
 
+mod asof;
 mod barrier;
 mod correlated;
+mod domain;
 mod filters;
 mod rule;
 mod set_operations;
@@ -70,7 +72,8 @@ pub(super) fn optimize(
         Rule::theirs(EliminateLimit::new()),
         Rule::theirs(PropagateEmptyRelation::new())
             .only_if(|plan| !matches!(plan, LogicalPlan::Union(_))),
-        Rule::theirs(EliminateOuterJoin::new()).only_if(filters::stays_small),
+        Rule::theirs(EliminateOuterJoin::new())
+            .only_if(|plan| filters::stays_small(plan) && !asof::has_one(plan)),
         Rule::theirs(PushDownLimit::new()),
         Rule::ours("filters", TopDown, filters::push_down),
         Rule::theirs(SingleDistinctToGroupBy::new()).only_if(has_one_distinct_argument),
@@ -81,6 +84,7 @@ pub(super) fn optimize(
     ];
     rules.retain(|rule| has_optional_rules || !rule.is_optional);
     let plan = plan.transform_up_with_subqueries(set_operations::count_repeats)?.data;
+    let plan = plan.transform_up_with_subqueries(|step| asof::as_left_join(step, config))?.data;
     let plan = apply(rules, plan, config, cancel)?;
     let last = has_optional_rules.then(|| Rule::theirs(ExtractEquijoinPredicate::new()));
     apply(last.into_iter().collect(), plan, config, cancel)

@@ -1,31 +1,51 @@
 //! Turns subqueries into joins. Only a scalar one that reads nothing from outside stays, to be run
 //! once.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use datafusion::common::alias::AliasGenerator;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, JoinConstraint, JoinType, NullEquality, ScalarValue};
 use datafusion::error::Result;
+use datafusion::functions_aggregate::expr_fn::{count, first_value};
 use datafusion::logical_expr::expr::{Exists, InSubquery, SetComparison, SetQuantifier};
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::{conjunction, split_conjunction, split_conjunction_owned};
 use datafusion::logical_expr::{
-    Aggregate, BinaryExpr, Case, Expr, ExprSchemable, FetchType, Filter, Join, Limit, LogicalPlan,
+    Aggregate, BinaryExpr, Case, Expr, FetchType, Filter, Join, Limit, LogicalPlan,
     LogicalPlanBuilder, Operator, SkipType, binary_expr, lit,
 };
 use datafusion::optimizer::OptimizerConfig;
 
-use super::correlated::{Uncorrelated, grouped, is_correlated, pull_up, unsupported};
+use super::barrier;
+use super::correlated::{
+    Uncorrelated, grouped, is_correlated, or_of_nothing, pull_up, unsupported,
+};
+use super::domain::join_to_domain;
 use super::rule::Rewritten;
+use crate::functions::only_value;
 use crate::plan::cut::substitute;
 
 pub(super) fn join(plan: LogicalPlan, config: &dyn OptimizerConfig) -> Rewritten {
     let names = &**config.alias_generator();
-    let outer = |input: &LogicalPlan| Outer { plan: input.clone(), names };
+    let has_domain = &Cell::new(false);
+    let outer = |input: LogicalPlan| Outer { rows: input.clone(), plan: input, names, has_domain };
+    let joined = joined(&plan, &|input| Ok(outer(input.clone())))?;
+    let joined = match has_domain.get() {
+        true => self::joined(&plan, &|input| barrier::repeatable(input).map(outer))?,
+        false => joined,
+    };
+    Ok(joined.map_or(Transformed::no(plan), Transformed::yes))
+}
+
+fn joined<'a>(
+    plan: &LogicalPlan,
+    outer: &dyn Fn(&LogicalPlan) -> Result<Outer<'a>>,
+) -> Result<Option<LogicalPlan>> {
     let has_any = || plan.expressions().iter().any(needs_join);
-    Ok(Transformed::yes(match &plan {
-        LogicalPlan::Join(join) if is_lateral(&join.right) => outer(&join.left).lateral(join)?,
+    Ok(Some(match plan {
+        LogicalPlan::Join(join) if is_lateral(&join.right) => outer(&join.left)?.lateral(join)?,
         LogicalPlan::Join(
             inner @ Join { join_type: JoinType::Inner, filter: Some(filter), .. },
         ) if filter.is_volatile() || needs_join(filter) => {
@@ -34,14 +54,14 @@ pub(super) fn join(plan: LogicalPlan, config: &dyn OptimizerConfig) -> Rewritten
                 .into_iter()
                 .cloned()
                 .partition(|it| it.is_volatile() || needs_join(it));
-            outer(&LogicalPlan::Join(Join { filter: conjunction(within), ..inner.clone() }))
+            outer(&LogicalPlan::Join(Join { filter: conjunction(within), ..inner.clone() }))?
                 .filter(after)?
         }
         LogicalPlan::Filter(filter) if has_any() => {
-            outer(&filter.input).filter(split_conjunction_owned(filter.predicate.clone()))?
+            outer(&filter.input)?.filter(split_conjunction_owned(filter.predicate.clone()))?
         }
         LogicalPlan::Projection(_) | LogicalPlan::Aggregate(_) if has_any() => {
-            let (mut outer, names) = (outer(plan.inputs()[0]), NamePreserver::new(&plan));
+            let (mut outer, names) = (outer(plan.inputs()[0])?, NamePreserver::new(plan));
             let plan = plan.clone().map_expressions(|expr| {
                 let name = names.save(&expr);
                 Ok(Transformed::yes(name.restore(outer.replace(expr, false)?)))
@@ -51,7 +71,7 @@ pub(super) fn join(plan: LogicalPlan, config: &dyn OptimizerConfig) -> Rewritten
                 .data
                 .recompute_schema()?
         }
-        _ => return Ok(Transformed::no(plan)),
+        _ => return Ok(None),
     }))
 }
 
@@ -71,9 +91,14 @@ fn is_lateral(plan: &LogicalPlan) -> bool {
 }
 
 /// The rows that a subquery is evaluated for, with what has been joined to them so far.
+#[derive(Clone)]
 struct Outer<'a> {
     plan: LogicalPlan,
+    /// With nothing joined to them.
+    rows: LogicalPlan,
     names: &'a AliasGenerator,
+    /// Whether they are also read for their distinct values.
+    has_domain: &'a Cell<bool>,
 }
 
 /// A subquery that runs once, under a name of its own.
@@ -184,7 +209,7 @@ impl Outer<'_> {
             }
             Expr::Exists(Exists { subquery, negated }) => {
                 let subquery = without_limit(&subquery.subquery);
-                let exists = match self.total(subquery)? {
+                let exists = match self.total(subquery) {
                     Some(total) => total.either(lit(true), Some(lit(false))),
                     None => self.mark(subquery, |_| None)?,
                 };
@@ -213,15 +238,19 @@ impl Outer<'_> {
     }
 
     fn scalar(&mut self, subquery: &LogicalPlan) -> Result<Expr> {
-        if let Some(total) = self.total(subquery)? {
+        if let Some(total) = self.total(subquery) {
             return Ok(total.either(total.columns[0].clone(), None));
         }
-        let inner = pull_up(subquery, self.names)?;
-        if !inner.is_single {
-            return Err(unsupported("and could give several rows for one value"));
+        let mut inner = self.uncorrelated(subquery, |it| it.is_single || it.fixed.is_some())?;
+        let is_counted = !inner.is_single;
+        if is_counted {
+            let measures =
+                vec![first_value(inner.own_columns().swap_remove(0), Vec::new()), count(lit(1))];
+            inner = grouped(inner, &[], measures)?;
         }
         let side = self.named(inner)?;
         let value = side.columns[0].clone();
+        let value = if is_counted { only_value(value, side.columns[1].clone()) } else { value };
         self.join(JoinType::Left, side, None)?;
         Ok(value)
     }
@@ -234,7 +263,7 @@ impl Outer<'_> {
         subquery: &LogicalPlan,
         as_filter: bool,
     ) -> Result<Expr> {
-        if let Some(total) = self.total(subquery)? {
+        if let Some(total) = self.total(subquery) {
             return Ok(
                 total.either(binary_expr(value, op, total.columns[0].clone()), Some(lit(false)))
             );
@@ -264,9 +293,10 @@ impl Outer<'_> {
         Ok(Expr::Column(mark))
     }
 
-    /// Joins the aggregate of a subquery that [`is_total`].
-    fn total(&mut self, subquery: &LogicalPlan) -> Result<Option<Total>> {
-        is_total(subquery).then(|| self.over_total(subquery)).transpose()
+    /// Joins the aggregate of a subquery that [`is_total`], if only equalities tie it to these rows.
+    fn total(&mut self, subquery: &LogicalPlan) -> Option<Total> {
+        let mut joined = is_total(subquery).then(|| self.clone())?;
+        joined.over_total(subquery).ok().inspect(|_| *self = joined)
     }
 
     fn over_total(&mut self, step: &LogicalPlan) -> Result<Total> {
@@ -295,20 +325,11 @@ impl Outer<'_> {
             &[],
             aggregate.aggr_expr.clone(),
         )?)?;
-        // An outer row with no match gets the aggregate of no rows, which for a count is not null.
-        let column = |(column, measure): (&Expr, &Expr)| {
-            let Expr::AggregateFunction(call) = measure.clone().unalias_nested().data else {
-                return Ok(column.clone());
-            };
-            let of_nothing =
-                call.func.default_value(&measure.get_type(aggregate.input.schema())?)?;
-            Ok(match of_nothing.is_null() {
-                true => column.clone(),
-                false => case([(column.clone().is_null(), lit(of_nothing))], Some(column.clone())),
-            })
-        };
-        let columns =
-            side.columns.iter().zip(&aggregate.aggr_expr).map(column).collect::<Result<_>>()?;
+        let columns = side.columns.iter().zip(&aggregate.aggr_expr);
+        let columns = columns.map(|(total, measure)| {
+            or_of_nothing(total.clone(), measure, aggregate.input.schema())
+        });
+        let columns = columns.collect::<Result<_>>()?;
         self.join(JoinType::Left, side, None)?;
         Ok(Total { columns, conditions: Vec::new() })
     }
@@ -322,12 +343,12 @@ impl Outer<'_> {
         let on = conjunction(keys.chain(join.filter.clone()));
         let on =
             |columns: &[Expr]| on.as_ref().map(|on| substitute(on, right, columns)).transpose();
-        let columns = match self.total(&join.right)? {
+        let columns = match self.total(&join.right) {
             Some(mut total) => {
                 total.conditions.extend(on(&total.columns)?);
                 if join.join_type == JoinType::Inner {
                     let conditions = std::mem::take(&mut total.conditions);
-                    self.plan = Outer { plan: self.plan, names: self.names }.filter(conditions)?;
+                    self.plan = self.clone().filter(conditions)?;
                 }
                 total.columns.iter().map(|column| total.either(column.clone(), None)).collect()
             }
@@ -348,7 +369,22 @@ impl Outer<'_> {
     }
 
     fn side(&self, subquery: &LogicalPlan) -> Result<Side> {
-        self.named(pull_up(subquery, self.names)?)
+        self.named(self.uncorrelated(subquery, |_| true)?)
+    }
+
+    /// By taking its conditions out, if the result `will_do`, and otherwise by a further join.
+    fn uncorrelated(
+        &self,
+        subquery: &LogicalPlan,
+        will_do: fn(&Uncorrelated) -> bool,
+    ) -> Result<Uncorrelated> {
+        let refusal = match pull_up(subquery, self.names) {
+            Ok(inner) if will_do(&inner) => return Ok(inner),
+            Ok(_) => unsupported("and could give several rows for one value"),
+            Err(refusal) => refusal,
+        };
+        self.has_domain.set(true);
+        join_to_domain(subquery, &self.rows, self.names)?.ok_or(refusal)
     }
 
     fn named(&self, inner: Uncorrelated) -> Result<Side> {

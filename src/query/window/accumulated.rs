@@ -59,7 +59,10 @@ pub(super) fn evaluator(measure: Measure, sorted: &Sorted) -> Evaluator {
     Box::new(move |rows| {
         let (mut results, mut bytes) = (Vec::new(), 0);
         for row in rows {
-            let result = own.of(&row.frame)?;
+            let result = match &row.pieces {
+                Some(pieces) => own.of_pieces(&pieces[..], row.number)?,
+                None => own.of(&row.frame)?,
+            };
             bytes += result.size();
             results.push(result);
             if bytes > most_bytes {
@@ -97,11 +100,17 @@ impl Accumulated {
         Ok(result)
     }
 
+    fn of_pieces(&mut self, pieces: &[Range<usize>], row: usize) -> Result<ScalarValue> {
+        let mut state = self.fresh(row)?;
+        pieces.iter().try_for_each(|rows| self.feed(&mut state, rows.clone(), true))?;
+        Ok(state.accumulator.evaluate()?)
+    }
+
     fn fresh(&self, start: usize) -> Result<AccumulatorState> {
         if self.taken > MOST_REPEATS.saturating_mul(start + MOST_REPEATS / 10) {
             let name = self.measure.function.fun().name();
             return Err(Error::spec(format!("this {name} starts afresh for each frame, and the frames are over {MOST_REPEATS} rows long"))
-                .with_help("use a shorter frame, or one that starts at UNBOUNDED PRECEDING"));
+                .with_help("use a shorter frame, or one that starts at UNBOUNDED PRECEDING and has no EXCLUDE"));
         }
         let sliding = self.measure.function.create_sliding_accumulator().ok();
         let callers = sliding.filter(|_| self.measure.name().is_empty());

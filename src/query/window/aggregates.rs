@@ -8,7 +8,7 @@ use arrow::datatypes::{DataType, Float64Type};
 
 use super::counter::RowCounter;
 use super::evaluator::{Evaluator, Sorted, for_counted, inputs};
-use super::sliding::Sliding;
+use super::sliding::FrameFold;
 use crate::error::Result;
 use crate::query::accumulators::overflow;
 use crate::query::measure::Measure;
@@ -40,11 +40,12 @@ pub(super) fn counter(measure: &Measure, sorted: &Sorted) -> RowCounter {
 }
 
 fn count(measure: &Measure, sorted: &Sorted) -> Evaluator {
-    let mut start = counter(measure, sorted);
-    let mut end = start.clone();
+    let mut ends = vec![[counter(measure, sorted), counter(measure, sorted)]; 3];
     Box::new(move |rows| {
-        let counts = (rows.iter()).map(|row| {
-            Ok((end.before(row.frame.end)?.0 - start.before(row.frame.start)?.0) as i64)
+        let counts = rows.iter().map(|row| {
+            row.ranges().iter().zip(&mut ends).try_fold(0, |count, (rows, [start, end])| {
+                Ok(count + (end.before(rows.end)?.0 - start.before(rows.start)?.0) as i64)
+            })
         });
         Ok(Arc::new(Int64Array::from(counts.collect::<Result<Vec<_>>>()?)))
     })
@@ -55,7 +56,7 @@ fn folded<S: Clone + 'static, R: Fn(usize) -> S>(
     measure: &Measure,
     sorted: &Sorted,
     read: impl Fn(&[ArrayRef]) -> Result<R> + 'static,
-    (nothing, combine): (S, impl Fn(&S, &S) -> S + 'static),
+    (nothing, combine): (S, impl Fn(&S, &S) -> S + Clone + 'static),
     finish: impl Fn(Vec<S>) -> Result<ArrayRef> + 'static,
 ) -> Evaluator {
     let (measure, skipped) = (measure.clone(), nothing.clone());
@@ -63,10 +64,8 @@ fn folded<S: Clone + 'static, R: Fn(usize) -> S>(
         let (arguments, counted) = inputs(&measure, page)?;
         Ok(for_counted(page.num_rows(), counted.as_ref(), skipped.clone(), read(&arguments)?))
     });
-    let mut sliding = Sliding::new(states, nothing, combine);
-    Box::new(move |rows| {
-        finish(rows.iter().map(|row| sliding.of(&row.frame)).collect::<Result<_>>()?)
-    })
+    let mut sliding = FrameFold::new(states, nothing, combine);
+    Box::new(move |rows| finish(rows.iter().map(|row| sliding.of(row)).collect::<Result<_>>()?))
 }
 
 fn floats(values: &ArrayRef) -> Result<Float64Array> {

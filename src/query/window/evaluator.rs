@@ -20,6 +20,15 @@ pub(super) struct FramedRow {
     pub number: usize,
     pub partition: Range<usize>,
     pub frame: Range<usize>,
+    /// What is left of the frame, if the window has an `EXCLUDE`.
+    pub pieces: Option<Box<[Range<usize>; 3]>>,
+}
+
+impl FramedRow {
+    #[inline]
+    pub fn ranges(&self) -> &[Range<usize>] {
+        self.pieces.as_ref().map_or(std::slice::from_ref(&self.frame), |pieces| &pieces[..])
+    }
 }
 
 /// Gives the results for `rows`, or for as many of the first as fit, and at least one. It is asked

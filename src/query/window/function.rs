@@ -19,6 +19,7 @@ use datafusion::physical_expr::window::WindowExpr;
 use datafusion::physical_planner::create_window_expr_with_name;
 
 use super::evaluator::{CallSignature, Evaluator, FramedRow, Sorted};
+use super::exclusion::{Excluder, Exclusion};
 use super::frames::{self, Frames};
 use super::picks::{self, Pick};
 use super::ranking::Ranking;
@@ -36,6 +37,7 @@ pub(in crate::query) struct WindowCall {
     /// The aggregate that gives the result for all rows, if each frame is its whole partition.
     pub(super) of_partition: Option<Compiled<Measure>>,
     frame: WindowFrame,
+    exclusion: Option<Exclusion>,
     /// Of the first key of the order.
     key_type: Option<DataType>,
 }
@@ -56,7 +58,7 @@ impl WindowCall {
         props: &ExecutionProps,
         keep: impl FnOnce(Measure) -> Compiled<Measure>,
     ) -> Result<Self> {
-        call.params.partition_by.clear();
+        let exclusion = call.params.partition_by.drain(..).find_map(|key| Exclusion::of_expr(&key));
         let (context, params) = (PhysicalPlanningContext::default(), &call.params);
         let (name, whole) = (call.fun.name(), Expr::from(call.clone()));
         let measure = |function: &Arc<AggregateUDF>| {
@@ -93,15 +95,18 @@ impl WindowCall {
             )?),
         };
         let frame = match &method {
-            WindowMethod::Ranking(ranking) if ranking.needs_peers() => {
-                let peers = WindowFrameBound::CurrentRow;
-                WindowFrame::new_bounds(WindowFrameUnits::Range, peers.clone(), peers)
+            WindowMethod::Callers(_) if exclusion.is_some() => {
+                return Err(Error::spec(format!("{name} cannot take a frame with EXCLUDE")));
             }
+            WindowMethod::Ranking(ranking) if ranking.needs_peers() => peers(),
             WindowMethod::Ranking(_)
             | WindowMethod::Pick(Pick::Shifted(_))
             | WindowMethod::Callers(_) => WindowFrame::new(None),
             _ => params.window_frame.clone(),
         };
+        let has_frame =
+            matches!(method, WindowMethod::Aggregate(_) | WindowMethod::Pick(Pick::Nth(_)));
+        let exclusion = exclusion.filter(|_| has_frame);
         let are_peers = params.order_by.iter().all(|key| matches!(key.expr, Expr::Literal(..)));
         let bounds = [&frame.start_bound, &frame.end_bound];
         let is_whole = bounds.iter().all(|bound| {
@@ -110,7 +115,7 @@ impl WindowCall {
             bound.is_unbounded() || are_peers && with_peers
         });
         let of_partition = match (&method, name) {
-            _ if !is_whole => None,
+            _ if !is_whole || exclusion.is_some() => None,
             (WindowMethod::Aggregate(measure), _) => Some(measure.clone()),
             (WindowMethod::Pick(_), "first_value") => Some(measure(&first_value_udaf())?),
             (WindowMethod::Pick(_), "last_value") => Some(measure(&last_value_udaf())?),
@@ -126,6 +131,7 @@ impl WindowCall {
             method,
             of_partition: of_partition.map(keep),
             frame,
+            exclusion,
         })
     }
 
@@ -135,6 +141,14 @@ impl WindowCall {
 
     pub(super) fn needs_peers(&self) -> bool {
         frames::needs_peers(&self.frame)
+            || self.exclusion.is_some_and(|it| it != Exclusion::CurrentRow)
+    }
+
+    pub(super) fn excluder(&self, sorted: &Sorted) -> Result<Option<Excluder>> {
+        let Some(exclusion) = self.exclusion else { return Ok(None) };
+        let peers =
+            (exclusion != Exclusion::CurrentRow).then(|| Frames::new(&peers(), None, sorted));
+        Ok(Some(Excluder { peers: peers.transpose()?, keeps_row: exclusion == Exclusion::Ties }))
     }
 
     pub(super) fn frames(&self, sorted: &Sorted) -> Result<Frames> {
@@ -152,12 +166,18 @@ impl WindowCall {
             ("min" | "max", _) => Some(picks::extreme(&self.signature, measure, sorted)?),
             _ if measure.distinct => None,
             ("any_value", _) => Some(picks::first_valid(&self.signature, measure, sorted)),
+            ("array_agg", _) | (_, Some(_)) if self.exclusion.is_some() => None,
             ("array_agg", _) => lists::evaluator(&self.signature, measure, sorted),
             (_, Some(quantile)) => Some(quantiles::evaluator(quantile.clone(), measure, sorted)),
             _ => aggregates::evaluator(measure, sorted),
         };
         Ok(special.unwrap_or_else(|| accumulated::evaluator(measure.clone(), sorted)))
     }
+}
+
+fn peers() -> WindowFrame {
+    let own = WindowFrameBound::CurrentRow;
+    WindowFrame::new_bounds(WindowFrameUnits::Range, own.clone(), own)
 }
 
 fn by_partition(expr: Arc<dyn WindowExpr>, sorted: &Sorted) -> Evaluator {

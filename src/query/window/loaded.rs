@@ -10,6 +10,7 @@ use datafusion::physical_expr::PhysicalSortExpr;
 use serde::{Deserialize, Serialize};
 
 use super::evaluator::{Evaluator, FramedRow, Sorted};
+use super::exclusion::Excluder;
 use super::frames::Frames;
 use super::function::WindowCall;
 use super::pages::RowPages;
@@ -110,21 +111,27 @@ impl Window {
         let mut running = Vec::new();
         for function in &self.functions {
             let (frames, evaluator) = (function.frames(&sorted)?, function.evaluator(&sorted)?);
-            running.push(RunningCall { frames, evaluator, rows: Vec::new() });
+            running.push(RunningCall {
+                frames,
+                excluder: function.excluder(&sorted)?,
+                evaluator,
+                rows: Vec::new(),
+            });
         }
         let mut rows = partitions.flat_map(|rows| rows.clone().map(move |row| (row, rows.clone())));
         let mut done = 0;
         while done < pages.rows() {
             let (numbers, page) = pages.around(done)?;
             let own: Vec<_> = rows.by_ref().take(numbers.len()).collect();
-            for RunningCall { frames, rows, .. } in &mut running {
+            for RunningCall { frames, excluder, rows, .. } in &mut running {
                 rows.clear();
                 for (number, partition) in own.iter().cloned() {
-                    rows.push(FramedRow {
-                        frame: frames.of(number, &partition)?,
-                        number,
-                        partition,
-                    });
+                    let frame = frames.of(number, &partition)?;
+                    let pieces = match excluder {
+                        Some(excluder) => Some(excluder.pieces(number, &partition, &frame)?.into()),
+                        None => None,
+                    };
+                    rows.push(FramedRow { frame, pieces, number, partition });
                 }
             }
             emit(&mut running, 0..own.len(), page.columns()[..width].to_vec(), sink)?;
@@ -136,6 +143,7 @@ impl Window {
 
 struct RunningCall {
     frames: Frames,
+    excluder: Option<Excluder>,
     evaluator: Evaluator,
     /// Those of the current page.
     rows: Vec<FramedRow>,

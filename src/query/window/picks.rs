@@ -16,7 +16,7 @@ use super::evaluator::{
     CallSignature, Evaluator, FramedRow, Sorted, for_counted, inputs, whole_constant,
 };
 use super::pages::PageCursor;
-use super::sliding::Sliding;
+use super::sliding::FrameFold;
 use crate::error::{Error, Result};
 use crate::query::measure::Measure;
 use crate::query::order::{has_ordinals, ordinals};
@@ -65,8 +65,12 @@ impl Pick {
         self,
         counter: Option<RowCounter>,
     ) -> impl FnMut(&FramedRow) -> Result<Option<usize>> {
+        let mut of_pieces = vec![counter.clone().map(|it| [it.clone(), it.clone(), it]); 3];
         let mut counters = counter.map(|counter| (counter.clone(), counter));
         move |row| {
+            if let (Self::Nth(place), Some(pieces)) = (self, &row.pieces) {
+                return nth_of_pieces(place, &pieces[..], &mut of_pieces);
+            }
             // The place to count from, and how many rows lie between it and the one wanted.
             let (from, steps, within) = match self {
                 Self::Shifted(None) | Self::Nth(0) => return Ok(None),
@@ -87,6 +91,33 @@ impl Pick {
             Ok(found.filter(|found| within.contains(found)))
         }
     }
+}
+
+/// With counters, each piece has one for its start, its end and the row that is wanted.
+fn nth_of_pieces(
+    place: i64,
+    pieces: &[Range<usize>],
+    counters: &mut [Option<[RowCounter; 3]>],
+) -> Result<Option<usize>> {
+    let mut counted = Vec::new();
+    for (rows, counters) in pieces.iter().zip(&mut *counters) {
+        counted.push(match counters {
+            Some([start, end, _]) => start.before(rows.start)?.0..end.before(rows.end)?.0,
+            None => rows.clone(),
+        });
+    }
+    let all = counted.iter().map(Range::len).sum::<usize>() as i64;
+    let Ok(mut rest) = usize::try_from(if place < 0 { all + place } else { place - 1 }) else {
+        return Ok(None);
+    };
+    for (own, counters) in counted.iter().zip(counters) {
+        if rest < own.len() {
+            let at = own.start + rest;
+            return counters.as_mut().map_or(Ok(Some(at)), |[.., wanted]| wanted.after(at));
+        }
+        rest -= own.len();
+    }
+    Ok(None)
 }
 
 pub(super) fn first_valid(
@@ -136,11 +167,14 @@ fn best<K: Clone + Ord>(
     keys: PageCursor<Option<(K, usize)>>,
     is_max: bool,
 ) -> impl FnMut(&FramedRow) -> Result<Option<usize>> {
-    let mut sliding = Sliding::new(keys, None, move |a, b| match (a, b) {
-        (Some((earlier, _)), Some((later, _))) if (later > earlier) != is_max => a.clone(),
-        _ => b.as_ref().or(a.as_ref()).cloned(),
-    });
-    move |row| Ok(sliding.of(&row.frame)?.map(|(_, found)| found))
+    let mut sliding =
+        FrameFold::new(keys, None, move |a: &Option<(K, usize)>, b: &Option<(K, usize)>| {
+            match (a, b) {
+                (Some((earlier, _)), Some((later, _))) if (later > earlier) != is_max => a.clone(),
+                _ => b.as_ref().or(a.as_ref()).cloned(),
+            }
+        });
+    move |row| Ok(sliding.of(row)?.map(|(_, found)| found))
 }
 
 /// Takes the first argument's value at the row that `find` gives, and else `default`'s, or null.

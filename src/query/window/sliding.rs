@@ -7,12 +7,39 @@
 
 use std::ops::Range;
 
+use super::evaluator::FramedRow;
 use super::pages::PageCursor;
 use crate::error::Result;
 
 const BLOCK_ROWS: usize = 1024;
 
-pub(super) struct Sliding<S, F> {
+/// Follows each row's frame, or each of its pieces.
+pub(super) struct FrameFold<S, F> {
+    states: PageCursor<S>,
+    whole: Sliding<S, F>,
+    pieces: Vec<Sliding<S, F>>,
+}
+
+impl<S: Clone, F: Clone + Fn(&S, &S) -> S> FrameFold<S, F> {
+    /// `states` has the state of each row alone.
+    pub fn new(states: PageCursor<S>, nothing: S, combine: F) -> Self {
+        Self { whole: Sliding::new(states.clone(), nothing, combine), states, pieces: Vec::new() }
+    }
+
+    #[inline]
+    pub fn of(&mut self, row: &FramedRow) -> Result<S> {
+        let Some(pieces) = &row.pieces else { return self.whole.of(&row.frame) };
+        let Sliding { nothing, combine, .. } = &self.whole;
+        self.pieces.resize_with(pieces.len(), || {
+            Sliding::new(self.states.clone(), nothing.clone(), combine.clone())
+        });
+        let mut filled = self.pieces.iter_mut().zip(&**pieces).filter(|it| !it.1.is_empty());
+        filled
+            .try_fold(nothing.clone(), |all, (sliding, rows)| Ok(combine(&all, &sliding.of(rows)?)))
+    }
+}
+
+struct Sliding<S, F> {
     leaving: PageCursor<S>,
     entering: PageCursor<S>,
     /// The state of no rows.
@@ -30,8 +57,7 @@ pub(super) struct Sliding<S, F> {
 }
 
 impl<S: Clone, F: Fn(&S, &S) -> S> Sliding<S, F> {
-    /// `states` has the state of each row alone.
-    pub fn new(states: PageCursor<S>, nothing: S, combine: F) -> Self {
+    fn new(states: PageCursor<S>, nothing: S, combine: F) -> Self {
         Self {
             leaving: states.clone(),
             entering: states,
@@ -46,7 +72,7 @@ impl<S: Clone, F: Fn(&S, &S) -> S> Sliding<S, F> {
         }
     }
 
-    pub fn of(&mut self, frame: &Range<usize>) -> Result<S> {
+    fn of(&mut self, frame: &Range<usize>) -> Result<S> {
         let goes_back = frame.start < self.frame.start || frame.end < self.frame.end;
         if goes_back || frame.start >= self.frame.end {
             self.cut_at(frame.start, frame.start)?;
