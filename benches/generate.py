@@ -16,6 +16,7 @@ from common import COUNTS, IDS
 from numpy.typing import NDArray
 
 ROWS = {"clicks": 10_000_000, "sessions": 4_000_000, "events": 40_000_000, "users": 2_000_000}
+ROWS["versions"] = 10_000_000
 ROWS_PER_FILE = 1_000_000
 # A billion tokens, in 100 files.
 ROWS["documents"], DOCUMENTS_PER_FILE, VOCABULARY = 1_520_000, 15_200, 50_257
@@ -76,6 +77,15 @@ class Part:
             "user_id": self.random.integers(rows_of("users", self.scale), size=self.rows),
             "item_id": self.log_uniform(ITEMS, self.rows),
             "ts": FIRST_SECOND + self.ids() // EVENTS_PER_SECOND,
+        }
+
+    def versions(self) -> dict[str, Any]:
+        """A user's score from a time on, over the same span as the events."""
+        events_apart = ROWS["events"] // ROWS["versions"]
+        return {
+            "user_id": self.random.integers(rows_of("users", self.scale), size=self.rows),
+            "ts": FIRST_SECOND + self.ids() * events_apart // EVENTS_PER_SECOND,
+            "score": self.random.random(self.rows, dtype=np.float32),
         }
 
     def users(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use arrow::array::{BooleanArray, RecordBatch};
 use arrow::buffer::Buffer;
 use arrow::compute::filter_record_batch;
+use arrow::datatypes::SchemaRef;
 use arrow::ipc::writer::StreamWriter;
 
 use super::batcher::Batcher;
@@ -17,6 +18,10 @@ use crate::memory::Pool;
 use crate::rows::{batch_of, schema_of};
 
 impl Batcher {
+    pub fn unpadded_schema(&self) -> SchemaRef {
+        schema_of(self.columns.iter().map(|(column, plain)| (column.name.as_str(), plain.clone())))
+    }
+
     /// Its one tensor is an Arrow IPC stream of the first `real` of `rows`, but for the `skipped`.
     pub fn make_unpadded(
         &self,
@@ -26,9 +31,7 @@ impl Batcher {
     ) -> Result<(Batch, Tally)> {
         let (mut draft, mut tally) =
             (Draft::new(&self.names, &[], rows.num_rows()), Tally::new(real));
-        let schema = schema_of(
-            self.columns.iter().map(|(column, plain)| (column.name.as_str(), plain.clone())),
-        );
+        let schema = self.unpadded_schema();
         let rows = batch_of(&schema, rows.columns().to_vec(), rows.num_rows())?;
         let is_real = |row| Some(row < real && skipped.binary_search(&row).is_err());
         let rows = filter_record_batch(

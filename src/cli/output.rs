@@ -122,6 +122,12 @@ impl Output {
         Ok(Self::Folder { dir: dir.into(), format, written: 0 })
     }
 
+    /// An empty result is still a table.
+    pub fn write_no_rows(&mut self, loader: &Loader) -> Result<(), Failure> {
+        let Self::Table(table) = self else { return Ok(()) };
+        table.write_no_rows(loader.row_schema(), loader.epochs().start)
+    }
+
     pub fn finish(&mut self) -> Result<(), Failure> {
         if let Self::Table(table) = self { table.finish() } else { Ok(()) }
     }

@@ -9,6 +9,7 @@ use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 use sql_loader::Batch;
 use sql_loader::arrow::array::RecordBatch;
+use sql_loader::arrow::datatypes::SchemaRef;
 use sql_loader::arrow::ipc::reader::StreamReader;
 use sql_loader::arrow::ipc::writer::{FileWriter, StreamWriter};
 
@@ -57,6 +58,10 @@ impl TableOutput {
             StreamReader::try_new(bytes, None)?.try_for_each(|rows| self.write_rows(&rows?, epoch))
         })();
         written.map_err(|cause| self.failure(cause))
+    }
+
+    pub fn write_no_rows(&mut self, schema: SchemaRef, epoch: u64) -> Result<(), Failure> {
+        self.write_rows(&RecordBatch::new_empty(schema), epoch).map_err(|cause| self.failure(cause))
     }
 
     fn write_rows(&mut self, rows: &RecordBatch, epoch: u64) -> Outcome<()> {

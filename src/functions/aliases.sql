@@ -119,7 +119,7 @@ transform, list_apply, array_apply, apply = array_transform
 filter = array_filter
 forall(xs, test) = array_length(array_filter(xs, test)) = array_length(xs)
 explode = unnest
-explode_outer(xs) = unnest(CASE WHEN array_length(xs) > 0 THEN xs ELSE array_resize(xs, 1) END)
+explode_outer(xs) = unnest(CASE WHEN array_length(xs) > 0 THEN xs ELSE array_resize(coalesce(xs, []), 1) END)
 generate_subscripts(xs, axis) = unnest(range(1, array_length(xs, axis)::BIGINT + 1))
 sequence, generate_array = generate_series
 generate_date_array(first, last) = generate_series(first::DATE, last::DATE, INTERVAL '1 day')

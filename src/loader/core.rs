@@ -31,6 +31,7 @@ pub(super) struct Core {
     pub text: SpecText,
     pub settings: Settings,
     pub tensors: Vec<TensorInfo>,
+    pub row_schema: arrow::datatypes::SchemaRef,
     /// Those whose values are counted, and whether each holds ids rather than floats.
     pub counted: Vec<(usize, bool)>,
     pub context: TaskContext,
@@ -127,6 +128,7 @@ impl Core {
                 ..KeptOrders::default()
             }),
             tensors: plan.batcher.tensors().to_vec(),
+            row_schema: plan.batcher.unpadded_schema(),
             counted: plan.batcher.counted.iter().map(|it| (it.0, it.1.is_some())).collect(),
             position: Mutex::new(Position {
                 place,

@@ -228,6 +228,12 @@ impl Loader {
         &self.core().tensors
     }
 
+    /// The columns of the rows that [`Builder::keep_rows`] gives.
+    #[doc(hidden)]
+    pub fn row_schema(&self) -> arrow::datatypes::SchemaRef {
+        Arc::clone(&self.core().row_schema)
+    }
+
     /// How many ids each fitted vocabulary gives, by its name: the rows of its embedding table.
     ///
     /// This blocks until the fitted functions have learned.

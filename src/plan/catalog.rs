@@ -23,7 +23,7 @@ use super::dependencies::HideKeys;
 use super::extensions::Extensions;
 use super::tables::RequestTable;
 use super::text_slices::TextSlices;
-use super::{coercion, optimizer, out_of_fold, outer_types};
+use super::{coercion, optimizer, out_of_fold, outer_types, scalar_subqueries};
 use crate::error::{Error, Result};
 use crate::functions::{self, CallEnvironment};
 use crate::query::{Input, InputKind};
@@ -231,7 +231,11 @@ impl Catalog {
             corrected.transformed.then(|| self.note_correction());
             plan = corrected.data;
         }
-        Analyzer::new().execute_and_check(plan, &self.options, |_, _| {})
+        Analyzer::new().execute_and_check(
+            scalar_subqueries::aggregate(plan)?,
+            &self.options,
+            |_, _| {},
+        )
     }
 
     pub fn optimize(&self, plan: LogicalPlan) -> Result<LogicalPlan> {

@@ -25,6 +25,7 @@ mod out_of_fold;
 mod outer_types;
 mod packing;
 mod reuse;
+mod scalar_subqueries;
 mod serving;
 mod special_tokens;
 mod tables;

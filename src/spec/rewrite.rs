@@ -102,9 +102,12 @@ impl Rewriter {
                     call("get_field", [inner, literal(&field.value.as_str().into())])
                 });
             }
-            // DataFusion plans the items of a list with no lambda in scope.
-            Expr::Array(list) if !self.lambda_parameters.is_empty() => {
-                *expr = call("make_array", std::mem::take(&mut list.elem));
+            // DataFusion plans the items of a list with no lambda or outer query in scope.
+            Expr::Array(list) => {
+                let is_constant = list.elem.iter().all(|item| matches!(item, Expr::Value(_)));
+                if !is_constant || !self.lambda_parameters.is_empty() {
+                    *expr = call("make_array", std::mem::take(&mut list.elem));
+                }
             }
             Expr::CompoundFieldAccess { root, access_chain } => {
                 if matches!(&**root, Expr::Identifier(name) if self.is_lambda_parameter(name)) {

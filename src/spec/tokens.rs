@@ -307,6 +307,14 @@ impl Respeller {
                 return Err(unlisted_values());
             }
             let using = part(&[USING]).unwrap_or_else(|| ours("count(*)"));
+            let is_operator =
+                |it: &Token| matches!(it, Token::Plus | Token::Minus | Token::Mul | Token::Div);
+            if at_this_level(using.iter().map(|it| &it.token)).any(|it| is_operator(it.1)) {
+                return Err(Error::spec("each item of PIVOT's USING is one call of an aggregate")
+                    .with_help(
+                        "list the calls, and compute with their columns in an outer query",
+                    ));
+            }
             let keys =
                 part(&[GROUP, BY]).map(|keys| [ours(&format!(", {KEYS_MARK}(")), keys, ours(")")]);
             [ours("PIVOT ("), using, keys.unwrap_or_default().concat(), ours("FOR"), on, ours(")")]

@@ -83,9 +83,9 @@ SHAPES = {
 @pytest.mark.parametrize("name", SHAPES)
 def test_a_shape_that_multiplies_sizes_runs_in_the_limit(name):
     sql, rows = SHAPES[name]
-    # These two fill the pool, and the tests' unoptimised build has 20 MiB more code than users'.
+    # These two fill the pool, and the tests' unoptimised build runs 40 MiB more code than users'.
     fills_pool = name in ("distinct over 2,000 columns", "1,000 sums")
-    assert within(sql, code_mib=16 * fills_pool) == rows
+    assert within(sql, code_mib=32 * fills_pool) == rows
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def test_state_that_does_not_match_names_the_difference(reader, item, words):
 @pytest.mark.parametrize(
     ("name", "change", "words"),
     [
-        ("fitted.json", lambda old: old.replace(b'"version": 1', b'"version": 2'), "version 2"),
+        ("fitted.json", lambda old: old.replace(b'"version": 1', b'"version": 3'), "version 3"),
         ("fitted.json", lambda old: old[:-9], "damaged"),
         ("city.parquet", lambda old: old[:-9], "damaged"),
         ("city.parquet", lambda old: old.replace(b"Lima", b"Lyon"), "is not the file"),

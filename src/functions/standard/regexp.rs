@@ -88,7 +88,7 @@ impl Regexp {
 
     fn parts<'a>(&'a self, text: &'a str) -> Box<dyn Iterator<Item = Option<&'a str>> + 'a> {
         match (self.taken, self.group) {
-            (Taken::Between, _) if self.regex.as_str().is_empty() && !text.is_empty() => {
+            (Taken::Between, _) if self.regex.as_str().is_empty() => {
                 Box::new(text.split_inclusive(|_| true).map(Some))
             }
             (Taken::Between, _) if text.is_empty() => Box::new([Some(text)].into_iter()),

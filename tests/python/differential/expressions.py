@@ -23,6 +23,7 @@ CHOICES = {
     "index": ["1", "2", "3", "-1"],
     "fraction": ["0", "0.25", "0.3", "0.5", "0.9", "1"],
     "distinct": ["", "", "DISTINCT "],
+    "unit": ["month", "week", "day", "hour"],
     "extreme": ["min", "max"],
 }
 
@@ -30,6 +31,7 @@ CHOICES = {
 # some scalar kind, the same throughout. <name!> is a literal, and the rest are CHOICES.
 ANY_KIND = [
     "coalesce(<T>, <T>)",
+    "if(<bool>, <T>, <T>)",
     "CASE WHEN <bool> THEN <T> ELSE <T> END",
     "CASE WHEN <bool> THEN <T> WHEN <bool> THEN <T> END",
     "CASE <U> WHEN <U> THEN <T> WHEN <U!> THEN <T> ELSE <T> END",
@@ -57,6 +59,13 @@ FORMS = {
         "(<list>)[<int>]",
         "list_position(<list>, coalesce(<int>, 0))::BIGINT",
         "list_max(<list>)",
+        "(<int> // <small>)",
+        "len(<list>)",
+        "list_count(<list>)",
+        "date_diff('<unit>', <time>, <time>)",
+        "date_sub('<unit>', <date>, <time>)",
+        "(isodow(<date>) + hour(<time>))",
+        "((('[' || <int> || ']') ->> 0)::BIGINT)",
     ],
     "float": [
         "(<float> + <float>)",
@@ -78,12 +87,16 @@ FORMS = {
         "left(<text>, <index>)",
         "replace(<text>, 'a', <text>)",
         "<int>::TEXT",
+        "(<text>)[<index>:<index>]",
+        "regexp_extract(<text>, '[ab]+')",
     ],
     "date": ["(<date> + <small>)", "(<date> - INTERVAL '<small> months')::DATE", "<time>::DATE"],
     "time": [
         "(<time> + INTERVAL '<small> days')",
         "date_trunc('day', <time>)",
         "<date>::TIMESTAMP",
+        "(<time> + INTERVAL (<int> % 9) HOUR)",
+        "time_bucket(INTERVAL <small> DAY, <time>)",
         "(<date> - INTERVAL '<small> hours')",
     ],
     "list": [
@@ -92,6 +105,7 @@ FORMS = {
         "(<list>)[2:-1]",
         "array_sort(<list>, 'DESC', 'NULLS LAST')",
         "array_reverse(<list>)",
+        "[item * 2 FOR item IN <list> IF item <compare> <int>]",
         "range(<int> % 4)",
         "list_transform(<list>, lambda item: item + <int>)",
         "list_filter(<list>, lambda item: item <compare> <int>)",
@@ -129,6 +143,7 @@ AGGREGATES = {
         "bit_xor(<distinct><int>)",
         "bit_or(<int>)",
         "bit_and(<int>)",
+        "quantile_disc(<int>, <fraction>)",
     ],
     "float": ["sum(<distinct><float>)", "<extreme>(<float>)", "median(<finite>)"],
     "text": ["<extreme>(<text>)"],

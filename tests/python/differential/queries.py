@@ -52,6 +52,7 @@ class Queries:
         shapes = [self.select, self.join, self.join, self.using, self.group, self.group]
         shapes += [self.windows, self.windows, self.set_operation, self.subquery, self.subquery]
         shapes += [self.unnest, self.top, self.shared, self.first_of_each]
+        shapes += [self.asof, self.lateral, self.lateral_unnest, self.pivot]
         kinds = SCALARS + ["list"] + ["rounded"] * 3 * is_outermost
         query = self.random.choice(shapes)(depth - 1, kinds)
         self.made.append(query)
@@ -231,12 +232,12 @@ class Queries:
         of, within = self.over(ours), self.over(theirs)
         kind, form = (
             of.kind(),
-            self.random.choice(["exists", "in", "in", "any", "scalar", "scalar"]),
+            self.random.choice(["exists", "in", "row", "any", "scalar", "scalar"]),
         )
         terms = [within.condition()] * self.chance(0.3)
         if self.chance(0.9 if form == "exists" else 0.45):
             terms.append(self.comparison(ours, theirs, ["="]))
-            if form != "scalar" and self.chance(0.3):
+            if self.chance(0.3):
                 terms.append(self.comparison(ours, theirs, CHOICES["compare"]))
         rest = inner + (f" WHERE {' AND '.join(terms)}" if terms else "")
         value, negated = of.of(kind, 0), self.random.choice(CHOICES["not"])
@@ -245,6 +246,10 @@ class Queries:
             test = f"{negated}EXISTS (SELECT 1 FROM {rest})"
         elif form == "in":
             test = f"{value} {negated}IN (SELECT {within.of(kind, 0)} FROM {rest})"
+        elif form == "row":
+            other = of.kind()
+            row = f"{within.of(kind, 0)} AS a, {within.of(other, 0)} AS b"
+            test = f"({value}, {of.of(other, 0)}) {negated}IN (SELECT {row} FROM {rest})"
         elif form == "any":
             some = self.random.choice(["ANY", "ALL"])
             test = f"{value} {compare} {some} (SELECT {within.of(kind, 0)} FROM {rest})"
@@ -266,6 +271,59 @@ class Queries:
         items = self.items(of, kinds)[:2] + lists
         # A list that an aggregate made can be as long as its input.
         return self.selecting(items, source + self.where(of, 0.2), query.rows * 8 + 60)
+
+    def asof(self, depth, kinds):
+        """The right side has one row for each key and time, since any of several may be taken."""
+        (query, left, ours), (_, inner, theirs), _ = self.pair(depth)
+        shared = [kind for kind in SCALARS if kind in ours.values() and kind in theirs.values()]
+        if not shared:
+            return self.select(depth, kinds)
+        compared, within = self.random.choices(shared, k=self.up_to(3)), self.over(theirs)
+        keys = [f"{within.column(kind)} AS k{at}" for at, kind in enumerate(compared)]
+        sql = f"SELECT {', '.join(keys)}, count(*) AS n FROM {inner} GROUP BY ALL"
+        own = {f"k{at}": kind for at, kind in enumerate(compared)} | {"n": "int"}
+        _, right, theirs = self.aliased(Query(sql, own, 0))
+        operators = [self.random.choice(["<", "<=", ">", ">="])] + ["="] * 2
+        terms = zip(compared, operators, theirs, strict=False)
+        on = " AND ".join(f"{self.over(ours).column(kind)} {op} {key}" for kind, op, key in terms)
+        of, how = self.over(ours | theirs), self.random.choice(["", "LEFT"])
+        rest = f"{left} ASOF {how} JOIN {right} ON {on}{self.where(of)}"
+        return self.selecting(self.items(of, kinds), rest, query.rows)
+
+    def lateral(self, depth, kinds):
+        """The first few inner rows for each outer row, or their aggregate."""
+        (query, outer, ours), (_, inner, theirs), _ = self.pair(depth)
+        test, both = self.comparison(ours, theirs, CHOICES["compare"]), self.over(ours | theirs)
+        kind, rest = both.kind(), f"FROM {inner} WHERE {test}"
+        sql = f"SELECT {both.of(kind, 1)} AS v {rest} ORDER BY {both.order(['v'])} LIMIT {self.up_to(3)}"
+        if self.chance(0.4):
+            sql = f"SELECT {self.over(theirs).aggregate(kind)} AS v {rest}"
+        _, source, own = self.aliased(Query(sql, {"v": kind}, 3))
+        of = self.over(ours | own)
+        join = self.random.choice([", LATERAL {}", " LEFT JOIN LATERAL {} ON true"]).format(source)
+        items = [*self.items(of, kinds)[:3], *own.items()]
+        return self.selecting(items, outer + join + self.where(of), query.rows * 3)
+
+    def lateral_unnest(self, depth, kinds):
+        query, source, columns = self.input(depth, 2000)
+        alias, names = self.name("l"), ["item", "place"][: self.up_to(2)]
+        table = f"unnest({self.over(columns).of('list')}){' WITH ORDINALITY' * (len(names) - 1)}"
+        table += f" AS {alias}({', '.join(names)})"
+        own = {f"{alias}.{name}": "int" for name in names}
+        of = self.over(columns | own)
+        join = self.random.choice([", {}", " LEFT JOIN {} ON true"]).format(table)
+        items = [*self.items(of, kinds)[:2], *own.items()]
+        return self.selecting(items, source + join + self.where(of), query.rows * 8 + 60)
+
+    def pivot(self, depth, _):
+        query, source, columns = self.input(depth)
+        of, kind = self.over(columns), self.random.choice(SCALARS)
+        rows = f"(SELECT {of.of(kind, 0)} AS k, {of.of('int', 0)} AS a, {of.of('int', 0)} AS b FROM {source})"
+        if self.chance(0.5):
+            sql = f"SELECT * FROM {rows} UNPIVOT (x FOR s IN (a, b))"
+            return Query(sql, {"k": kind, "s": "text", "x": "int"}, query.rows * 2)
+        sql = f"SELECT * FROM {rows} PIVOT (max(b) FOR a IN (0 AS c1, 2 AS c2))"
+        return Query(sql, {"k": kind, "c1": "int", "c2": "int"}, query.rows)
 
     def top(self, depth, _):
         query = self.scalars(self.input(depth)[0])

@@ -7,6 +7,7 @@ OFFSETS = {
     "time": [f"INTERVAL '{n}'" for n in ("0 days", "1 second", "12 hours", "2 days")],
     "rows": ["0", "1", "2", "3", "10"],
 }
+EXCLUSIONS = [""] * 7 + [f" EXCLUDE {rows}" for rows in ("CURRENT ROW", "GROUP", "TIES")]
 
 
 def frame(random, unit, offsets):
@@ -21,7 +22,8 @@ def frame(random, unit, offsets):
     while True:
         start, end = sorted(random.choices(range(len(bounds)), weights, k=2))
         if start < len(bounds) - 1 and end > 0:
-            return f"{unit} BETWEEN {bounds[start]} AND {bounds[end]}"
+            exclusion = random.choice(EXCLUSIONS)
+            return f"{unit} BETWEEN {bounds[start]} AND {bounds[end]}{exclusion}"
 
 
 def window(of, key, kinds):
@@ -52,7 +54,7 @@ def window(of, key, kinds):
                 (f"last_value({value}{nulls})", rows),
                 (f"nth_value({value}, {random.randint(1, 3)}{nulls})", rows),
                 (f"{random.choice(['lag', 'lead'])}({value}{nulls})", total),
-                (f"lag({value}, {random.randint(1, 3)}, {of.literal(kind)}{nulls})", total),
+                (f"lag({value}, {random.randint(1, 3)}, {of.of(kind, 0)}{nulls})", total),
                 (f"lead({value}, {random.randint(1, 3)}{nulls})", total),
             ]
         )
