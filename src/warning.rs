@@ -57,6 +57,7 @@ warnings! {
     BadRows "bad_rows",
     DatePattern "date_pattern",
     RequestRows "request_rows",
+    ChangedType "changed_type",
 }
 
 /// What the settings `allow` and `strict` ask for.

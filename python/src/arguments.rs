@@ -15,7 +15,8 @@ use crate::value::value_of;
 type Named<'py> = Vec<(String, Bound<'py, PyAny>)>;
 
 /// The spec, which is SQL if it is a `str` and otherwise a path; then parameters, settings, their
-/// defaults, tables and functions. A table is a [`Table`], a path, or a stream's source and version.
+/// defaults, tables and functions. A table is a [`Table`], a path, or a stream's source and
+/// version.
 pub type Given<'py> =
     (Bound<'py, PyAny>, Named<'py>, Named<'py>, Named<'py>, Named<'py>, Named<'py>);
 

@@ -63,7 +63,8 @@ impl ForeignFunction for Function {
             let given = (arguments, export_type(py, returns)?, seed);
             let result =
                 import_array(&self.object.bind(py).call_method1("_run", given)?.extract()?)?;
-            // A copy, since the function may write to its array again, and freeing that takes the GIL.
+            // A copy, since the function may write to its array again, and freeing that takes the
+            // GIL.
             let mut copy = MutableArrayData::new(vec![&result], false, result.len());
             copy.try_extend(0, 0, result.len()).map_err(unreadable)?;
             Ok(make_array(copy.freeze()))

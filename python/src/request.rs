@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyMapping, PyString};
+use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyMapping, PyString};
 use sql_loader::arrow::array::{
     ArrayRef, BinaryArray, BooleanArray, Float64Array, Int64Array, ListArray, MapArray,
     RecordBatch, RecordBatchOptions, StringArray, StructArray, UInt64Array, new_null_array,
@@ -64,7 +64,10 @@ fn member<'py>(row: &Bound<'py, PyAny>, name: &str) -> PyResult<Option<Bound<'py
 }
 
 fn cell(value: Bound<PyAny>) -> Cell {
-    Some(value).filter(|value| !value.is_none())
+    let is_plain =
+        value.is_exact_instance_of::<PyInt>() || value.is_exact_instance_of::<PyString>();
+    let is_missing = || value.get_type().name().is_ok_and(|it| it == "NAType" || it == "NaTType");
+    (is_plain || !value.is_none() && !is_missing()).then_some(value)
 }
 
 fn shown(value: &Bound<PyAny>) -> String {
@@ -138,6 +141,9 @@ fn column(cells: &[Cell], trained: &DataType) -> Result<ArrayRef, String> {
         })?),
         time if time.is_temporal() => {
             let text = |it: &Bound<PyAny>| {
+                if it.get_type().name().is_ok_and(|name| name == "datetime64") {
+                    return it.str().ok()?.extract().ok();
+                }
                 it.extract::<String>().or_else(|_| it.call_method0("isoformat")?.extract()).ok()
             };
             Arc::new(each::<_, StringArray>(cells, text)?)
@@ -156,7 +162,12 @@ fn column(cells: &[Cell], trained: &DataType) -> Result<ArrayRef, String> {
             )
         }
         DataType::Struct(fields) => {
-            let rows: Vec<_> = each(cells, |it| it.cast::<PyMapping>().ok().cloned())?;
+            // A key may be left out, as in JSON, but one with only other keys is something else.
+            let fits = |row: &&Bound<PyMapping>| {
+                let has = |field: &Arc<Field>| matches!(member(row, field.name()), Ok(Some(_)));
+                row.is_empty().unwrap_or(false) || fields.iter().any(has)
+            };
+            let rows: Vec<_> = each(cells, |it| it.cast::<PyMapping>().ok().filter(fits).cloned())?;
             let own = |field: &Arc<Field>| {
                 let cells = rows.iter().map(|row| cell(member(row.as_ref()?, field.name()).ok()??));
                 column(&Vec::from_iter(cells), field.data_type())

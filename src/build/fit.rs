@@ -77,7 +77,7 @@ impl Build {
         let needs = &self.plan.needs;
         let states: Vec<_> = needs.states().map(|(_, state)| Arc::clone(state)).collect();
         let revision = needs.saved.as_ref().map_or(REVISION, |saved| saved.revision);
-        fitted::save(dir, &states, &needs.trained_on, revision, context)?;
+        fitted::save(dir, &states, &needs.trained_on, revision, needs.grows, context)?;
         let _ = self.saved_digest.set(needs.digest_in(&Saved::open(dir, &context.pool)?)?);
         Ok(())
     }
@@ -137,10 +137,10 @@ impl Build {
             .states()
             .filter(|(other, own)| needs.nodes[*other].level == *level && needs.learns(own))
             .collect();
-        for (saved, (_, state)) in
-            needs.saved.iter().flat_map(|saved| alike.iter().map(move |it| (saved, it)))
-        {
-            state.set_earlier(saved.load(state, context)?);
+        for (_, state) in &alike {
+            if let Some(saved) = needs.grown_from(state) {
+                state.set_earlier(saved.load(state, context)?);
+            }
         }
         alike.sort_by_key(|(_, state)| &state.name);
         let (nodes, states): (Vec<_>, Vec<_>) =

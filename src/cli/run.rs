@@ -109,7 +109,8 @@ pub fn run(spec: Builder, options: &RunOptions, display: &Display) -> Result<(),
     if outcome.is_ok() && seen.batches == 0 {
         output.write_no_rows(&loader)?;
     }
-    // A file that a failure cut short would pass for a whole epoch, unless a state says where it ends.
+    // A file that a failure cut short would pass for a whole epoch, unless a state says where it
+    // ends.
     if outcome.is_ok() || options.save_state.is_some() {
         output.finish()?;
     }

@@ -100,7 +100,8 @@ impl TableOutput {
         };
         let writer = match (self.is_parquet, &file) {
             (true, _) => {
-                // Each column's dictionary starts with tables of its own, which for thousands is too much.
+                // Each column's dictionary starts with tables of its own, which for thousands is
+                // too much.
                 let options = WriterProperties::builder()
                     .set_compression(Compression::SNAPPY)
                     .set_dictionary_enabled(rows.num_columns() <= 64);

@@ -35,7 +35,7 @@ randn ! write sqrt(-2 * ln(1 - random())) * cos(2 * pi() * random())
 monotonically_increasing_id ! write row_number() OVER ()
 
 -- # Text
-len(x), size(x), array_size(x) = length(x)::BIGINT
+size, array_size = len
 strlen(s), byte_length(s) = octet_length(s)::BIGINT
 lcase = lower
 ucase = upper
@@ -68,6 +68,7 @@ isoyear(t) = date_part('isoyear', t)::BIGINT
 quarter(t) = date_part('quarter', t)::BIGINT
 month(t) = date_part('month', t)::BIGINT
 week(t), weekofyear(t) = date_part('week', t)::BIGINT
+yearweek(t) = isoyear(t) * 100 + week(t)
 day(t), dayofmonth(t) = date_part('day', t)::BIGINT
 dayofyear(t) = date_part('doy', t)::BIGINT
 dayofweek(t), weekday(t) = date_part('dow', t)::BIGINT
@@ -106,10 +107,11 @@ to_minutes(n) = __interval(n, 'minute')
 to_seconds(n) = __interval(n, 'second')
 time_bucket(width, t) = __time_bucket(t, width)
 time_bucket(width, t, origin) = date_bin(width, t::TIMESTAMP, origin::TIMESTAMP)
-strftime(t, form), format_date(form, t), format_timestamp(form, t) = to_char(t, replace(form, '%f', '%6f'))
+strftime(t, form), format_date(form, t), format_timestamp(form, t) = to_char(t, replace(replace(replace(form, '%f', '%6f'), '%g', '%3f'), '%n', '%9f'))
 strptime(s, form), parse_timestamp(form, s) = __parse_time(s, form)
 try_strptime(s, form) = __parse_time(s, form, lenient => true)
 parse_date(form, s) = __parse_time(s, form)::DATE
+timezone ! write from_utc_timestamp(t, 'Europe/Oslo') for the local time of an instant
 months_between, age ! write date_sub('month', start, stop) for whole months, or date_diff('day', start, stop)
 
 -- # Lists and structs
@@ -136,7 +138,7 @@ list_reverse_sort(xs), array_reverse_sort(xs) = array_sort(xs, 'DESC', 'NULLS LA
 sort_array(xs) = array_sort(xs, 'ASC', 'NULLS FIRST')
 sort_array(xs, rises) = CASE WHEN rises THEN array_sort(xs, 'ASC', 'NULLS FIRST') ELSE array_sort(xs, 'DESC', 'NULLS LAST') END
 slice(xs, start, n) = array_slice(array_slice(xs, start, -1), 1, n)
-list_select(xs, places), array_select(xs, places) = array_transform(places, place -> array_element(xs, place))
+list_select(xs, places), array_select(xs, places) = CASE WHEN xs IS NOT NULL THEN array_transform(places, place -> array_element(xs, greatest(place, 0))) END
 list_dot_product, list_inner_product, array_dot_product, array_inner_product = inner_product
 list_cosine_distance, array_cosine_distance = cosine_distance
 list_cosine_similarity(a, b), array_cosine_similarity(a, b) = 1 - cosine_distance(a, b)

@@ -11,6 +11,8 @@ use datafusion::logical_expr::{
 
 /// `__named(x, label)` is `x`, under a name that no other expression has.
 pub(crate) const NAMED: &str = "__named";
+/// What [`NAMED`] calls the argument of a macro, within a subquery of that macro.
+pub(crate) const MACRO_ARGUMENT: &str = "__macro_argument";
 /// `__whole(x)` is `x`, as an integer if it is a decimal with no fraction.
 pub(crate) const WHOLE: &str = "__whole";
 /// `__unnest(list)` is `unnest(list)`, for us to plan.

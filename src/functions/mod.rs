@@ -56,7 +56,7 @@ pub use foreign::{ForeignFailure, ForeignFunction};
 pub(crate) use json_text::JsonText;
 pub(crate) use kernel::Need;
 pub(crate) use lists::leaf_type;
-pub(crate) use markers::{AS_OF, NAMED, UNNEST, WHOLE};
+pub(crate) use markers::{AS_OF, MACRO_ARGUMENT, NAMED, UNNEST, WHOLE};
 pub(crate) use media::info::OK;
 pub(crate) use mix::COPIES;
 pub use reference::function_reference;
@@ -94,6 +94,7 @@ pub(crate) const DEFINITIONS: &[&Definition] = &[
     #[cfg(feature = "audio")]
     &media::info::AUDIO,
     &mix::DEFINITION,
+    &standard::length::DEFINITION,
     &standard::logarithms::LOG1P,
     &standard::logarithms::EXPM1,
     &standard::times::DATE_DIFF,

@@ -14,7 +14,15 @@ pub(crate) enum Timing {
 pub(crate) struct Parameter {
     pub name: &'static str,
     pub takes: Takes,
+    /// Whether a bare word is text. Where other engines take a column, it must not be.
+    pub takes_word: bool,
     pub(super) about: &'static str,
+}
+
+impl Parameter {
+    pub(super) const fn quoted(self) -> Self {
+        Self { takes_word: false, ..self }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,5 +47,5 @@ impl Takes {
 }
 
 pub(super) const fn parameter(name: &'static str, takes: Takes, about: &'static str) -> Parameter {
-    Parameter { name, takes, about }
+    Parameter { name, takes, takes_word: true, about }
 }

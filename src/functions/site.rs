@@ -47,12 +47,18 @@ pub(crate) struct CallEnvironment {
     pub stacks: Vec<Vec<String>>,
     /// Whether fitted state is loaded from a folder.
     pub loads_fitted: bool,
+    pub grows_fitted: bool,
     pub states: BTreeMap<String, Arc<FittedState>>,
     /// What several calls may use, such as a tokenizer or a table.
     pub resources: Vec<Arc<dyn Any + Send + Sync>>,
 }
 
 impl CallEnvironment {
+    /// A run that grows is trained on, and loaded targets could hold its rows' own labels.
+    pub fn loads_targets(&self) -> bool {
+        self.loads_fitted && !self.grows_fitted
+    }
+
     pub fn new(base: &Path, threads: &Threads, monitor: &Monitor, tuning: Tuning) -> Self {
         Self {
             threads: threads.clone(),
@@ -69,6 +75,7 @@ impl CallEnvironment {
             cut_tokens: Arc::default(),
             started: Utc::now(),
             loads_fitted: false,
+            grows_fitted: false,
             states: BTreeMap::new(),
             resources: Vec::new(),
         }

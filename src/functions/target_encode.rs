@@ -50,14 +50,14 @@ FROM (VALUES (0, 'Oslo', 1), (1, 'Oslo', 0), (2, 'Lima', 1), (3, 'Bern', 0)) t(i
     build: |site| {
         let (folds, smoothing) =
             (site.count("folds", 2..=1 << 32)?, site.number("smoothing", 0.0..=1e15)?);
-        let draws = !site.is_given("fold") && !site.shared.loads_fitted;
+        let draws = !site.is_given("fold") && !site.shared.loads_targets();
         let state = FittedState::of(site, FitMethod::TargetEncode { smoothing })?;
         Ok(Arc::new(TargetEncode {
             state,
             folds,
             smoothing,
             draws,
-            is_loaded: site.shared.loads_fitted,
+            is_loaded: site.shared.loads_targets(),
         }))
     },
 };

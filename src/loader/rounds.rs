@@ -1,8 +1,8 @@
 //! An epoch as a series of rounds, each of which the ranks share.
 //!
 //! Under the global shuffle there is one. The first epoch of the progressive shuffle has one for
-//! each time that the snapshot grows, and `steps_per_epoch` adds more if the rows run out. Rows that
-//! fill no step of a round go on to the next.
+//! each time that the snapshot grows, and `steps_per_epoch` adds more if the rows run out. Rows
+//! that fill no step of a round go on to the next.
 
 use std::collections::VecDeque;
 use std::ops::{ControlFlow, Range};

@@ -153,7 +153,7 @@ impl Serving {
             Some(place) => Error::data(format!("row {place} of the request, counted from 0, matches several rows of a table that it is joined to"))
                 .with_help("make that table's keys unique"),
             None => Error::data(format!("row {row} of the request, counted from 0, matches no row of a table that it is joined to"))
-                .with_help("write LEFT JOIN, and fill the nulls with coalesce or impute"),
+                .with_help("write LEFT JOIN, move any condition on that table from WHERE to ON, and fill the nulls with coalesce or impute"),
         })
     }
 
@@ -175,7 +175,8 @@ impl Serving {
                 self.columns.fields().iter().map(|field| place_of(field.name(), &table.schema()));
             places.collect::<Result<Vec<_>>>().map(|places| (table, places))
         };
-        // One row cannot show whether the line above it is a header, but a request's columns need names.
+        // One row cannot show whether the line above it is a header, but a request's columns need
+        // names.
         let is_csv = path
             .extension()
             .is_some_and(|it| ["csv", "tsv"].iter().any(|own| it.eq_ignore_ascii_case(own)));

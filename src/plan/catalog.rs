@@ -180,6 +180,7 @@ impl Catalog {
         let CallEnvironment { base, threads, monitor, tuning, .. } = &self.shared;
         let shared = CallEnvironment {
             loads_fitted: self.shared.loads_fitted,
+            grows_fitted: self.shared.grows_fitted,
             ..CallEnvironment::new(base, threads, monitor, *tuning)
         };
         let fresh = Self::new(extensions, shared).ok()?;

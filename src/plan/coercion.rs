@@ -7,15 +7,17 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::error::Result;
 use datafusion::functions_nested::length::array_length_udf;
-use datafusion::logical_expr::expr::WindowFunction;
+use datafusion::functions_nested::range::gen_series_udf;
+use datafusion::logical_expr::expr::{ScalarFunction, WindowFunction};
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{
     BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator, WindowFrameBound, WindowFrameUnits,
-    cast,
+    cast, lit, when,
 };
 
 use crate::error::Error;
+use crate::functions::{MACRO_ARGUMENT, NAMED};
 use crate::query::{builtin_name, builtin_window_name};
 
 pub(super) fn correct(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
@@ -60,6 +62,10 @@ fn correct_one(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
                 return Ok(Transformed::yes(cast(items, DataType::Int32)));
             }
         }
+        Expr::ScalarFunction(call) if call.name() == NAMED => check_captured(&call.args)?,
+        Expr::ScalarFunction(call) => {
+            return Ok(correct_dates(call, schema)?.map_or(Transformed::no(expr), Transformed::yes));
+        }
         Expr::WindowFunction(call) => {
             let changed = correct_frame(call, schema)? | keep_default(call, schema);
             return Ok(Transformed::new_transformed(expr, changed));
@@ -67,6 +73,44 @@ fn correct_one(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
         _ => {}
     }
     Ok(Transformed::no(expr))
+}
+
+/// A macro's argument is of the calling query, so in its subquery it has only outer columns.
+fn check_captured(marked: &[Expr]) -> Result<()> {
+    let [value, label] = marked else { return Ok(()) };
+    let captured = value.column_refs().into_iter().map(|it| &it.name).min();
+    let Some(name) = captured.filter(|_| *label == lit(MACRO_ARGUMENT)) else { return Ok(()) };
+    Err(Error::spec(format!(
+        "a macro is given \"{name}\", and its subquery has a column of that name too"
+    ))
+    .with_help(format!(
+        "pass it with its table, as in t.{name}, by an alias that the macro does not use"
+    ))
+    .into())
+}
+
+/// Over dates, DataFusion drops the hours of a step, and its `range` stops a whole step early.
+fn correct_dates(call: &ScalarFunction, schema: &DFSchema) -> Result<Option<Expr>> {
+    let (name @ ("range" | "generate_series"), [start, stop, step]) =
+        (builtin_name(&*call.func), &call.args[..])
+    else {
+        return Ok(None);
+    };
+    let types = [start, stop].map(|end| end.get_type(schema).unwrap_or(DataType::Null));
+    let is_date = |it: &DataType| matches!(it, DataType::Date32 | DataType::Date64);
+    if !types.iter().any(is_date) || types.iter().any(|it| matches!(it, DataType::Timestamp(..))) {
+        return Ok(None);
+    }
+    let [mut start, mut stop] = [start, stop].map(|end| cast(end.clone(), DataType::Date32));
+    if keep_fraction(&mut start, step, schema) & keep_fraction(&mut stop, step, schema) {
+        return Ok(Some(call.func.call(vec![start, stop, step.clone()])));
+    } else if name != "range" {
+        return Ok(None);
+    }
+    let day = || lit(ScalarValue::new_interval_mdn(0, 1, 0));
+    let falls = (start.clone() + step.clone()).lt(start.clone());
+    let last = when(falls, stop.clone() + day()).otherwise(stop - day())?;
+    Ok(Some(gen_series_udf().call(vec![start, last, step.clone()])))
 }
 
 /// Gives `time` a finer unit if `interval` has a part of its own, which DataFusion would drop.

@@ -150,6 +150,7 @@ impl Plan {
         if let Some(dir) = &settings.fitted {
             catalog.trained_on = Saved::open(dir, &context.pool)?.tables();
             catalog.shared.loads_fitted = true;
+            catalog.shared.grows_fitted = settings.grow_fitted && catalog.request.is_none();
         }
         extensions.paths.iter().try_for_each(|(name, path)| catalog.open_path(name, path))?;
         catalog.settle_named_tables()?;
@@ -291,6 +292,7 @@ impl Plan {
         {
             once = catalog.optimize(fewer.data).map_err(at_query)?;
         }
+        needs.plans().chain([&once]).try_for_each(|plan| catalog.warn_of_changed_types(plan))?;
         let needed = needs.settle(&once, &late_exprs)?;
         let files = catalog
             .shared

@@ -49,6 +49,7 @@ pub(crate) struct Needs {
     pub trained_on: TrainedOn,
     settings: Settings,
     is_served: bool,
+    pub grows: bool,
     /// Sums what the states of one level have seen.
     pub summing: LogicalPlan,
 }
@@ -76,6 +77,7 @@ impl Needs {
             },
             settings: settings.clone(),
             is_served: catalog.request.is_some(),
+            grows: catalog.shared.grows_fitted,
             summing: fitted::summing_step()?,
         };
         let mut waiting = vec![whole.clone()];
@@ -135,12 +137,27 @@ impl Needs {
         if learns && !is_drawn && !sources.contains(&source) {
             sources.push(source);
         }
+        if state.has_targets() && sources.len() > 1 {
+            return Err(Error::spec(format!(
+                "two calls would learn {}, whose folds are those of one call",
+                state.label()
+            ))
+            .with_help("give each its own name =>; to encode other rows, run again with --fitted")
+            .at(call.span));
+        }
         Ok(())
     }
 
     /// Otherwise it only loads.
     pub fn learns(&self, state: &FittedState) -> bool {
-        self.saved.is_none() || self.settings.grow_fitted && state.is_vocabulary()
+        self.saved.as_ref().is_none_or(|saved| {
+            self.grows && (state.is_vocabulary() || state.has_targets() || !saved.has(state))
+        })
+    }
+
+    /// Where the vocabulary is that `state` adds to, if it does.
+    pub fn grown_from(&self, state: &FittedState) -> Option<&Saved> {
+        self.saved.as_ref().filter(|saved| self.grows && state.is_vocabulary() && saved.has(state))
     }
 
     fn index_of(&self, need: &Need) -> Option<usize> {
@@ -173,6 +190,9 @@ impl Needs {
                  to learn it again, run with --save-fitted and no --fitted",
                 dir.display()
             ));
+        }
+        if self.grows {
+            saved.check_renamed(&Vec::from_iter(self.states().map(|it| &**it.1)))?;
         }
         saved.check_stacks(&self.trained_on.stacks)
     }
@@ -236,10 +256,11 @@ impl Needs {
                 .with_help("give the later call another name =>"));
             }
             (Need::Fitted(state), Some(saved)) if !self.learns(state) => {
-                (saved.check(state)?, Vec::new())
+                (saved.check(state, false)?, Vec::new())
             }
-            (Need::Fitted(state), saved) => {
-                let earlier = saved.as_ref().map(|saved| saved.check(state)).transpose()?;
+            (Need::Fitted(state), _) => {
+                let earlier =
+                    self.grown_from(state).map(|saved| saved.check(state, true)).transpose()?;
                 let plans = node.sources.iter().map(|(input, argument)| project(input, [argument]));
                 (state.identity() + &earlier.unwrap_or_default(), plans.collect::<Result<_>>()?)
             }
@@ -314,7 +335,10 @@ impl Needs {
 
     /// A hash of what `saved` has for these states.
     pub fn digest_in(&self, saved: &Saved) -> Result<String> {
-        let identities = self.states().map(|(_, state)| Ok(text_digest(&saved.check(state)?)));
+        let loaded = self
+            .states()
+            .filter(|(_, state)| !self.grows || saved.has(state) && !state.has_targets());
+        let identities = loaded.map(|(_, state)| Ok(text_digest(&saved.check(state, self.grows)?)));
         Ok(text_digest(&String::from_iter(identities.collect::<Result<BTreeSet<_>>>()?)))
     }
 

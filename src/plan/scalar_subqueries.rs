@@ -10,6 +10,7 @@ use datafusion::logical_expr::{
     Expr, LogicalPlan, LogicalPlanBuilder, check_subquery_expr, col, lit,
 };
 
+use crate::error::Error;
 use crate::functions::only_value;
 
 pub(super) fn aggregate(plan: LogicalPlan) -> Result<LogicalPlan> {
@@ -27,6 +28,13 @@ fn counted(expr: Expr, outer: &LogicalPlan) -> Result<Transformed<Expr>> {
     };
     if check_subquery_expr(outer, &scalar.subquery, &expr).is_ok() {
         return Ok(Transformed::no(expr));
+    } else if matches!(outer, LogicalPlan::Sort(_) | LogicalPlan::Join(_) | LogicalPlan::Window(_))
+    {
+        return Err(Error::spec(
+            "a subquery that reads the outer query cannot stand in ORDER BY, ON or a window",
+        )
+        .with_help("select it as a column of a subquery in FROM, and use that column here")
+        .into());
     }
     let first = first_value(Expr::Column(column.clone()), Vec::new()).alias("__first");
     let rows = LogicalPlanBuilder::from(Arc::clone(&scalar.subquery))

@@ -52,14 +52,17 @@ pub(super) fn adapt(
         return Err(Error::setting(format!("the query's rows do not come from {}", seen.label))
             .with_help("name the table after its FROM as the input"));
     }
-    let spans_rows =
-        |step: &&LogicalPlan| matches!(step, LogicalPlan::Aggregate(_) | LogicalPlan::Window(_));
-    let changes_rows = |step: &&LogicalPlan| {
-        spans_rows(step) || matches!(step, LogicalPlan::Unnest(_) | LogicalPlan::Distinct(_))
+    let spans_rows = |step: &&LogicalPlan| {
+        matches!(
+            step,
+            LogicalPlan::Aggregate(_) | LogicalPlan::Window(_) | LogicalPlan::Distinct(_)
+        )
     };
+    let changes_rows =
+        |step: &&LogicalPlan| spans_rows(step) || matches!(step, LogicalPlan::Unnest(_));
     if reads > 1 || path.iter().any(spans_rows) {
         monitor.warn(Warning::RequestRows, format_args!(
-            "the query computes across the rows of {}, and will see only those of each request; \
+            "the query computes across the rows of {}, and will see only those of each request, and filter them as in training; \
              put all that training saw for a key in its request, or compute such features from a table of their own and join to it",
             seen.label
         ));

@@ -4,15 +4,19 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use datafusion::logical_expr::LogicalPlan;
 use sqlparser::ast::Query;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::catalog::Catalog;
+use super::inspect::visit_steps;
 use super::serving::REQUEST_ROW;
 use crate::error::{Error, Result};
+use crate::functions::leaf_type;
 use crate::query::{Input, InputKind};
 use crate::source::{AbsentTable, FileChoice, FileTable, Request, Series, SourceContext, Table};
 use crate::spec::{Params, TableCall, TableRequest, replace_tables};
+use crate::warning::Warning;
 
 /// What stands for requests, in a spec that is planned for serving.
 pub(super) struct RequestTable {
@@ -199,6 +203,33 @@ impl Catalog {
                     );
                 }),
             }
+        })
+    }
+
+    /// Of the columns that `plan` reads. As another type, the same value divides and hashes
+    /// otherwise.
+    pub fn warn_of_changed_types(&self, plan: &LogicalPlan) -> Result<()> {
+        let kind = |field: &Field| match leaf_type(field.data_type()) {
+            whole if whole.is_integer() => Some("whole numbers"),
+            float if float.is_floating() => Some("floats"),
+            text => text.is_string().then_some("text"),
+        };
+        visit_steps(plan, &mut |step| {
+            let LogicalPlan::TableScan(scan) = step else { return Ok(()) };
+            let tables = self.columns.iter().filter(|it| *it.1 == scan.source.schema());
+            for (table, trained) in tables.filter_map(|it| self.trained_on.get_key_value(it.0)) {
+                for field in scan.projected_schema.fields() {
+                    let (name, now) = (field.name(), kind(field));
+                    let then = trained.field_with_name(name).ok().and_then(kind);
+                    if let Some((then, now)) = then.zip(now).filter(|it| it.0 != it.1) {
+                        self.shared.monitor.warn(Warning::ChangedType, format_args!(
+                            "column \"{name}\" of {table} held {then} when the fitted state was saved, and now holds {now}, \
+                             which can move its hashes and quotients; cast it, or give the reader its type"
+                        ));
+                    }
+                }
+            }
+            Ok(())
         })
     }
 

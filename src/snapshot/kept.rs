@@ -1,6 +1,7 @@
 //! The input of an aggregate, a join or a fit, kept in shards for the next build.
 //!
-//! Each chunk is a run and comes back as it was, so no later sum or order can tell that it was kept.
+//! Each chunk is a run and comes back as it was, so no later sum or order can tell that it was
+//! kept.
 
 use std::sync::Arc;
 

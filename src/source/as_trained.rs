@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, RecordBatch};
-use arrow::datatypes::{DataType, Field, Schema};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use arrow::datatypes::{DataType, Field, Float64Type, Schema};
 
 use super::conform::conform;
 use super::tensor::shaped_batch;
@@ -52,6 +52,15 @@ fn converted(given: &ArrayRef, to: &DataType) -> Result<ArrayRef, String> {
         && conform(&converted, from).ok().is_none_or(|back| back != Arc::clone(given))
     {
         return Err("has a value that this type would round".into());
+    }
+    let has_lost_digits = |floats: ArrayRef| {
+        floats.as_primitive::<Float64Type>().iter().flatten().any(|it| it.abs() >= 2f64.powi(53))
+    };
+    if from.is_floating()
+        && to.is_integer()
+        && conform(given, &DataType::Float64).is_ok_and(has_lost_digits)
+    {
+        return Err("has a float so large that its last digits are lost".into());
     }
     Ok(converted)
 }

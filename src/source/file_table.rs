@@ -47,7 +47,7 @@ struct TableFiles {
 
 impl FileTable {
     /// As [`open`](Self::open). A column of CSV that is text or a float in `known` is not taken
-    /// for less, as `12345678` among hexadecimal ids would be.
+    /// for less, as `12345678` among hexadecimal ids would be; nor is a float of JSON.
     pub fn open_as(
         request: &Request,
         known: Option<&Schema>,
@@ -55,9 +55,10 @@ impl FileTable {
         threads: &Threads,
     ) -> Result<Self> {
         let table = Self::open(request, context, threads)?;
-        let Some(known) = known.filter(|_| table.0.call.starts_with("(\"read_csv\"")) else {
-            return Ok(table);
-        };
+        let function = ["read_csv", "read_json"]
+            .into_iter()
+            .find(|it| table.0.call.starts_with(&format!("({it:?}")));
+        let Some((known, function)) = known.zip(function) else { return Ok(table) };
         let mut types = match request.options.get("types") {
             None => Vec::new(),
             Some(Value::Struct(declared)) => declared.clone(),
@@ -68,7 +69,9 @@ impl FileTable {
             let is_declared = types.iter().any(|it| it.0.eq_ignore_ascii_case(field.name()));
             let then = place_of(field.name(), known).ok().filter(|_| !is_declared);
             let wider = match (then.map(|at| known.field(at).data_type()), field.data_type()) {
-                (Some(DataType::Utf8), now) if *now != DataType::Utf8 => "TEXT",
+                (Some(DataType::Utf8), now) if *now != DataType::Utf8 && function == "read_csv" => {
+                    "TEXT"
+                }
                 (Some(DataType::Float64), now) if now.is_integer() => "DOUBLE",
                 _ => continue,
             };
@@ -78,7 +81,7 @@ impl FileTable {
             return Ok(table);
         }
         drop(table);
-        let mut typed = Request { function: Some("read_csv".into()), ..request.clone() };
+        let mut typed = Request { function: Some(function.into()), ..request.clone() };
         typed.options.insert("types".into(), Value::Struct(types));
         Self::open(&typed, context, threads)
     }

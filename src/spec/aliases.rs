@@ -94,7 +94,13 @@ impl AliasExpander<'_> {
             let mut value = value.clone();
             budget.spend(&mut value).map(|()| Some(value))
         };
-        Substitution { value_of, enters_subqueries: true, prefix: "__alias_" }.apply(&mut body)?;
+        Substitution {
+            value_of,
+            enters_subqueries: true,
+            marks_in_subqueries: false,
+            prefix: "__alias_",
+        }
+        .apply(&mut body)?;
         each_expr(&mut body, &mut |part| {
             if let Expr::Function(own) = part {
                 take_clauses(own, call);

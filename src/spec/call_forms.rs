@@ -155,7 +155,13 @@ pub(super) fn other_arguments(expr: &mut Expr, params: &Params) -> Result<()> {
         }
         // Spark's second argument says whether to pass over nulls.
         ("first" | "last", [_, (None, skips)]) => {
-            let skips = params.constant(skips)?.as_bool() == Some(true);
+            let skips = params.constant(skips)?.as_bool().ok_or_else(|| {
+                Error::spec(format!(
+                    "the second argument of {name} is true, to pass over nulls, or false"
+                ))
+                .with_help(format!("to choose by a column, write {name}(x ORDER BY ts)"))
+                .at(span_of(*skips))
+            })?;
             list.args.pop();
             function.null_treatment = skips.then_some(sqlparser::ast::NullTreatment::IgnoreNulls);
             return Ok(());

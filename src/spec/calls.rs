@@ -89,8 +89,12 @@ struct Resolver<'a> {
     ctes: Vec<Cte>,
     /// For each query around this place, its `WITH`, which is put back afterwards.
     open: Vec<Option<With>>,
-    /// The argument of each fitted call in this `SELECT` whose state has its name by default.
-    unnamed: BTreeMap<String, Expr>,
+    /// The arguments of each fitted call in this `SELECT` whose state has its name by default.
+    unnamed: BTreeMap<String, Vec<Expr>>,
+}
+
+fn has_word(expr: &Expr) -> bool {
+    count_exprs(&mut expr.clone(), &|part| matches!(part, Expr::Identifier(_))) > 0
 }
 
 /// Where a call stands.
@@ -202,14 +206,16 @@ impl Resolver<'_> {
         &mut self,
         definition: &Definition,
         mut name: String,
-        argument: &Expr,
+        arguments: &[Expr],
     ) -> Result<String> {
+        // A label is learned from too, and a fold is not.
+        let (argument, learned) = (&arguments[0], &arguments[..arguments.len().min(2)]);
         let shared = self.host.shared();
         if shared.states.get(&name).is_some_and(|state| state.function() != definition.name) {
             name = format!("{name}_{}", definition.name);
         }
         let in_this_select = self.unnamed.contains_key(&name);
-        if *self.unnamed.entry(name.clone()).or_insert(argument.clone()) != *argument {
+        if *self.unnamed.entry(name.clone()).or_insert(learned.to_vec()) != learned {
             return Err(Error::spec(format!(
                 "two calls over different values would both learn the state \"{name}\""
             ))
@@ -335,6 +341,11 @@ impl Resolver<'_> {
                     expressions.push(self.expression(definition, parameter.name, given));
                     named.push(parameter.name);
                 }
+                (_, Some(given)) if !parameter.takes_word && has_word(given) => {
+                    return Err(Error::spec(format!("the {} must be a constant, not a column", parameter.name))
+                        .with_help("write quoted text or a $parameter, and choose among several calls with CASE")
+                        .at(span_of(given)));
+                }
                 (_, Some(given)) => {
                     _ = constants.insert(parameter.name, self.params.constant(given)?)
                 }
@@ -355,11 +366,11 @@ impl Resolver<'_> {
             && let Some(name) =
                 place.output.map(String::from).or_else(|| only_column(&mut expressions[0]))
         {
-            let name = self.default_name(definition, name, &expressions[0])?;
+            let name = self.default_name(definition, name, &expressions)?;
             constants.insert("name", name.into());
         }
         // Once it is loaded, it reads neither labels nor folds.
-        if definition.name == "target_encode" && self.host.shared().loads_fitted {
+        if definition.name == "target_encode" && self.host.shared().loads_targets() {
             expressions.truncate(1);
         }
         if let ("decode_image" | "decode_audio", [bytes]) = (definition.name, &expressions[..]) {
@@ -420,9 +431,7 @@ impl Resolver<'_> {
     /// Constant tools become JSON, since no one SQL type holds schemas that differ in their keys.
     fn expression(&self, definition: &Definition, name: &str, given: &Expr) -> Expr {
         let is_json = definition.name == "tokenize_chat" && name != "messages";
-        let reads_row =
-            || count_exprs(&mut given.clone(), &|part| matches!(part, Expr::Identifier(_))) > 0;
-        match (is_json && !reads_row()).then(|| self.params.constant(given)) {
+        match (is_json && !has_word(given)).then(|| self.params.constant(given)) {
             Some(Ok(value @ (Value::List(_) | Value::Struct(_)))) => {
                 literal(&JsonText::of_constant(&value).into())
             }

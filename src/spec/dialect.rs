@@ -122,8 +122,8 @@ fn is_power(parser: &Parser) -> bool {
     (0..2).all(|at| parser.peek_nth_token_ref(at).token == Token::Mul)
 }
 
-/// `IN` before a value that is a list, as in `x IN tags` or `x IN UNNEST(tags)`. Tells whether `NOT`
-/// stood before it.
+/// `IN` before a value that is a list, as in `x IN tags` or `x IN UNNEST(tags)`. Tells whether
+/// `NOT` stood before it.
 fn parse_in_list(parser: &mut Parser) -> Option<bool> {
     let is_negated = parser.peek_keyword(Keyword::NOT);
     let [word, next] =

@@ -90,7 +90,10 @@ impl Macros {
             budget.spend(&mut value).map(|()| value)
         };
         let prefix = &format!("__{name}_");
-        Substitution { value_of, enters_subqueries: true, prefix }.apply(body)?;
+        // A table macro is given the names of its own columns.
+        let marks_in_subqueries = matches!(self.defined[name].1, MacroDefinition::Expr(_));
+        Substitution { value_of, enters_subqueries: true, marks_in_subqueries, prefix }
+            .apply(body)?;
         self.budget.spend(body)
     }
 }

@@ -63,7 +63,13 @@ impl Inliner<'_> {
                 uses += usize::from(found.is_some());
                 self.budget.spend(&mut found).map(|()| found)
             };
-            Substitution { value_of, enters_subqueries: false, prefix: "__own_" }.apply(exprs)?;
+            Substitution {
+                value_of,
+                enters_subqueries: false,
+                marks_in_subqueries: false,
+                prefix: "__own_",
+            }
+            .apply(exprs)?;
             Ok::<_, Error>(uses > before)
         };
         let mut in_place = |expr: &mut Expr| {

@@ -96,10 +96,12 @@ macro_rules! with_settings {
             /// and learn nothing.
             fitted(impl Into<Value>) "DIR" "none" anyone: Option<PathBuf> = None,
                 |value| local(value).map(Some);
-            /// With `fitted`: each vocabulary keeps all its ids, and appends the values that are new.
+            /// With `fitted`: each vocabulary keeps all its ids, and appends the values that are
+            /// new.
             grow_fitted(bool) "BOOL" "false" anyone: bool = false,
                 |value| value.as_bool().ok_or_else(|| "true or false".into());
-            /// A folder to write what the fitted functions learned to, and the types of the tables' columns.
+            /// A folder to write what the fitted functions learned to, and the types of the tables'
+            /// columns.
             save_fitted(impl Into<Value>) "DIR" "none" caller: Option<PathBuf> = None, path;
             /// `global`; `progressive`, which starts at once and builds the snapshot behind the
             /// training; or `streaming`, which is approximate and writes nothing.

@@ -4,15 +4,20 @@ use std::ops::ControlFlow;
 
 use sqlparser::ast::{AccessExpr, Expr, Ident, Query, VisitMut, VisitorMut};
 
+use super::call_forms::method_as_call;
 use super::rewrite::lambda_parameters;
 use super::syntax::{call, flow, literal};
 use super::walk::walk;
 use crate::error::{Error, Result};
+use crate::functions::{MACRO_ARGUMENT, NAMED};
 
 pub(super) struct Substitution<'a> {
     /// What stands for a name, if anything does.
     pub value_of: &'a mut dyn FnMut(&Ident) -> Result<Option<Expr>>,
     pub enters_subqueries: bool,
+    /// Marks each value in a subquery, so that the planner can tell if a column there took its
+    /// name.
+    pub marks_in_subqueries: bool,
     /// Goes before the names of lambdas' parameters, so that they hide no name in a value.
     pub prefix: &'a str,
 }
@@ -46,12 +51,15 @@ impl Substituter<'_> {
         if self.lambdas.iter().flatten().any(|it| it.eq_ignore_ascii_case(&name.value)) {
             name.value.insert_str(0, self.own.prefix);
         } else if let Some(value) = (self.own.value_of)(name)? {
+            let is_marked = self.own.marks_in_subqueries && self.queries > 0;
             let value = match value {
                 Expr::Identifier(own) if !fields.is_empty() => {
                     *name = own;
                     return Ok(());
                 }
-                Expr::Identifier(_) | Expr::Value(_) | Expr::Lambda(_) => value,
+                Expr::Value(_) | Expr::Lambda(_) => value,
+                _ if is_marked => call(NAMED, [value, literal(&MACRO_ARGUMENT.into())]),
+                Expr::Identifier(_) => value,
                 other => Expr::Nested(Box::new(other)),
             };
             *expr = fields.iter().fold(value, |inner, field| {
@@ -84,6 +92,8 @@ impl VisitorMut for Substituter<'_> {
                 });
                 self.lambdas.push(renamed.collect());
             }
+            // The subject of `x.upper()` is part of the function's name until then.
+            Expr::Function(_) => method_as_call(expr),
             Expr::CompoundFieldAccess { access_chain, .. } => {
                 self.fields.extend(access_chain.iter().filter_map(|access| match access {
                     AccessExpr::Dot(field) => Some(std::ptr::from_ref(field)),

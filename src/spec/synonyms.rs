@@ -149,6 +149,11 @@ impl Synonyms<'_> {
                 }
                 (text, None) => filled("CAST(__0 AS INTERVAL)", &[text])?,
             },
+            // DataFusion's TIMESTAMPTZ has no zone, so this would take UTC's clock for a local one.
+            Expr::AtTimeZone { timestamp, .. } if is_instant(timestamp) => {
+                **timestamp = filled("(__0 AT TIME ZONE 'UTC')", &[timestamp])?;
+                return Ok(());
+            }
             Expr::Cast { data_type, .. } => return rename_type(data_type),
             Expr::TypedString(typed) => return rename_type(&mut typed.data_type),
             Expr::InSubquery { .. } => return row_values::in_subquery(expr),
@@ -191,6 +196,20 @@ impl Synonyms<'_> {
             }
         }
         Ok(())
+    }
+}
+
+fn is_instant(expr: &Expr) -> bool {
+    use sqlparser::ast::{DataType, TimezoneInfo, TypedString};
+    match expr {
+        Expr::Nested(inner) => is_instant(inner),
+        Expr::Cast { data_type, .. } | Expr::TypedString(TypedString { data_type, .. }) => {
+            matches!(
+                data_type,
+                DataType::Timestamp(_, TimezoneInfo::Tz | TimezoneInfo::WithTimeZone)
+            )
+        }
+        _ => false,
     }
 }
 

@@ -54,7 +54,7 @@ def test_ties_nulls_and_a_hot_key(tables, operator, kind, keys, tuning):
         "ASOF LEFT JOIN b ON b.t < a.t AND b.k = a.k WHERE b.v % 2 = 0",
         "ASOF JOIN b ON a.k = b.k AND a.t >= b.t WHERE b.t < 30 AND a.k < 9",
         "ASOF JOIN b ON a.k::TEXT = b.k::TEXT AND a.k % 2 = b.k % 2 AND a.t - 0.5 >= b.t",
-        "ASOF JOIN b ON a.k = b.k AND 'a long start, and then ' || a.t >= 'a long start, and then ' || b.t",
+        "ASOF JOIN b ON a.k = b.k AND 'a long start, then ' || a.t >= 'a long start, then ' || b.t",
         "ASOF JOIN b ON a.k = b.k AND a.t >= b.t ASOF LEFT JOIN b c ON c.k = b.k AND b.t > c.t",
         "ASOF LEFT JOIN (FROM b WHERE id < 0) b ON a.k = b.k AND a.t >= b.t",
     ],
@@ -96,7 +96,8 @@ def test_a_condition_with_no_one_meaning_is_refused(tables, rest):
 
 @pytest.mark.parametrize("keys", [1, 1000])
 def test_sides_that_are_larger_than_the_limit(keys):
-    rows = f"SELECT value % {keys} AS k, value AS t, repeat('x', 1000) || value AS text FROM range(150000)"
+    rows = f"""SELECT value % {keys} AS k, value AS t, repeat('x', 1000) || value AS text
+        FROM range(150000)"""
     query = f"""SELECT 1 AS one FROM ({rows}) a ASOF JOIN ({rows}) b ON a.k = b.k AND a.t > b.t
                 WHERE a.t - b.t = {keys} AND a.text <> b.text"""
     assert within(query) == 150000 - keys

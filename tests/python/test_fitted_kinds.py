@@ -43,10 +43,11 @@ def test_target_encoding_is_out_of_fold_until_it_is_loaded(batches, frame, smoot
     item = f"target_encode(city, y, smoothing => {smoothing}, fold => id % 5) AS city"
     mean, fold = frame.y.mean(), frame.id % 5
     folds = [encoded(frame[fold == n], frame[fold != n], mean, smoothing) for n in range(5)]
-    for flags in [["--save-fitted=f"], [TINY], ["--cache=c"], ["--cache=c"]]:
+    grown = ["--fitted=f", "--grow-fitted"]
+    for flags in [["--save-fitted=f"], [TINY], ["--cache=c"], ["--cache=c"], grown]:
         found = by_id(batches, item, *flags)["city"]
         np.testing.assert_allclose(found, pd.concat(folds).sort_index(), atol=1e-12)
-    for flags in [[], [TINY], ["--cache=c"], ["--grow-fitted"]]:
+    for flags in [[], [TINY], ["--cache=c"]]:
         found = by_id(batches, item, "--fitted=f", *flags)["city"]
         np.testing.assert_allclose(found, encoded(frame, frame, mean, smoothing), atol=1e-12)
 
@@ -72,7 +73,8 @@ def test_drawn_folds_follow_from_the_seed(batches, frame):
 
 
 def test_imputing_and_scaling_equal_pandas(batches, frame):
-    items = """impute(x) AS median, impute(x, with => 'mean') AS mean, impute(x, with => 'mode') AS mode,
+    items = """impute(x) AS median, impute(x, with => 'mean') AS mean,
+        impute(x, with => 'mode') AS mode,
         coalesce(min_max(x), -1) AS scaled, length(impute(city, with => 'mode')) AS city,
         standardize(impute(x, name => 'filled'), name => 'z') AS z"""
     x, filled = frame.x, frame.x.fillna(frame.x.median())
@@ -105,7 +107,8 @@ def test_one_hot_refuses_an_id_that_has_no_place(reader, id):
 
 
 def test_unseen_values_are_spread_over_their_buckets_and_counted(batches, reader, frame, tmp_path):
-    items = "categorify(city, min_count => 5, unseen_buckets => 4) AS city, coalesce(hash_bucket(city, 4), 0) AS n"
+    items = """categorify(city, min_count => 5, unseen_buckets => 4) AS city,
+        coalesce(hash_bucket(city, 4), 0) AS n"""
     found = by_id(batches, items, "--stats=stats")
     cities = [None if pd.isna(city) else city for city in frame.city]
     ids = {
@@ -135,8 +138,15 @@ def test_stats_count_what_the_tensors_hold(float, tmp_path):
     assert stats["infinite_values"] == {"x": 2, "xs": 0}
 
 
-SAMPLE_SPEC = """SELECT categorify(city, unseen_buckets => 2) AS city, target_encode(city, y, smoothing => 1) AS rate,
-    coalesce(min_max(age), 0) AS scaled, impute(age) AS age, impute(city, with => 'mode') = 'Oslo' AS is_oslo FROM {}"""
+def test_two_labels_of_one_column_never_share_a_state(reader):
+    calls = "target_encode(value, value % 2{0}) + target_encode(value, value % 3{0})"
+    for name in ["", ", name => 'rate'"]:
+        assert "name =>" in reader.error(f"SELECT {calls.format(name)} AS y FROM range(9)")
+
+
+SAMPLE_SPEC = """SELECT categorify(city, unseen_buckets => 2) AS city,
+    target_encode(city, y, smoothing => 1) AS rate, coalesce(min_max(age), 0) AS scaled,
+    impute(age) AS age, impute(city, with => 'mode') = 'Oslo' AS is_oslo FROM {}"""
 
 
 def test_version_2_of_the_saved_state_still_loads(batches):

@@ -1,5 +1,8 @@
 """DuckDB's friendly SQL, and other dialects' functions. DuckDB is the judge."""
 
+# Each query is easier to read on one line.
+# ruff: noqa: E501
+
 import re
 from pathlib import Path
 
@@ -305,6 +308,27 @@ PAIRS = [
     for ours, theirs in OTHER_DIALECTS.items()
 ]
 PAIRS += [
+    (f"SELECT {it} AS y FROM {table}",) * 2
+    for table, it in [
+        ("p", "len([home, NULL]) + len(home.city) + len(MAP {'a': 1}['a']::TEXT)"),
+        ("p", "list_select(xs, [1, -1, 0, 9])"),
+        ("d", "strftime(a, '%S.%g %S.%f %S.%n') || yearweek(b)"),
+        ("d", "hour(TIMESTAMPTZ '2024-06-01 12:00:00+00' AT TIME ZONE 'Asia/Tokyo')"),
+    ]
+]
+PAIRS += [
+    (f"SELECT {series}::TIMESTAMP[] AS y",) * 2
+    for name in ["range", "generate_series"]
+    for series in each(
+        f"{name}(DATE '2024-01-01', #)",
+        "DATE '2024-01-10', INTERVAL 7 DAY",
+        "DATE '2024-03-01', INTERVAL 1 MONTH",
+        "DATE '2024-01-03', INTERVAL 18 HOUR",
+        "DATE '2023-12-26', INTERVAL '-2 days'",
+    )
+]
+PAIRS += [
+    ("CREATE MACRO up(a) AS a.upper(); SELECT up(s) AS y FROM s", "SELECT upper(s) FROM s"),
     ("SELECT age, v FROM p LATERAL VIEW explode(xs) t AS v", "SELECT age, unnest(xs) FROM p"),
     ("SELECT age, explode(xs) AS v FROM p", "SELECT age, unnest(xs) FROM p"),
     (
@@ -420,6 +444,33 @@ def test_every_alias_is_written_out_as_functions_that_exist():
             "SELECT s ->> 'a' AS y FROM s",
             "json_valid",
             "SELECT j ->> 'a' AS y FROM j WHERE json_valid(j)",
+        ),
+        *[
+            (
+                f"SELECT {call.format('s')} AS y FROM s",
+                "CASE",
+                f"SELECT {call.format(text)} AS y FROM s",
+            )
+            for call, text in [
+                ("regexp_extract('s', {})", "'s'"),
+                ("json_extract_string('[]', {})", "'s'"),
+                ("strptime('2024', {})", "'%Y'"),
+            ]
+        ],
+        (
+            "SELECT first(x, ts) AS y FROM e",
+            "ORDER BY ts",
+            "SELECT first(x ORDER BY ts) AS y FROM e",
+        ),
+        (
+            "CREATE MACRO m(k) AS (SELECT max(age) FROM p WHERE p.u = k); SELECT m(u) AS y FROM e",
+            "t.u",
+            "CREATE MACRO m(k) AS (SELECT max(age) FROM p WHERE p.u = k); SELECT m(t.u) AS y FROM e t",
+        ),
+        (
+            f"SELECT id FROM e ORDER BY (SELECT o.id {EARLIER} LIMIT 1)",
+            "subquery in FROM",
+            f"SELECT id FROM (SELECT id, (SELECT o.id {EARLIER} LIMIT 1) AS k FROM e) ORDER BY k",
         ),
         (
             "SELECT id FROM e JOIN p USING (u) USING SAMPLE 3",

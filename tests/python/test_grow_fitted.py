@@ -54,6 +54,29 @@ def test_a_day_that_runs_again_changes_no_id(tmp_path):
     assert all(dict(zip(it["item"], it["id"], strict=True)) == {2: 4, 3: 5, 4: 2} for it, _ in runs)
 
 
+def grown(items, folder, **settings):
+    settings |= {"fitted": folder, "grow_fitted": True} if folder.exists() else {}
+    sql = f"SELECT {items} FROM range(200)"
+    return joined(list(sql_loader.Loader(sql, save_fitted=folder, **settings)))
+
+
+def test_a_growing_run_s_target_encoding_never_sees_a_row_s_own_label(tmp_path):
+    item = "target_encode(value, value % 2, fold => value // 2, smoothing => 0) AS rate"
+    for _ in range(2):
+        assert set(grown(item, tmp_path / "f")["rate"]) == {0.5}
+
+
+def test_a_spec_may_gain_and_lose_features_as_it_grows(tmp_path):
+    folder = tmp_path / "f"
+    a, b = "categorify(value % 2 + {}, min_count => {}) AS a", "standardize(value) AS b"
+    grown(a.format(0, 1), folder)
+    assert set(grown(f"{a.format(1, 2)}, {b}", folder)["a"]) == {4, 5}
+    grown(b, folder)
+    assert set(grown(a.format(2, 1), folder)["a"]) == {5, 6}
+    with pytest.raises(sql_loader.Error, match="name => 'a'"):
+        grown("categorify(value) AS renamed", folder)
+
+
 def test_a_growing_run_resumes_after_it_has_saved(batches, tmp_path):
     sql = "SELECT categorify(value * $step) AS id FROM range(100) ORDER BY random()"
     batches("-c", sql, "--param=step=2", "--save-fitted=f")

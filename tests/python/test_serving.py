@@ -20,7 +20,8 @@ SELECT id, label, stack(standardize(ln(2 + coalesce(COLUMNS('i[0-9]+'), 0)::DOUB
     stack(categorify(COLUMNS('c[0-9]+'), min_count => 2, unseen_buckets => 3)) AS sparse,
     coalesce(hash_bucket(c1, 1000), 0) AS hashed, one_hot(hash_bucket(c2, c3, 5), 5) AS crossed,
     impute(i1) AS i1, coalesce(min_max(i2), 0) AS i2, coalesce(quantile_bucket(i3, 4), 4) AS i3,
-    hour(ts) AS hour, pad(categorify(str_split(coalesce(c4, ''), ''), name => 'digits'), 8) AS digits
+    hour(ts) AS hour,
+    pad(categorify(str_split(coalesce(c4, ''), ''), name => 'digits'), 8) AS digits
 FROM $data WHERE id <> 7 ORDER BY random()"""
 
 
@@ -116,6 +117,7 @@ def test_a_request_needs_only_what_its_tensors_read(trained):
         {"ts": "noon"},
         {"ts": 5},
         {"c9": object()},
+        {"i4": 2.0**53},
     ],
 )
 def test_a_wrong_type_is_an_error_that_names_its_column(trained, change):
@@ -123,6 +125,36 @@ def test_a_wrong_type_is_an_error_that_names_its_column(trained, change):
     for rows in [[trained.rows[0] | change], [trained.rows[1], trained.rows[0] | change]]:
         with pytest.raises(sql_loader.DataError, match=f'"{name}"'):
             trained.transform(rows)
+
+
+def test_the_nulls_and_times_of_pandas_and_numpy_are_taken(trained):
+    row = trained.rows[0]
+    plain = trained.transform(row | {"c1": None, "i1": None})
+    other = trained.transform(row | {"c1": pd.NA, "i1": pd.NaT, "ts": np.datetime64(row["ts"])})
+    assert all(plain[name].tobytes() == other[name].tobytes() for name in plain)
+
+
+def test_a_struct_with_none_of_its_keys_is_an_error():
+    tables = {"t": pa.table({"home": [{"zip": 1, "floor": 2}]})}
+    transform = Transform("SELECT coalesce(home.zip, 0) AS zip FROM t", tables=tables)
+    assert transform([{"home": {"zip": 5}}, {"home": {}}])["zip"].tolist() == [5, 0]
+    with pytest.raises(sql_loader.DataError, match='"home"'):
+        transform({"home": {"postcode": 5}})
+
+
+def test_a_later_file_keeps_the_types_of_training_or_is_warned_of(tmp_path):
+    sql, fitted = "SELECT x / 2 AS half, standardize(x) AS z FROM $file", tmp_path / "fitted"
+
+    def halves(name, text, **settings):
+        (tmp_path / name).write_text(text)
+        [batch] = sql_loader.Loader(sql, params={"file": str(tmp_path / name)}, **settings)
+        return batch["half"].tolist()
+
+    assert halves("a.jsonl", '{"x": 0.5}', save_fitted=fitted) == [0.25]
+    assert halves("b.jsonl", '{"x": 3}', fitted=fitted) == [1.5]
+    assert halves("b.jsonl", '{"x": 3}', save_fitted=fitted) == [1]
+    with pytest.warns(sql_loader.LoaderWarning, match='"x" .* whole numbers .*changed_type'):
+        assert halves("a.jsonl", '{"x": 3.0}', fitted=fitted) == [1.5]
 
 
 def test_a_missing_column_is_an_error_that_names_it(trained, tmp_path):
@@ -194,13 +226,17 @@ def test_a_feature_across_the_rows_of_a_request_is_warned_of():
     with pytest.warns(sql_loader.LoaderWarning, match="request_rows"):
         transform = Transform(sql, tables={"events": TABLES["events"]})
     assert transform([{"u": u} for u in (2, 1, 2)])["n"].tolist() == [2, 1, 2]
+    with pytest.warns(sql_loader.LoaderWarning, match="request_rows"):
+        Transform("SELECT DISTINCT u FROM events", tables={"events": TABLES["events"]})
 
 
 def test_the_point_in_time_spec_sees_only_the_past_in_training_and_serving(tmp_path):
     spec, views = QUERIES / "point_in_time.sql", pd.read_csv(QUERIES / "data/views.csv")
     past = "FROM views p WHERE p.ts < e.ts AND"
-    expected = duckdb.sql(f"""SELECT (SELECT ln(1 + count(*)) {past} p.user_id = e.user_id) AS user_views,
-        (SELECT avg(seconds) {past} p.user_id = e.user_id) AS user_seconds, e.ts, e.user_id, e.item_id,
+    expected = duckdb.sql(f"""SELECT
+        (SELECT ln(1 + count(*)) {past} p.user_id = e.user_id) AS user_views,
+        (SELECT avg(seconds) {past} p.user_id = e.user_id) AS user_seconds,
+        e.ts, e.user_id, e.item_id,
         (SELECT ln(1 + count(*)) {past} p.item_id = e.item_id AND seconds >= 10) AS item_long_views
         FROM views e""").df()
     expected = expected.fillna(expected.user_seconds.median())

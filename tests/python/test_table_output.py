@@ -42,7 +42,8 @@ def test_each_epoch_has_the_rows_in_the_order_of_its_batches(reader, batches, tm
 
 
 def test_a_pipe_gets_fitted_and_late_columns_unpadded(reader):
-    sql = "SELECT label_encode(id % 2) AS y, pad(range(id), 9) AS xs, one_hot(id, 3) AS hot FROM 'rows.parquet' LIMIT 2"
+    sql = """SELECT label_encode(id % 2) AS y, pad(range(id), 9) AS xs, one_hot(id, 3) AS hot
+        FROM 'rows.parquet' LIMIT 2"""
     table = pa.ipc.open_stream(reader.run("-c", sql, "--format=arrow", "--out=-")).read_all()
     assert table.to_pydict() == {"y": [0, 1], "xs": [[], [0]], "hot": [[1, 0, 0], [0, 1, 0]]}
 

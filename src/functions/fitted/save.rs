@@ -40,18 +40,20 @@ pub(crate) struct TrainedOn {
     pub tables: BTreeMap<String, SchemaRef>,
 }
 
+/// If it `keeps_others`, the folder's states of other names stay.
 pub(crate) fn save(
     dir: &Path,
     states: &[Arc<FittedState>],
     trained_on: &TrainedOn,
     revision: u32,
+    keeps_others: bool,
     context: &TaskContext,
 ) -> Result<()> {
     let _stage = context.monitor.enter("saving fitted state");
     std::fs::create_dir_all(dir).map_err(|cause| unwritable_in(dir, cause))?;
     let (old, before_old) =
         Saved::open(dir, &context.pool).map(|it| (it.entries, it.replaced)).unwrap_or_default();
-    let mut entries = BTreeMap::new();
+    let mut entries = if keeps_others { old.clone() } else { BTreeMap::new() };
     for state in states {
         let mut entry = entry_of(state)?;
         if let Some((key_type, rows, len)) = state.learned()?.table() {

@@ -100,8 +100,26 @@ impl Saved {
             .with_help("copy the whole folder again, or fit again with --save-fitted")
     }
 
+    pub fn has(&self, state: &FittedState) -> bool {
+        self.entries.contains_key(&state.name)
+    }
+
+    /// A new state beside an unused one may be that one under another name, whose ids would move.
+    pub fn check_renamed(&self, states: &[&FittedState]) -> Result<()> {
+        for new in states.iter().filter(|state| !self.has(state)) {
+            let is_left = |(name, entry): &(&String, &SavedState)| {
+                entry.function == new.function() && states.iter().all(|it| it.name != **name)
+            };
+            if let Some((old, _)) = self.entries.iter().find(is_left) {
+                return Err(Error::state(format!("{} is not in {}, which has \"{old}\" that the spec no longer uses", new.label(), self.dir.display()))
+                    .with_help(format!("if they are one, pass name => '{old}'; otherwise remove that from the states in {MANIFEST}")));
+            }
+        }
+        Ok(())
+    }
+
     /// Checks that the folder has what `state` needs, and gives a hash of that.
-    pub fn check(&self, state: &FittedState) -> Result<String> {
+    pub fn check(&self, state: &FittedState, grows: bool) -> Result<String> {
         let name = &state.name;
         let differs = |difference: String| {
             let dir = self.dir.display();
@@ -118,8 +136,10 @@ impl Saved {
             )));
         }
         let (then, now) = (&entry.arguments, &state.method.arguments());
+        // These only choose which values are added.
+        let is_free = |argument: &str| grows && matches!(argument, "min_count" | "max_size");
         if let Some(argument) =
-            then.keys().chain(now.keys()).find(|at| then.get(*at) != now.get(*at))
+            then.keys().chain(now.keys()).find(|at| then.get(*at) != now.get(*at) && !is_free(at))
         {
             let [then, now] = [then, now]
                 .map(|all| all.get(argument).map_or("not set".into(), ToString::to_string));

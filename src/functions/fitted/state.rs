@@ -119,6 +119,10 @@ impl FittedState {
         self.method.is_vocabulary()
     }
 
+    pub fn has_targets(&self) -> bool {
+        matches!(self.method, FitMethod::TargetEncode { .. })
+    }
+
     pub fn function(&self) -> &'static str {
         self.method.function()
     }

@@ -26,8 +26,8 @@ pub(super) fn totals_schema() -> SchemaRef {
     schema_of([("key", DataType::Binary), ("count", DataType::Int64), ("sum", DataType::Float64)])
 }
 
-/// For each pair with a finite label: the value's length, so that its rows sort together, the value,
-/// and the label.
+/// For each pair with a finite label: the value's length, so that its rows sort together, the
+/// value, and the label.
 pub(super) fn labelled_keys(pairs: &ArrayRef, key_type: KeyType) -> Result<BinaryArray> {
     let pairs = pairs.as_struct();
     let (values, labels) =

@@ -107,7 +107,8 @@ impl<'a> Clip<'a> {
     }
 }
 
-/// An Ogg file's length is in its last page, so one that is cut short would pass for a shorter clip.
+/// An Ogg file's length is in its last page, so one that is cut short would pass for a shorter
+/// clip.
 fn has_last_page(bytes: &[u8]) -> bool {
     const HEADER_BYTES: usize = 27;
     const ENDS_STREAM: u8 = 4;

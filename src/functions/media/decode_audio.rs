@@ -77,7 +77,8 @@ struct DecodeAudio {
 type Resamplers = HashMap<u32, (Fft<f32>, Reservation)>;
 
 impl DecodeAudio {
-    /// Adds the channels of one clip to `samples`, which `memory` covers, and says how long each is.
+    /// Adds the channels of one clip to `samples`, which `memory` covers, and says how long each
+    /// is.
     fn decode(
         &self,
         bytes: &[u8],

@@ -33,7 +33,8 @@ impl<'a> ImageFile<'a> {
             format.ok_or_else(|| damaged("it is not a JPEG, PNG, WebP, BMP, GIF or TIFF file"))?;
         let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
         if format == ImageFormat::Png {
-            // Its colour profile is inflated as its header is read. One over the limit is passed over.
+            // Its colour profile is inflated as its header is read. One over the limit is passed
+            // over.
             let mut limits = image::Limits::default();
             limits.max_alloc = Some(png_limit(bytes));
             reader.limits(limits);

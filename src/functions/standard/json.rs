@@ -24,7 +24,8 @@ const AT_PATH: &[Parameter] = &[
         "path",
         Takes::Default("'$'"),
         "A key, an index from 0, or steps such as `$.tags[0]`.",
-    ),
+    )
+    .quoted(),
 ];
 
 pub(crate) const EXTRACT: Definition = Definition {

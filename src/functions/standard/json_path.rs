@@ -1,4 +1,5 @@
-//! A place in a JSON value: a key, an index, a JSONPath such as `$.a[0]`, or a pointer such as `/a/0`.
+//! A place in a JSON value: a key, an index, a JSONPath such as `$.a[0]`, or a pointer such as
+//! `/a/0`.
 
 use serde_json::value::RawValue;
 

@@ -2,6 +2,7 @@
 
 pub(super) mod json;
 mod json_path;
+pub(super) mod length;
 pub(super) mod logarithms;
 pub(super) mod mode;
 pub(super) mod planned;

@@ -19,7 +19,8 @@ const PATTERN: Parameter = parameter(
     "pattern",
     Takes::Constant,
     "As the [regex](https://docs.rs/regex/latest/regex/#syntax) crate reads it.",
-);
+)
+.quoted();
 const GROUP: Parameter = parameter(
     "group",
     Takes::Default("0"),

@@ -78,7 +78,7 @@ pub(crate) const PARSE: Definition = Definition {
     name: "__parse_time",
     parameters: &[
         parameter("text", Takes::Expression, ""),
-        parameter("format", Takes::Constant, ""),
+        parameter("format", Takes::Constant, "").quoted(),
         parameter("lenient", Takes::Default("false"), ""),
     ],
     build: |site| {

@@ -134,7 +134,8 @@ impl Domain<'_> {
             .map(LogicalPlan::Projection)
     }
 
-    /// As [`Self::named_as`], for an `input` that has `step`'s columns in order, among the domain's.
+    /// As [`Self::named_as`], for an `input` that has `step`'s columns in order, among the
+    /// domain's.
     fn tidied(&self, step: &LogicalPlan, input: LogicalPlan) -> Result<LogicalPlan> {
         let (keys, mut own) = (self.keys(), columns_of(&input));
         own.retain(|column| !keys.contains(column));
@@ -255,7 +256,8 @@ impl Domain<'_> {
             .build()
     }
 
-    /// `plan` with other names for the domain's columns, and the test that they equal the usual ones.
+    /// `plan` with other names for the domain's columns, and the test that they equal the usual
+    /// ones.
     fn renamed(&self, plan: LogicalPlan) -> Result<(LogicalPlan, Option<Expr>)> {
         let (keys, mut tests) = (self.keys(), Vec::new());
         let columns = columns_of(&plan).into_iter().map(|column| {

@@ -293,7 +293,8 @@ impl Outer<'_> {
         Ok(Expr::Column(mark))
     }
 
-    /// Joins the aggregate of a subquery that [`is_total`], if only equalities tie it to these rows.
+    /// Joins the aggregate of a subquery that [`is_total`], if only equalities tie it to these
+    /// rows.
     fn total(&mut self, subquery: &LogicalPlan) -> Option<Total> {
         let mut joined = is_total(subquery).then(|| self.clone())?;
         joined.over_total(subquery).ok().inspect(|_| *self = joined)

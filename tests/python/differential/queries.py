@@ -295,7 +295,8 @@ class Queries:
         (query, outer, ours), (_, inner, theirs), _ = self.pair(depth)
         test, both = self.comparison(ours, theirs, CHOICES["compare"]), self.over(ours | theirs)
         kind, rest = both.kind(), f"FROM {inner} WHERE {test}"
-        sql = f"SELECT {both.of(kind, 1)} AS v {rest} ORDER BY {both.order(['v'])} LIMIT {self.up_to(3)}"
+        sql = f"SELECT {both.of(kind, 1)} AS v {rest} ORDER BY {both.order(['v'])}"
+        sql += f" LIMIT {self.up_to(3)}"
         if self.chance(0.4):
             sql = f"SELECT {self.over(theirs).aggregate(kind)} AS v {rest}"
         _, source, own = self.aliased(Query(sql, {"v": kind}, 3))
@@ -318,7 +319,8 @@ class Queries:
     def pivot(self, depth, _):
         query, source, columns = self.input(depth)
         of, kind = self.over(columns), self.random.choice(SCALARS)
-        rows = f"(SELECT {of.of(kind, 0)} AS k, {of.of('int', 0)} AS a, {of.of('int', 0)} AS b FROM {source})"
+        items = f"{of.of(kind, 0)} AS k, {of.of('int', 0)} AS a, {of.of('int', 0)} AS b"
+        rows = f"(SELECT {items} FROM {source})"
         if self.chance(0.5):
             sql = f"SELECT * FROM {rows} UNPIVOT (x FOR s IN (a, b))"
             return Query(sql, {"k": kind, "s": "text", "x": "int"}, query.rows * 2)

@@ -117,7 +117,8 @@ fn held_bytes(file: &FileAction) -> usize {
 impl Replay<'_> {
     fn apply(&mut self, action: Action, is_checkpoint: bool) -> Result<()> {
         const WHAT: &str = "the files of a Delta table";
-        // A file with another deletion vector is another file, so the order within a commit is free.
+        // A file with another deletion vector is another file, so the order within a commit is
+        // free.
         let key = |file: &FileAction| {
             let vector = file.deletion_vector.clone();
             let vector = vector.map(|it| DeletionVector { size_in_bytes: 0, cardinality: 0, ..it });
