@@ -20,7 +20,7 @@ use super::repartition::{KeySlice, repartition};
 use super::stored::StoredRows;
 use super::take::take_rows;
 use crate::error::Result;
-use crate::rows::{array_bytes, chunk_ranges, untyped};
+use crate::rows::{CHUNK_BYTES, array_bytes, chunk_ranges, untyped};
 use crate::task::{Driver, Memo, TaskContext};
 use crate::wire;
 
@@ -102,9 +102,10 @@ impl AsOfJoin {
             |rows| table.rows.columns().iter().map(move |it| new_null_array(it.data_type(), rows));
         // A null embedding takes as much room as a real one.
         let null_bytes = nulls(1).map(|null| array_bytes(&null)).sum();
-        let sizes = matches
-            .iter()
-            .map(|row| row.map_or(null_bytes, |row| table.sizes[row as usize] as usize));
+        let surely_fits = table.largest_size.max(null_bytes) * matches.len() <= CHUNK_BYTES;
+        let sizes = matches.iter().map(|row| {
+            row.filter(|_| !surely_fits).map_or(null_bytes, |it| table.sizes[it as usize] as usize)
+        });
         chunk_ranges(sizes).into_iter().try_for_each(|chunk| {
             let (own, matches) =
                 (batch.slice(chunk.start, chunk.len()), matches.slice(chunk.start, chunk.len()));

@@ -1,5 +1,7 @@
 //! One side of an as-of join, loaded: each key's rows in order of time.
 
+use std::ops::Range;
+
 use arrow::array::{RecordBatch, UInt32Array};
 use arrow::buffer::NullBuffer;
 use serde::{Deserialize, Serialize};
@@ -60,6 +62,7 @@ impl AsOfKeys {
 pub(super) struct AsOfTable {
     pub rows: RecordBatch,
     pub sizes: Vec<u32>,
+    pub largest_size: usize,
     own: AsOfKeys,
     /// By open addressing, the number of each distinct key.
     slots: Vec<u32>,
@@ -109,32 +112,69 @@ impl AsOfTable {
         order.iter_mut().zip(&entries).for_each(|(row, entry)| *row = entry.1);
         let (starts, sizes) =
             (entries.iter().map(|it| it.0).collect(), row_bytes(rows.columns(), count));
-        Ok(Self { rows, sizes, own, slots, firsts, bounds, order, starts, _memory: memory })
+        let largest_size = sizes.iter().max().map_or(0, |&size| size as usize);
+        Ok(Self {
+            rows,
+            sizes,
+            largest_size,
+            own,
+            slots,
+            firsts,
+            bounds,
+            order,
+            starts,
+            _memory: memory,
+        })
     }
 
     /// The row that each of `batch` matches, or null.
     pub fn matches(&self, batch: &RecordBatch, condition: &AsOfCondition) -> Result<UInt32Array> {
         let probe = AsOfKeys::new(condition, false, batch)?;
         let (equal, test) = (probe.keys.equality(&self.own.keys)?, condition.time.tests[0]);
-        // Two loops, so that the first one's reads of memory overlap.
+        let is_exact = probe.keys.have_distinct_hashes() && self.own.keys.have_distinct_hashes();
+        // Each step is a loop of its own, so that its reads of memory overlap.
         let groups = probe.hashes.iter().enumerate().map(|(row, &hash)| {
-            self.slots[slot_of(&self.slots, &self.firsts, hash, |first| equal(row, first))]
+            let is_key = |first| is_exact || equal(row, first);
+            self.slots[slot_of(&self.slots, &self.firsts, hash, is_key)]
         });
         let groups: Vec<_> = groups.collect();
-        let matched = groups.into_iter().enumerate().map(|(row, group)| {
-            let group = Some(group as usize).filter(|_| group != NONE && probe.is_usable(row))?;
-            let (first, end) = (self.bounds[group] as usize, self.bounds[group + 1] as usize);
-            let time = probe.times.key(0, row);
-            let start = prefix(time);
-            let mut at = first + self.starts[first..end].partition_point(|&own| own < start);
-            if at < end && self.starts[at] == start {
+        let spans = (0..).zip(groups).map(|(row, group)| match group as usize {
+            at if group != NONE && probe.is_usable(row) => self.bounds[at]..self.bounds[at + 1],
+            _ => 0..0,
+        });
+        let spans: Vec<_> = spans.collect();
+        let starts: Vec<_> = (0..spans.len()).map(|row| prefix(probe.times.key(0, row))).collect();
+        let found = self.lower_bounds(&spans, &starts);
+        let matched = (0..spans.len()).map(|row| {
+            let (mut at, first, end) = (found[row], spans[row].start, spans[row].end as usize);
+            if at < end && self.starts[at] == starts[row] {
+                let time = probe.times.key(0, row);
                 let passes =
                     |&other: &u32| test.passes(self.own.times.key(0, other as usize), time);
                 at += self.order[at..end].partition_point(passes);
             }
-            (at > first).then(|| self.order[at - 1])
+            (at > first as usize).then(|| self.order[at - 1])
         });
         Ok(matched.collect())
+    }
+
+    /// For each span, the first place in it whose time does not start below the one `wanted`.
+    fn lower_bounds(&self, spans: &[Range<u32>], wanted: &[u128]) -> Vec<usize> {
+        /// So many binary searches go in step, since each waits for memory at every turn.
+        const TOGETHER: usize = 32;
+        let (mut found, mut left): (Vec<_>, Vec<_>) =
+            spans.iter().map(|span| (span.start as usize, span.len())).unzip();
+        let chunks = found.chunks_mut(TOGETHER).zip(left.chunks_mut(TOGETHER));
+        for ((found, left), wanted) in chunks.zip(wanted.chunks(TOGETHER)) {
+            while left.iter().any(|&left| left > 0) {
+                for ((at, left), wanted) in found.iter_mut().zip(&mut *left).zip(wanted) {
+                    let middle = self.starts[(*at + *left / 2).min(self.starts.len() - 1)];
+                    *at += usize::from(middle < *wanted) * left.div_ceil(2);
+                    *left /= 2;
+                }
+            }
+        }
+        found
     }
 }
 

@@ -52,6 +52,12 @@ impl Keys {
         Ok(hashes)
     }
 
+    /// Whether no two of these keys can have one hash, which holds since `mix` is a bijection.
+    pub fn have_distinct_hashes(&self) -> bool {
+        matches!(&self.0[..], [only] if only.null_count() == 0
+            && matches!(only.data_type().primitive_width(), Some(4 | 8)))
+    }
+
     /// Tells whether a row of these keys equals a row of `other`. A null equals a null.
     pub fn equality(&self, other: &Self) -> Result<impl Fn(usize, usize) -> bool + use<>> {
         let comparators = (self.0.iter().zip(&other.0))

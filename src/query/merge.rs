@@ -18,10 +18,16 @@ type Prefix = u128;
 
 pub(super) type PrefixRange = (Bound<Prefix>, Bound<Prefix>);
 
+#[inline]
 pub(super) fn prefix(key: &[u8]) -> Prefix {
-    match key.first_chunk() {
-        Some(bytes) => Prefix::from_be_bytes(*bytes),
-        None => key
+    match (key.first_chunk(), key.first_chunk(), key.last_chunk()) {
+        (Some(bytes), ..) => Prefix::from_be_bytes(*bytes),
+        // Where the two overlap they have the same bytes.
+        (_, Some(&first), Some(&last)) => {
+            let [first, last] = [first, last].map(|it| Prefix::from(u64::from_be_bytes(it)));
+            first << 64 | last << (8 * (16 - key.len()))
+        }
+        _ => key
             .iter()
             .zip((0..16).rev())
             .map(|(&byte, place)| Prefix::from(byte) << (8 * place))

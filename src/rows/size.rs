@@ -64,20 +64,15 @@ pub(crate) fn row_bytes(columns: &[ArrayRef], rows: usize) -> Vec<u32> {
 
 /// Cuts rows of the given sizes into chunks.
 pub(crate) fn chunk_ranges(sizes: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
-    let mut ranges: Vec<Range<usize>> = Vec::new();
-    let mut bytes = 0;
-    for (row, size) in sizes.enumerate() {
-        match ranges.last_mut() {
-            Some(last) if bytes + size <= CHUNK_BYTES && last.len() < CHUNK_ROWS => {
-                last.end += 1;
-                bytes += size;
-            }
-            _ => {
-                ranges.push(row..row + 1);
-                bytes = size;
-            }
+    let (mut ranges, mut start, mut end, mut bytes) = (Vec::new(), 0, 0, 0);
+    for size in sizes {
+        if end > start && (bytes + size > CHUNK_BYTES || end - start == CHUNK_ROWS) {
+            ranges.push(start..end);
+            (start, bytes) = (end, 0);
         }
+        (end, bytes) = (end + 1, bytes + size);
     }
+    ranges.extend((end > start).then_some(start..end));
     ranges
 }
 

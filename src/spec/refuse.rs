@@ -86,13 +86,12 @@ fn check_call(call: &Function) -> Result<()> {
             .at(span_of(&call.name)));
     }
     let is_list = call.name.to_string().eq_ignore_ascii_case("array_agg");
-    let unread = |clause: &FunctionArgumentClause| {
-        !(is_list && matches!(clause, FunctionArgumentClause::Limit(_)))
-            && !matches!(
-                clause,
-                FunctionArgumentClause::OrderBy(_)
-                    | FunctionArgumentClause::IgnoreOrRespectNulls(_)
-            )
+    let unread = |clause: &FunctionArgumentClause| match clause {
+        FunctionArgumentClause::Limit(_) => !is_list,
+        FunctionArgumentClause::OrderBy(_) | FunctionArgumentClause::IgnoreOrRespectNulls(_) => {
+            false
+        }
+        _ => true,
     };
     let ordered = clauses.iter().any(|clause| matches!(clause, FunctionArgumentClause::OrderBy(_)));
     first_of(
