@@ -103,7 +103,7 @@ SELECT standardize(value::TEXT) AS a FROM range(2);
 -- error 2: standardize | takes numbers
 
 -- case: a constant argument cannot be a column
-SELECT hash_bucket(value, value) AS a FROM range(2);
+SELECT quantile_bucket(value, value) AS a FROM range(2);
 -- error 2: n must be a whole number | not 'value'
 
 -- case: a constant out of range
@@ -116,12 +116,12 @@ SELECT categorify(value, mincount => 2) AS a FROM range(2);
 
 -- case: a missing argument
 SELECT hash_bucket(value) AS a FROM range(2);
--- error 2: needs its argument "n" | hash_bucket(x, n, salt => 0)
+-- error 2: needs its argument "n" | hash_bucket(x, …, n, salt => 0)
 
--- case: nothing to save
+-- case: a spec that fits nothing can still save its tables' types
 -- flags: --save-fitted out
 SELECT 1 AS a;
--- error 2: has none
+-- a I64 [1]
 
 -- case: constants come from parameters
 -- flags: --param n=2 --param name=v
@@ -144,9 +144,9 @@ SELECT stack(COLUMNS('x.')) AS x FROM a JOIN b USING (k) ORDER BY k;
 SELECT COLUMNS('val') FROM range(2);
 -- error 2: matches no column | value
 
--- case: COLUMNS outside a select list
+-- case: COLUMNS in a filter must hold for each
 SELECT value FROM range(2) WHERE COLUMNS('.*') > 0;
--- error 2: only in a select list
+-- value I64 [1]
 
 -- case: stack mixes integers and floats, and keeps nulls
 -- flags: --nulls mask --float f32
