@@ -226,6 +226,14 @@ impl Drop for StageTimer {
 pub(crate) struct TaskCounter(Option<Arc<MonitorState>>);
 
 impl TaskCounter {
+    #[cfg(feature = "cluster")]
+    pub fn set(&self, done: usize) {
+        let Some(state) = &self.0 else { return };
+        if let Some(tasks) = &mut *state.tasks.lock() {
+            tasks.done = done.clamp(tasks.done, tasks.total - tasks.found);
+        }
+    }
+
     pub fn add_one(&self) {
         let Some(state) = &self.0 else { return };
         if let Some(tasks) = &mut *state.tasks.lock() {

@@ -16,6 +16,8 @@ pub(crate) struct Tuning {
     pub part_bytes: usize,
     /// The stored bytes that one thread reads in a row.
     pub partition_bytes: usize,
+    /// A shuffled snapshot of more windows than this is stored in volumes.
+    pub large_windows: usize,
     /// Stored rows stay in memory only up to this.
     pub resident_bytes: usize,
     /// Off, only the rules that a plan cannot run without are applied.
@@ -33,6 +35,7 @@ impl Default for Tuning {
             block_bytes: 32 * KIB,
             part_bytes: 12 * MIB,
             partition_bytes: 32 * MIB,
+            large_windows: 4096,
             resident_bytes: usize::MAX,
             optimizes: true,
             fail_reservation: 0,
@@ -56,6 +59,7 @@ impl Tuning {
                 "block_bytes" => tuning.block_bytes = size,
                 "part_bytes" => tuning.part_bytes = size,
                 "partition_bytes" | "piece_bytes" => tuning.partition_bytes = size,
+                "large_windows" => tuning.large_windows = size,
                 "resident_bytes" => tuning.resident_bytes = value as usize,
                 "optimizes" => tuning.optimizes = value != 0,
                 "fail_reservation" => tuning.fail_reservation = value.into(),

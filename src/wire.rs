@@ -107,6 +107,20 @@ pub(crate) mod schema {
     }
 }
 
+pub(crate) mod fields {
+    use arrow::datatypes::{Fields, Schema};
+
+    use super::*;
+
+    pub fn serialize<S: Serializer>(fields: &Fields, to: S) -> Result<S::Ok, S::Error> {
+        InlineBatch(RecordBatch::new_empty(Arc::new(Schema::new(fields.clone())))).serialize(to)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Fields, D::Error> {
+        Ok(InlineBatch::deserialize(from)?.0.schema().fields.clone())
+    }
+}
+
 /// A few rows that travel inside a message.
 #[derive(Clone)]
 pub(crate) struct InlineBatch(pub RecordBatch);

@@ -146,8 +146,8 @@ impl Build {
         let (nodes, states): (Vec<_>, Vec<_>) =
             alike.into_iter().map(|(node, state)| (node, Arc::clone(state))).unzip();
         let shards = self.shard_cache(context)?;
-        let reuse = |rows| self.reuse(rows, shards.as_ref(), context);
         let rows = |driver: &Driver| {
+            let reuse = |rows| self.reuse(rows, shards.as_ref(), driver);
             let after: Vec<_> =
                 nodes.iter().flat_map(|&node| needs.nodes[node].after.clone()).collect();
             self.broadcast(&after, driver)?;

@@ -124,10 +124,10 @@ impl Build {
         [built, reused]
     }
 
-    /// A cluster's executors write their rows as parts of the whole.
     fn shard_cache(&self, context: &TaskContext) -> Result<Option<ShardCache>> {
-        let cache = self.settings.cache().filter(|_| self.cluster.is_none());
-        cache.map(|cache| ShardCache::new(&cache, self.settings.threads, context)).transpose()
+        let open =
+            |cache| ShardCache::new(&cache, self.settings.threads, self.cluster.is_some(), context);
+        self.settings.cache().map(open).transpose()
     }
 
     /// Opens the snapshot that `request` describes, or has `build` make it, with what it keeps in
@@ -144,7 +144,9 @@ impl Build {
         let opened = cache.open_or_build(request, context, &|target| {
             let mut snapshot = build(target)?;
             if let Some(shards) = shards {
-                snapshot.made_from = shards.keys();
+                // The list would grow with a large one, whose first shards are so evicted sooner.
+                snapshot.made_from =
+                    if snapshot.is_large() { Default::default() } else { shards.keys() };
                 snapshot.cuts = snapshot.cuts.plus(shards.counts().reused_cuts);
             }
             Ok(snapshot)

@@ -79,7 +79,7 @@ impl Build {
         let (request, shards) = (self.request(), self.shard_cache(context)?);
         let (shards, temporary) = (shards.as_ref(), &Target::Temporary(Kind::Shuffle));
         let mut begun = Begun::No;
-        if shards.is_some() && self.is_likely_row_wise(context) {
+        if shards.is_some() && self.cluster.is_none() && self.is_likely_row_wise(context) {
             let driver = &self.local_driver(context);
             let rows = self.rows(shards, driver)?;
             begun = self
@@ -100,7 +100,11 @@ impl Build {
                     sharded.map_or_else(|| self.build_whole(rows, target, driver), Ok)?
                 }
             };
-            snapshot.cuts = self.cuts();
+            if self.plan.format == VERSION && snapshot.needs_volumes(driver.tuning()) {
+                is_in_shards.set(false);
+                snapshot = snapshot.into_volumes(request.key, target, shards, driver)?;
+            }
+            snapshot.cuts = self.cuts().plus(driver.runner.cuts_elsewhere());
             Ok(snapshot)
         };
         let (snapshot, has_built) =
@@ -162,6 +166,7 @@ impl Build {
         let like = Snapshot::empty(&self.plan.stored, self.plan.arrangement, &rows.widths)?;
         match self.is_by_file(&rows) {
             true => like.build_by_file(rows, target, None, driver),
+            false if self.plan.format == VERSION => like.build_any_size(rows, target, driver),
             false => like.build(rows, target, driver),
         }
     }
@@ -205,7 +210,7 @@ impl Build {
         self.plan.run_once(
             self.view(),
             are_stored,
-            &|rows| self.reuse(rows, shards, &driver.context),
+            &|rows| self.reuse(rows, shards, driver),
             driver,
         )
     }

@@ -6,7 +6,7 @@ use crate::plan::Fingerprint;
 use crate::query::Relation;
 use crate::snapshot::{PartitionKeys, ShardCache, keep_chunks};
 use crate::source::{FileGroup, ScannedFiles, place_type};
-use crate::task::TaskContext;
+use crate::task::{Driver, TaskContext};
 
 impl Build {
     /// For the runs that the snapshot has of each partition of `rows`, if shards can hold them.
@@ -40,8 +40,9 @@ impl Build {
         &self,
         rows: Relation,
         shards: Option<&ShardCache>,
-        context: &TaskContext,
+        driver: &Driver,
     ) -> Result<Relation> {
+        let context = &driver.context;
         // A row's place is told by its file's number, which another file can move.
         let has_places = rows.schema.fields().iter().any(|it| *it.data_type() == place_type());
         let Some(shards) = shards.filter(|_| !has_places) else { return Ok(rows) };
@@ -51,7 +52,7 @@ impl Build {
                 && bytes >= context.tuning.partition_bytes as u64 / 8
         };
         match self.keys_of(&rows, shards, &|_| "chunks".into(), &pays, context)? {
-            Some(keys) => keep_chunks(rows, &keys, shards, context),
+            Some(keys) => keep_chunks(rows, &keys, shards, driver),
             None => Ok(rows),
         }
     }

@@ -149,7 +149,7 @@ fn program() -> clap::Command {
         )
         .subcommand(
             with_spec("prepare", "Build the snapshot into a cache, and stop")
-                .mut_arg("cache", |cache| cache.required(true))
+                .mut_arg("cache", |cache| cache.required_unless_present("save_fitted"))
                 .arg(stats),
         )
         .subcommand(

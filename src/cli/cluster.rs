@@ -37,7 +37,7 @@ pub fn command() -> clap::Command {
                 .map(|flag| flag.help_heading("Settings")),
         );
     clap::Command::new("cluster")
-        .about("Start a server of a cluster. Whoever can reach its ports can read what the executors can")
+        .about("Start a server of a cluster. Without SQL_LOADER_CLUSTER_SECRET, whoever can reach its ports can read what the executors can")
         .subcommand_required(true)
         .subcommands([scheduler, executor])
 }

@@ -2,10 +2,14 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrow::array::{ArrayRef, AsArray, BinaryArray, RecordBatch, UInt64Array};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef, UInt64Type};
 use ballista_core::serde::BallistaPhysicalExtensionCodec;
+use ballista_executor::execution_engine::{
+    DefaultExecutionEngine, ExecutionEngine, QueryStageExecutor,
+};
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::datasource::memory::MemorySourceConfig;
 use datafusion::error::{DataFusionError, Result as Outcome};
@@ -17,6 +21,7 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties,
 };
+use datafusion::prelude::SessionConfig;
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
 use futures::TryStreamExt;
 use serde::{Deserialize, Serialize};
@@ -24,63 +29,73 @@ use serde::{Deserialize, Serialize};
 use super::executor::TaskServer;
 use super::failure::seal;
 use super::release::check_release;
-use super::request::StageRequest;
-use crate::error::{Error, Result};
+use super::request::{JobRequest, PIECE_BYTES};
+use super::secret::{Secret, refusal};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::MIB;
 use crate::task::{CancelToken, on_own_thread};
 
-/// A stage with more tasks gives several to each of Ballista's, which keeps its plan small.
+/// A job with more of our tasks gives several to each of Ballista's, which keeps its plan small.
 const MOST_TASKS: usize = 4096;
+/// Ballista's limit on a gRPC message.
+pub(super) const MESSAGE_BYTES: usize = 16 * MIB;
 /// No message of Ballista's own starts with this, since a field's number is never 0.
 const MARK: &[u8] = b"\0sql-loader ";
+/// Ballista tries a task again at once, so a fault that passes is given this long.
+const PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 enum JobStep {
-    /// Takes the numbers of tasks, and gives each with its report.
+    /// Takes the number and the input of each task, and gives its report, in rows that fit a
+    /// message.
     Run,
-    /// Takes all the reports, and gives nothing.
+    /// Passes all the reports on, so that the client fetches one file.
     Gather,
 }
 
+/// How many of Ballista's tasks run so many of ours.
+pub(super) fn job_size(tasks: usize) -> usize {
+    tasks.min(MOST_TASKS)
+}
+
 fn schema() -> SchemaRef {
-    let fields = [("task", DataType::UInt64), ("report", DataType::Binary)];
+    let fields = [("task", DataType::UInt64), ("bytes", DataType::Binary)];
     Arc::new(Schema::new(fields.map(|(name, type_)| Field::new(name, type_, false)).to_vec()))
 }
 
-fn batch(entries: Vec<(usize, Vec<u8>)>) -> Result<RecordBatch> {
+fn batch(entries: &[(usize, &[u8])]) -> Result<RecordBatch> {
     let tasks = UInt64Array::from_iter_values(entries.iter().map(|entry| entry.0 as u64));
-    let bytes = BinaryArray::from_iter_values(entries.iter().map(|entry| &entry.1));
+    let bytes = BinaryArray::from_iter_values(entries.iter().map(|entry| entry.1));
     Ok(RecordBatch::try_new(schema(), vec![Arc::new(tasks) as ArrayRef, Arc::new(bytes)])?)
 }
 
-fn entries(batch: &RecordBatch) -> impl Iterator<Item = (usize, &[u8])> {
+pub(super) fn entries(batch: &RecordBatch) -> impl Iterator<Item = (usize, &[u8])> {
     let tasks = batch.column(0).as_primitive::<UInt64Type>().values().iter();
     tasks
         .zip(batch.column(1).as_binary::<i32>().iter().flatten())
         .map(|(&task, it)| (task as usize, it))
 }
 
-/// The plan that runs a stage's tasks, and then gathers their reports.
+/// The plan that runs `tasks`, each with its input, and then gathers their reports.
 pub(super) fn job_plan(
-    request: &StageRequest,
+    request: &JobRequest,
+    tasks: &[(usize, &[u8])],
     release: &str,
-    tasks: usize,
+    secret: &Secret,
 ) -> Result<Arc<dyn ExecutionPlan>> {
-    let request = serde_json::to_string(request)
-        .map_err(|cause| Error::setting(format!("cannot send the spec to a cluster: {cause}")))?;
-    let node = |step, input| {
-        StageExec::new(
-            TaskMessage { release: release.into(), step, request: request.clone() },
-            input,
-            None,
-        )
+    let node = |step, request: String, input| {
+        let message =
+            TaskMessage { release: release.into(), user_agent: secret.user_agent(), step, request };
+        StageExec::new(message, input, None)
     };
-    let groups = tasks.min(MOST_TASKS);
-    let numbers = (0..groups).map(|first| {
-        Ok(vec![batch((first..tasks).step_by(groups).map(|task| (task, Vec::new())).collect())?])
+    let groups = job_size(tasks.len());
+    let inputs = (0..groups).map(|first| {
+        Ok(vec![batch(&Vec::from_iter(tasks[first..].iter().step_by(groups).copied()))?])
     });
-    let numbers =
-        MemorySourceConfig::try_new_exec(&numbers.collect::<Result<Vec<_>>>()?, schema(), None)?;
-    Ok(node(JobStep::Gather, Arc::new(CoalescePartitionsExec::new(node(JobStep::Run, numbers)))))
+    let inputs =
+        MemorySourceConfig::try_new_exec(&inputs.collect::<Result<Vec<_>>>()?, schema(), None)?;
+    let run = node(JobStep::Run, serde_json::to_string(request).map_err(Error::internal)?, inputs);
+    Ok(node(JobStep::Gather, String::new(), Arc::new(CoalescePartitionsExec::new(run))))
 }
 
 /// Every release can read this much, so it can say that it is the wrong one.
@@ -92,6 +107,8 @@ struct Greeting {
 #[derive(Clone, Deserialize, Serialize)]
 struct TaskMessage {
     release: String,
+    /// Has the secret, for an executor's second port, which Ballista gives no way to guard.
+    user_agent: String,
     step: JobStep,
     /// As JSON, which only an executor of the same release reads.
     request: String,
@@ -130,24 +147,15 @@ fn run(
     cancel: &CancelToken,
 ) -> Result<RecordBatch> {
     server.check_release(&message.release)?;
-    let request: StageRequest = serde_json::from_str(&message.request).map_err(Error::internal)?;
-    let mut input: Vec<_> = input.iter().flat_map(entries).collect();
-    input.sort_unstable_by_key(|&(task, _)| task);
-    match message.step {
-        JobStep::Run => {
-            let run =
-                |&(task, _): &(usize, _)| Ok((task, server.run_task(&request, task, cancel)?));
-            batch(input.iter().map(run).collect::<Result<_>>()?)
-        }
-        JobStep::Gather => {
-            server.gather(
-                &request,
-                input.iter().flat_map(|&(_, report)| report).copied().collect(),
-                cancel,
-            )?;
-            batch(Vec::new())
-        }
-    }
+    let request = serde_json::from_str(&message.request).map_err(Error::internal)?;
+    let run = |(task, input)| {
+        let report = server.run_task(&request, task, input, cancel)?;
+        Ok((task, postcard::to_stdvec(&report).map_err(Error::internal)?))
+    };
+    let reports = input.iter().flat_map(entries).map(run).collect::<Result<Vec<_>>>()?;
+    let rows = (reports.iter())
+        .flat_map(|(task, report)| report.chunks(PIECE_BYTES).map(|piece| (*task, piece)));
+    batch(&Vec::from_iter(rows))
 }
 
 /// Ballista cancels a task by dropping it.
@@ -159,8 +167,12 @@ impl Drop for CancelOnDrop {
     }
 }
 
+/// Ballista runs a task again only after an error of this one variant.
 fn sealed(error: Error) -> DataFusionError {
-    DataFusionError::Execution(seal(&error))
+    match error.kind() {
+        ErrorKind::Io => DataFusionError::IoError(std::io::Error::other(seal(&error))),
+        _ => DataFusionError::Execution(seal(&error)),
+    }
 }
 
 impl ExecutionPlan for StageExec {
@@ -198,6 +210,9 @@ impl ExecutionPlan for StageExec {
         let server =
             self.server.clone().ok_or_else(|| Error::internal("only an executor runs a stage"))?;
         let (input, message) = (self.input.execute(partition, context)?, Arc::clone(&self.message));
+        if let JobStep::Gather = message.step {
+            return Ok(input);
+        }
         let output = async move {
             let input: Vec<_> = input.try_collect().await?;
             let cancel = CancelToken::default();
@@ -206,7 +221,11 @@ impl ExecutionPlan for StageExec {
             let outcome = tokio::task::spawn_blocking(task).await;
             // A plan that was made under this token goes on serving other tasks.
             guard.0 = None;
-            outcome.map_err(Error::internal).flatten().map_err(sealed)
+            let outcome = outcome.map_err(Error::internal).flatten();
+            if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Io) {
+                tokio::time::sleep(PAUSE).await;
+            }
+            outcome.map_err(sealed)
         };
         Ok(Box::pin(RecordBatchStreamAdapter::new(schema(), futures::stream::once(output))))
     }
@@ -216,7 +235,7 @@ fn only(inputs: &[Arc<dyn ExecutionPlan>]) -> Result<Arc<dyn ExecutionPlan>> {
     inputs.first().cloned().ok_or_else(|| Error::internal("a stage has no input"))
 }
 
-/// Leaves the request out, since a spec may hold a secret.
+/// Leaves the message out, since it holds the secret.
 impl fmt::Debug for StageExec {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "StageExec: {:?}", self.message.step)
@@ -262,6 +281,9 @@ impl PhysicalExtensionCodec for PlanCodec {
         let message: TaskMessage = serde_json::from_slice(json).map_err(Error::internal)?;
         let server =
             if let Self::Executor(server) = self { Some(Arc::clone(server)) } else { None };
+        if server.as_ref().is_some_and(|server| !server.secret.admits(&message.user_agent)) {
+            return Err(sealed(refusal("an executor")));
+        }
         Ok(StageExec::new(message, only(inputs)?, server))
     }
 
@@ -276,5 +298,28 @@ impl PhysicalExtensionCodec for PlanCodec {
         };
         bytes.extend(MARK);
         Ok(serde_json::to_writer(bytes, &*exec.message).map_err(Error::internal)?)
+    }
+}
+
+/// Ballista's executor runs any plan of DataFusion's, which can read and write files. This one
+/// takes only ours, whose secret the codec has checked.
+pub(crate) struct OwnPlansOnly;
+
+impl ExecutionEngine for OwnPlansOnly {
+    fn create_query_stage_exec(
+        &self,
+        job: ballista_core::JobId,
+        stage: usize,
+        task: usize,
+        partitions: Vec<usize>,
+        plan: Arc<dyn ExecutionPlan>,
+        work_dir: &str,
+        config: &SessionConfig,
+    ) -> Outcome<Arc<dyn QueryStageExecutor>> {
+        if !matches!(plan.children()[..], [child] if child.is::<StageExec>()) {
+            return Err(sealed(refusal("an executor")));
+        }
+        DefaultExecutionEngine::new()
+            .create_query_stage_exec(job, stage, task, partitions, plan, work_dir, config)
     }
 }

@@ -5,11 +5,23 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::shuffle_files::Location;
+use crate::batch::Cuts;
+use crate::memory::MIB;
 use crate::plan::Pins;
 use crate::value::Value;
 
+/// An upload goes through the scheduler in pieces of this size, each as a task.
+pub(super) const PIECE_BYTES: usize = MIB;
+
+/// By stage and task.
+pub(super) type Locations = Vec<((u32, u32), Location)>;
+
+/// The executors whose files could not be read, each with the cause.
+pub(super) type LostExecutors = BTreeMap<String, String>;
+
 /// All that an executor needs to make the client's plan.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Deserialize, Serialize)]
 pub(crate) struct SentSpec {
     pub name: String,
     pub sql: String,
@@ -21,35 +33,77 @@ pub(crate) struct SentSpec {
     /// What `now()` gives, in nanoseconds.
     pub started: i64,
     pub pins: Pins,
+    /// What the client found when it listed and inspected the files.
+    pub inspections: BTreeMap<u128, Vec<u8>>,
 }
 
-/// One stage to run. The stage itself lies in the cache, since it can be large.
+/// A message that is too large to go with each task, and so was put in the shuffle.
+#[derive(Clone, Copy, Deserialize, Serialize)]
+pub(super) struct Uploaded {
+    pub stage: u32,
+    /// With its checksum.
+    pub bytes: u32,
+}
+
+/// What each task of a job is sent.
+#[derive(Deserialize, Serialize)]
+pub(super) enum JobRequest {
+    Run(Box<StageRequest>),
+    /// Each task stores a piece of an upload.
+    Store {
+        build: u64,
+        stage: u32,
+    },
+}
+
 #[derive(Deserialize, Serialize)]
 pub(super) struct StageRequest {
-    pub spec: SentSpec,
+    pub id: u64,
     /// The same for all the builds of one loader, so that an executor plans its spec once.
     pub loader: u64,
     /// What that plan must hash to.
     pub plan_digest: u128,
     /// Of the snapshot that is being built.
     pub key: u128,
-    /// Tells this build's messages from those of any other.
     pub build: u64,
-    pub stage: usize,
+    pub stage: u32,
     /// What progress calls it.
     pub label: String,
-    /// The stages that each executor must have run before this one, in order.
-    pub broadcasts: Vec<usize>,
+    /// A [`SentSpec`].
+    pub spec: Uploaded,
+    /// [`StageInputs`], and then the stage.
+    pub message: Uploaded,
+    /// Of those two.
+    pub locations: Locations,
+}
+
+#[derive(Deserialize, Serialize)]
+pub(super) struct StageInputs {
+    /// The stages that each executor must have run before this one, in order, with their ids.
+    pub broadcasts: Vec<(usize, Uploaded)>,
+    /// Of all that they and the stage read.
+    pub locations: Locations,
 }
 
 /// What a task sends back.
 #[derive(Deserialize, Serialize)]
-pub(super) struct TaskReport {
-    pub output: Vec<u8>,
-    pub warnings: Vec<String>,
+pub(super) enum TaskReport {
+    Done(Box<TaskResult>),
+    /// It could not read its input. That is no failure, so that the job keeps the work of the rest.
+    Lost(LostExecutors),
 }
 
-/// A [`Value`] in a form that JSON keeps exactly.
+#[derive(Default, Deserialize, Serialize)]
+pub(super) struct TaskResult {
+    pub output: Vec<u8>,
+    /// Where its rows are in the shuffle, and a hash of them.
+    pub shuffled: Option<(Location, u64)>,
+    pub warnings: Vec<String>,
+    pub rows: u64,
+    pub cuts: Cuts,
+}
+
+/// A [`Value`] in a form that serde keeps exactly.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) enum SentValue {
     Null,

@@ -1,22 +1,30 @@
 //! A connection to Ballista's scheduler, behind calls that block.
 
+use std::collections::BTreeMap;
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
+use ballista_core::client::BallistaClient;
+use ballista_core::error::BallistaError;
 use ballista_core::serde::protobuf::execute_query_params::Query;
 use ballista_core::serde::protobuf::scheduler_grpc_client::SchedulerGrpcClient;
 use ballista_core::serde::protobuf::{
-    CancelJobParams, ExecuteQueryParams, GetJobStatusParams, KeyValuePair, execute_query_result,
-    job_status,
+    self, CancelJobParams, CleanJobDataParams, ExecuteQueryParams, GetJobStatusParams,
+    KeyValuePair, execute_query_result, job_status,
 };
+use ballista_core::serde::scheduler::PartitionLocation;
 use datafusion::physical_plan::ExecutionPlan;
+use futures::TryStreamExt;
 use tonic::transport::{Channel, Endpoint};
 
 use super::failure::unseal;
-use super::job::PlanCodec;
+use super::job::{MESSAGE_BYTES, PlanCodec, entries};
+use super::request::LostExecutors;
+use super::secret::{Secret, refusal};
 use crate::error::{Error, Result};
+use crate::memory::Reservation;
 use crate::task::CancelToken;
 
 const CONNECT_TIME: Duration = Duration::from_secs(3);
@@ -29,41 +37,79 @@ fn unreachable(address: &str, cause: impl std::fmt::Display) -> Error {
     )
 }
 
-/// The address at which the scheduler answers, and whether it has an executor.
-pub(crate) fn reach(address: &str) -> Result<(SocketAddr, bool)> {
+pub(crate) struct SchedulerStatus {
+    /// Where it answers.
+    pub address: SocketAddr,
+    /// From where it was asked.
+    pub own_address: IpAddr,
+    pub has_executor: bool,
+    /// Of the job that was asked about.
+    pub finished_tasks: usize,
+}
+
+pub(crate) fn reach(address: &str, job: &str, secret: &Secret) -> Result<SchedulerStatus> {
     let ask = |at: SocketAddr| {
         let mut stream = TcpStream::connect_timeout(&at, CONNECT_TIME)?;
         stream.set_read_timeout(Some(CONNECT_TIME))?;
-        write!(stream, "GET /readyz HTTP/1.1\r\nHost: {at}\r\nConnection: close\r\n\r\n")?;
-        let mut status = [0; 12];
-        match stream.read_exact(&mut status).map(|()| &status) {
-            Ok(b"HTTP/1.1 200") => Ok((at, true)),
-            Ok(b"HTTP/1.1 503") => Ok((at, false)),
-            _ => Err(std::io::Error::other("what listens there does not answer as one")),
-        }
+        let headers =
+            format!("Host: {at}\r\nUser-Agent: {}\r\nConnection: close", secret.user_agent());
+        stream
+            .write_all(format!("GET /progress?{job} HTTP/1.1\r\n{headers}\r\n\r\n").as_bytes())?;
+        let mut response = String::new();
+        (&stream).take(4096).read_to_string(&mut response)?;
+        Ok::<_, std::io::Error>((at, stream.local_addr()?.ip(), response))
     };
     let mut last = None;
     let found =
         resolve(address)?.into_iter().find_map(|at| ask(at).map_err(|it| last = Some(it)).ok());
-    found.ok_or_else(|| unreachable(address, last.map(|it| it.to_string()).unwrap_or_default()))
+    let (at, own_address, response) = found
+        .ok_or_else(|| unreachable(address, last.map(|it| it.to_string()).unwrap_or_default()))?;
+    match (response.get(..12), response.lines().last().and_then(|body| body.parse().ok())) {
+        (Some(status @ ("HTTP/1.1 200" | "HTTP/1.1 503")), Some(finished_tasks)) => {
+            let has_executor = status.ends_with("200");
+            Ok(SchedulerStatus { address: at, own_address, has_executor, finished_tasks })
+        }
+        (Some("HTTP/1.1 401"), _) => Err(refusal(format_args!("the scheduler at {address}"))),
+        _ => Err(unreachable(address, "what listens there does not answer as one of this version")),
+    }
 }
 
 pub(super) struct Connection {
-    address: String,
+    address: SocketAddr,
+    secret: Secret,
     client: SchedulerGrpcClient<Channel>,
     runtime: tokio::runtime::Runtime,
     session: String,
 }
 
 impl Connection {
-    pub fn open(address: SocketAddr, session: u64) -> Result<Self> {
+    pub fn open(address: SocketAddr, secret: &Secret, session: u64) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let runtime = runtime.map_err(|cause| Error::io("start a client", cause))?;
-        let endpoint =
-            Endpoint::from_shared(format!("http://{address}")).map_err(Error::internal)?;
+        let endpoint = Endpoint::from_shared(format!("http://{address}"))
+            .and_then(|it| it.user_agent(secret.user_agent()))
+            .map_err(Error::internal)?;
         let endpoint = endpoint.connect_timeout(CONNECT_TIME).timeout(REQUEST_TIME);
         let client = SchedulerGrpcClient::new(runtime.block_on(async { endpoint.connect_lazy() }));
-        Ok(Self { address: address.to_string(), client, runtime, session: format!("{session:x}") })
+        Ok(Self {
+            address,
+            secret: secret.clone(),
+            client,
+            runtime,
+            session: format!("{session:x}"),
+        })
+    }
+
+    fn block_on<T>(&self, work: impl Future<Output = T>, cancel: &CancelToken) -> Result<T> {
+        self.runtime.block_on(async {
+            let mut work = std::pin::pin!(work);
+            loop {
+                match tokio::time::timeout(POLL, &mut work).await {
+                    Ok(outcome) => return Ok(outcome),
+                    Err(_) => cancel.check()?,
+                }
+            }
+        })
     }
 
     fn wait<T>(
@@ -71,16 +117,8 @@ impl Connection {
         request: impl Future<Output = Result<tonic::Response<T>, tonic::Status>>,
         cancel: &CancelToken,
     ) -> Result<T> {
-        self.runtime.block_on(async {
-            let mut request = std::pin::pin!(request);
-            loop {
-                match tokio::time::timeout(POLL, &mut request).await {
-                    Ok(Ok(response)) => return Ok(response.into_inner()),
-                    Ok(Err(status)) => return Err(unreachable(&self.address, status.message())),
-                    Err(_) => cancel.check()?,
-                }
-            }
-        })
+        let response = self.block_on(request, cancel)?.map(tonic::Response::into_inner);
+        response.map_err(|status| unreachable(&self.address.to_string(), status.message()))
     }
 
     /// Gives the id of the job.
@@ -109,12 +147,16 @@ impl Connection {
         }
     }
 
-    /// Fails if the job has.
-    pub fn is_done(&self, job: &str, cancel: &CancelToken) -> Result<bool> {
+    /// Where the job's output is, once it is done. Fails if the job has.
+    pub fn output(&self, job: &str, cancel: &CancelToken) -> Result<Option<PartitionLocation>> {
         let request = GetJobStatusParams { job_id: job.into() };
         let answer = self.wait(self.client.clone().get_job_status(request), cancel)?;
         match answer.status.and_then(|status| status.status) {
-            Some(job_status::Status::Successful(_)) => Ok(true),
+            Some(job_status::Status::Successful(mut done)) => {
+                let location: protobuf::PartitionLocation = (done.partition_location.pop())
+                    .ok_or_else(|| Error::internal("a job has no output"))?;
+                location.try_into().map(Some).map_err(Error::internal)
+            }
             Some(job_status::Status::Failed(failed)) => {
                 Err(unseal(&failed.error).unwrap_or_else(|| {
                     Error::io("build the snapshot on the cluster", failed.error).with_help(
@@ -122,8 +164,46 @@ impl Connection {
                     )
                 }))
             }
-            _ => Ok(false),
+            _ => Ok(None),
         }
+    }
+
+    /// The bytes of each task's report, which `memory` then covers, unless their executor is gone.
+    pub fn reports(
+        &self,
+        output: &PartitionLocation,
+        memory: &mut Reservation,
+        cancel: &CancelToken,
+    ) -> Result<Result<BTreeMap<usize, Vec<u8>>, LostExecutors>> {
+        let (executor, host) = (&output.executor_meta, self.address.to_string());
+        let fetch = async {
+            let (host, port) = (host.rsplit_once(':').map_or("", |it| it.0), self.address.port());
+            let connections = self.secret.on_flight_connections();
+            let mut proxy =
+                BallistaClient::try_new(host, port, MESSAGE_BYTES, false, connections, 1, 0, 0, 0)
+                    .await?;
+            let (id, file, layout) = (&output.partition_id, output.file_id, output.layout());
+            let (host, port) = (&executor.host, executor.port);
+            let mut batches = proxy
+                .fetch_partition_proxied(&executor.id, id, file, layout, host, port, true)
+                .await?;
+            let mut reports = BTreeMap::<usize, Vec<u8>>::new();
+            while let Some(batch) = batches.try_next().await? {
+                entries(&batch)
+                    .for_each(|(task, bytes)| reports.entry(task).or_default().extend(bytes));
+            }
+            Ok::<_, BallistaError>(reports)
+        };
+        let bytes = output.partition_stats.num_bytes().unwrap_or(0) as usize;
+        memory.resize(bytes, "the reports of a job")?;
+        let address = format!("{}:{}", executor.host, executor.port);
+        Ok(self.block_on(fetch, cancel)?.map_err(|cause| [(address, cause.to_string())].into()))
+    }
+
+    /// Has every executor remove the shuffle files of `job`.
+    pub fn clean(&self, job: String, cancel: &CancelToken) -> Result<()> {
+        let request = CleanJobDataParams { job_id: job, remove_stage_ids: Vec::new() };
+        self.wait(self.client.clone().clean_job_data(request), cancel).map(drop)
     }
 
     pub fn cancel(&self, job: &str) {

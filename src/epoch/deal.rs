@@ -51,3 +51,39 @@ pub(crate) fn deal(
     hands.iter_mut().for_each(Vec::shrink_to_fit);
     hands
 }
+
+/// A window of a volume is of so many runs. With more, requests would fall below 4 MiB.
+const VOLUME_STRETCHES: usize = 3;
+
+/// As [`deal`], for runs that are each a uniform sample of the source. As many windows as there are
+/// runs each take a few long stretches, drawn at random. Where more are wanted, neighbours share
+/// those stretches, and so can still be fetched together.
+pub(crate) fn deal_stretches(
+    run_blocks: impl Iterator<Item = usize>,
+    windows: usize,
+    mut rng: Rng,
+) -> Vec<Vec<u32>> {
+    let (mut stretches, mut first) = (Vec::new(), 0);
+    for count in run_blocks {
+        let cut = |part: usize| (first + count * part / VOLUME_STRETCHES) as u32;
+        stretches.extend((0..VOLUME_STRETCHES).map(|part| cut(part)..cut(part + 1)));
+        first += count;
+    }
+    rng.shuffle(&mut stretches);
+    let (runs, mut hands) = (stretches.len() / VOLUME_STRETCHES, Vec::new());
+    for (index, own) in stretches.chunks(VOLUME_STRETCHES).enumerate() {
+        let parts = (windows * (index + 1) / runs - windows * index / runs).max(1);
+        // Across the stretches, so that a small window has some of each.
+        let longest = own.iter().map(ExactSizeIterator::len).max().unwrap_or(0);
+        let across =
+            (0..longest).flat_map(|at| own.iter().filter_map(move |it| it.clone().nth(at)));
+        let blocks: Vec<_> = across.collect();
+        for part in 0..parts {
+            let mut hand =
+                blocks[blocks.len() * part / parts..blocks.len() * (part + 1) / parts].to_vec();
+            hand.sort_unstable();
+            hands.extend((!hand.is_empty()).then_some(hand));
+        }
+    }
+    hands
+}

@@ -15,7 +15,7 @@ mod schedule;
 mod shares;
 mod state;
 
-pub(crate) use deal::deal;
+pub(crate) use deal::{deal, deal_stretches};
 pub(crate) use division::Division;
 pub use division::Last;
 pub(crate) use interleave::{Interleaver, PassLengths, PassSlice};

@@ -8,7 +8,7 @@ use super::{Feed, Job};
 use crate::epoch::{Cursor, Division, Interleaver, PassLengths, PassSlice, Shares};
 use crate::error::Result;
 use crate::random::mix;
-use crate::snapshot::ViewPasses;
+use crate::snapshot::{Download, ViewPasses, WindowId};
 use crate::task::TaskContext;
 
 /// One rank's part of one epoch of an interleave.
@@ -59,7 +59,7 @@ pub(crate) struct ViewFeed {
     /// The last window that each lane has used of each view.
     held: HashMap<[usize; 2], Arc<WindowSlot>>,
     /// By view, pass and window, for lanes that meet in one.
-    known: HashMap<(usize, u64, usize), Weak<WindowSlot>>,
+    known: HashMap<(usize, u64, WindowId), Weak<WindowSlot>>,
 }
 
 impl ViewFeed {
@@ -84,14 +84,19 @@ impl Feed for ViewFeed {
         let count: u64 = slices.iter().map(|it| it.positions.end - it.positions.start).sum();
         let mut rows = WindowRows::new(&self.gatherer, count as usize);
         for PassSlice { view, lane, pass, positions } in slices {
-            let windows = share.views[view].windows(pass, context)?;
-            rows.push(&windows, &positions, |window| {
-                let known = self.known.entry((view, pass, window)).or_default();
-                let slot =
-                    known.upgrade().unwrap_or_else(|| WindowSlot::new(&windows, window, None));
+            let (order, kept) =
+                (share.views[view].order(pass, context)?, &self.gatherer.local_cache);
+            rows.push(&order, &positions, context, |window| {
+                let known = self.known.entry((view, pass, window.id())).or_default();
+                let slot = known.upgrade().unwrap_or_else(|| {
+                    let alone = std::slice::from_ref(&window);
+                    let download =
+                        kept.as_ref().map(|kept| Download::of_each_volume(alone, Some(kept)));
+                    WindowSlot::new(window, download.and_then(|mut it| it.pop()))
+                });
                 *known = Arc::downgrade(&slot);
                 slot
-            });
+            })?;
             self.held.extend(rows.last_slot().map(|slot| ([view, lane], Arc::clone(slot))));
         }
         if self.known.len() > 4 * self.held.len() + 64 {

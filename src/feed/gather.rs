@@ -8,8 +8,8 @@ use arrow::array::RecordBatch;
 
 use crate::error::{ErrorKind, Result};
 use crate::memory::{Kind, Reservation};
-use crate::rows::Codec;
-use crate::snapshot::{Download, LoadedWindow, Packing, Windows};
+use crate::rows::{Codec, LocalCache};
+use crate::snapshot::{Download, EpochOrder, EpochWindow, LoadedWindow, Packing};
 use crate::task::TaskContext;
 
 /// What all the batches of a loader have in common.
@@ -18,30 +18,26 @@ pub(crate) struct Gatherer {
     pub columns: usize,
     pub packing: Option<Packing>,
     pub bytes_read: Arc<AtomicU64>,
+    pub local_cache: Option<Arc<LocalCache>>,
 }
 
 /// A window that the first thread to need it loads.
 pub(super) struct WindowSlot {
-    windows: Arc<Windows>,
-    pub window: usize,
+    pub window: EpochWindow,
     download: Option<Arc<Download>>,
     loaded: OnceLock<Result<LoadedWindow>>,
 }
 
 impl WindowSlot {
-    pub fn new(
-        windows: &Arc<Windows>,
-        window: usize,
-        download: Option<Arc<Download>>,
-    ) -> Arc<Self> {
-        Arc::new(Self { windows: Arc::clone(windows), window, download, loaded: OnceLock::new() })
+    pub fn new(window: EpochWindow, download: Option<Arc<Download>>) -> Arc<Self> {
+        Arc::new(Self { window, download, loaded: OnceLock::new() })
     }
 
     pub fn load(&self, gatherer: &Gatherer, context: &TaskContext) -> Result<&LoadedWindow> {
         let loaded = self.loaded.get_or_init(|| {
             let loaded = match &self.download {
-                Some(download) => download.load(self.window, &self.windows, context)?,
-                None => self.windows.load(self.window, context)?,
+                Some(download) => download.load(&self.window, context)?,
+                None => self.window.load(context)?,
             };
             gatherer.bytes_read.fetch_add(loaded.rows.bytes() as u64, Ordering::Relaxed);
             Ok(loaded)
@@ -73,18 +69,21 @@ impl WindowRows {
         Self { gatherer: Arc::clone(gatherer), parts: Vec::new(), found: 0, count }
     }
 
-    /// Adds `positions` of `windows`, whose slots `slot` gives.
+    /// Adds `positions` of `order`, whose windows' slots `slot` gives.
     pub fn push(
         &mut self,
-        windows: &Windows,
+        order: &EpochOrder,
         positions: &Range<u64>,
-        mut slot: impl FnMut(usize) -> Arc<WindowSlot>,
-    ) {
-        for (window, own) in windows.parts(positions) {
+        context: &TaskContext,
+        mut slot: impl FnMut(EpochWindow) -> Arc<WindowSlot>,
+    ) -> Result<()> {
+        for part in order.parts(positions, context) {
+            let (window, own) = part?;
             let at = self.found + (own.start - positions.start) as usize;
             self.parts.push(WindowPart { slot: slot(window), positions: own, at });
         }
         self.found += (positions.end - positions.start) as usize;
+        Ok(())
     }
 
     pub fn last_slot(&self) -> Option<&Arc<WindowSlot>> {
@@ -103,8 +102,8 @@ impl WindowRows {
                     let mut slots: Vec<_> = self.parts.iter().map(|part| &part.slot).collect();
                     slots.sort_unstable_by_key(|slot| Arc::as_ptr(slot));
                     slots.dedup_by_key(|slot| Arc::as_ptr(slot));
-                    let held: u64 = slots.iter().map(|it| it.windows.bytes(it.window)).sum();
-                    let snapshot = part.slot.windows.snapshot();
+                    let held: u64 = slots.iter().map(|it| it.window.bytes()).sum();
+                    let snapshot = part.slot.window.snapshot();
                     let rows = snapshot.bytes() / snapshot.rows().max(1) * self.count as u64;
                     context.pool.refusal((4 * rows).max(2 * held) as usize, 0, &what)
                 }
@@ -117,7 +116,7 @@ impl WindowRows {
 
     /// Where the shortest rows of a window are all skipped, their copies are of longer ones.
     fn keep_to_the_budget(&mut self) {
-        let buckets = self.parts[0].slot.windows.rules().buckets;
+        let buckets = self.parts[0].slot.window.rules().buckets;
         if let Some((buckets, budget)) = buckets.and_then(|it| Some((it, it.max_tokens?)))
             && self.skipped().len() == self.count
         {
@@ -141,7 +140,7 @@ impl WindowRows {
 
     /// All views of an interleave have the same.
     pub fn codec(&self) -> &Codec {
-        &self.parts[0].slot.windows.snapshot().codec
+        &self.parts[0].slot.window.snapshot().codec
     }
 
     /// Whether they are stored as the batch has them.
@@ -150,12 +149,12 @@ impl WindowRows {
     }
 
     fn is_packed_now(&self) -> bool {
-        self.parts[0].slot.windows.snapshot().arrangement.packs
+        self.parts[0].slot.window.snapshot().arrangement.packs
     }
 
     /// Those that only stand in for rows of `skip_rows`, in rising order.
     pub fn skipped(&self) -> Vec<usize> {
-        if self.parts.iter().all(|part| part.slot.windows.rules().skipped.is_none()) {
+        if self.parts.iter().all(|part| part.slot.window.rules().skipped.is_none()) {
             return Vec::new();
         } else if self.is_packed_now() {
             let pieces = self.pieces();

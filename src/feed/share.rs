@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use crate::epoch::Schedule;
-use crate::snapshot::Windows;
+use crate::snapshot::EpochOrder;
 
 /// One rank's part of one epoch, or of one round of it.
 pub(crate) struct Share {
-    pub windows: Arc<Windows>,
+    pub order: Arc<EpochOrder>,
     pub schedule: Schedule,
     pub rank: u64,
     /// The steps of the epoch that come before those of `schedule`.

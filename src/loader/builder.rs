@@ -17,7 +17,7 @@ use crate::memory::system::Resident;
 use crate::memory::{Fault, Pool, Spill};
 use crate::monitor::Monitor;
 use crate::plan::{CallersTable, Extensions, Plan};
-use crate::source::MemoryTable;
+use crate::source::{Inspections, MemoryTable};
 use crate::spec::{Params, Script, Settings, Shuffle, SkipList, SpecText, with_settings};
 use crate::task::{CancelToken, TaskContext, on_own_thread};
 use crate::value::Value;
@@ -262,6 +262,7 @@ impl Builder {
         if self.extensions.samples {
             // A sample is of no use to another run or rank.
             (settings.cache, settings.cluster, settings.save_fitted) = (None, None, None);
+            settings.local_cache = None;
             (settings.rank, settings.world, settings.global_batch) = (0, 1, None);
             settings.steps_per_epoch.take_if(|_| settings.shuffle != Shuffle::Global);
             settings.skip_rows.iter_mut().for_each(|list| *list = SkipList::Places([].into()));
@@ -294,20 +295,17 @@ impl Builder {
         context: &TaskContext,
     ) -> Result<Build> {
         let in_settings = params.take_used();
+        let mut extensions = self.extensions.clone();
+        if settings.cluster.is_some() {
+            extensions.inspections = Inspections::keeping(Default::default());
+        }
+        let _stage = context.monitor.enter("planning");
+        let plan =
+            Plan::new(script, text, &params, settings, &extensions, context, settings.threads)?;
         #[cfg(feature = "cluster")]
-        let cluster = self.cluster_client(text, settings)?;
+        let cluster = self.cluster_client(text, settings, &extensions.inspections, context)?;
         #[cfg(not(feature = "cluster"))]
         let cluster = None;
-        let _stage = context.monitor.enter("planning");
-        let plan = Plan::new(
-            script,
-            text,
-            &params,
-            settings,
-            &self.extensions,
-            context,
-            settings.threads,
-        )?;
         params.refuse_unused(plan.params.keys().chain(in_settings.keys()))?;
         let build = Build::new(plan, settings, &text.name, cluster);
         build.warn_of_survey(context);

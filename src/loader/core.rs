@@ -19,6 +19,7 @@ use crate::error::{Error, Result};
 use crate::feed::{Queue, StreamedRows};
 use crate::memory::system;
 use crate::plan::{Pins, Plan};
+use crate::rows::LocalCache;
 use crate::snapshot::{Lease, Snapshot};
 use crate::spec::{Settings, Shuffle, SpecText};
 use crate::task::{CancelToken, TaskContext, on_own_thread};
@@ -40,6 +41,7 @@ pub(super) struct Core {
     pub divisions: Mutex<Vec<(u64, Division)>>,
     pub kept: Mutex<KeptOrders>,
     pub counters: Counters,
+    pub local_cache: Option<Arc<LocalCache>>,
     /// The threads of the epochs that were started and not yet joined.
     pub passes: Mutex<Vec<EpochThread>>,
     /// What the query gave each open pass that has no snapshot, so that a pause does not lose it.
@@ -140,6 +142,9 @@ impl Core {
                 turns: Turns::default(),
             }),
             counters: Counters::default(),
+            local_cache: (settings.local_cache.as_ref())
+                .map(|dir| LocalCache::open(dir, settings.cache_size).map(Arc::new))
+                .transpose()?,
             passes: Mutex::default(),
             results: Mutex::default(),
             listing: Mutex::new(Some(Listing { replan, epoch: settings.epoch, announced: None })),

@@ -20,6 +20,7 @@ use crate::task::TaskContext;
 impl Core {
     pub fn gatherer(&self, build: &Build) -> Arc<Gatherer> {
         Arc::new(Gatherer {
+            local_cache: self.local_cache.clone(),
             columns: build.plan.stored.fields().len(),
             packing: build
                 .plan
@@ -95,12 +96,11 @@ impl Core {
         }
         let (mut all, mut rest, mut first) = (Vec::new(), &places.sorted[..], 0);
         for snapshot in self.snapshots(build, context)? {
-            let end = first + PlaceIndex::new(&snapshot.provenance()?.partitions).rows();
+            let end = first + PlaceIndex::new(&snapshot.provenance(context)?.partitions).rows();
             let own =
                 rest.split_off(..rest.partition_point(|&place| place < end)).unwrap_or_default();
             let own: Vec<_> = own.iter().map(|place| place - first).collect();
-            let threads = &context.threads(self.settings.threads);
-            all.push(Arc::new(SkippedRows::new(&snapshot, &own, threads)?));
+            all.push(Arc::new(SkippedRows::new(&snapshot, &own, self.settings.threads, context)?));
             first = end;
         }
         if let Some(place) = rest.first() {

@@ -135,7 +135,7 @@ impl Core {
         let Some(length) = self.settings.pack.filter(|_| !counts.warned_of_pack) else { return };
         counts.warned_of_pack = true;
         let tokens = match counts.cuts {
-            // The snapshot is a cluster's, or older than the count.
+            // The snapshot is older than the count.
             Cuts { by_pack: 0, .. } => "the last tokens".into(),
             Cuts { by_pack, is_partial: true, .. } => format!("at least {by_pack} tokens"),
             Cuts { by_pack, .. } => format!("{by_pack} tokens"),

@@ -13,7 +13,7 @@ use crate::build::Build;
 use crate::epoch::{Batching, Cursor, Division, Last, Schedule, Segment};
 use crate::error::{Error, Result};
 use crate::feed::Share;
-use crate::snapshot::{RowOrder, Snapshot, Windows};
+use crate::snapshot::{EpochOrder, RowOrder, Snapshot};
 use crate::spec::Shuffle;
 use crate::task::{TaskContext, guarded, thread};
 use crate::warning::Warning;
@@ -122,8 +122,8 @@ impl Core {
             all = is_all.then(|| Arc::clone(&rows));
             let lanes = self.lanes_in_use(build, division, &rows);
             let rules = self.rules(build, 0, epoch, lanes, context)?;
-            let windows = Arc::new(Windows::new(&rows, rules, settings.threads, context)?);
-            let ends = windows.batch_ends(settings.threads, context)?;
+            let order = Arc::new(EpochOrder::new(&rows, rules, settings.threads, context)?);
+            let ends = order.batch_ends(context)?;
             let in_turn = rows.arrangement.order != RowOrder::Shuffled;
             let is_final = is_all && wanted.is_none();
             let schedule = |left, division: Division, ranks: usize| {
@@ -132,7 +132,7 @@ impl Core {
                     Batching { in_turn, ends: ends.as_deref(), lanes, ranks: ranks as u64 };
                 Schedule::new(left, Division { last, ..division }, batching)
             };
-            let start = std::mem::replace(&mut end, limit.min(windows.total(is_final)));
+            let start = std::mem::replace(&mut end, limit.min(order.total(is_final)));
             left.push(start.min(end)..end);
             while let Some(segment) = earlier.front_mut() {
                 let taken = schedule(left, segment.division, 1)?;
@@ -150,7 +150,7 @@ impl Core {
                 (schedule.steps, schedule.dropped) = (schedule.steps.min(wanted - first_step), 0);
             }
             let (rank, steps) = (settings.rank as u64, schedule.steps);
-            let flow = take(Share { schedule, windows, rank, first_step }, is_last)?;
+            let flow = take(Share { schedule, order, rank, first_step }, is_last)?;
             first_step += steps;
             if is_last || flow.is_break() {
                 break;

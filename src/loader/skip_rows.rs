@@ -51,9 +51,7 @@ impl SkipPlaces {
     fn read_table(&mut self, path: &str, base: &Path, context: &TaskContext) -> Result<()> {
         let (paths, options) = (vec![path.into()], Default::default());
         let request = Request { function: None, paths, options, base: base.into() };
-        let partition_bytes = context.tuning.partition_bytes;
-        let (pool, monitor) = (context.pool.clone(), context.monitor.clone());
-        let source = SourceContext { pool, monitor, partition_bytes, choice: Default::default() };
+        let source = SourceContext::of(context);
         let table = FileTable::open(&request, &source, &context.threads(1))?;
         let schema = table.schema();
         // A trace's other numbers are no places.
@@ -64,8 +62,11 @@ impl SkipPlaces {
             Error::setting(format!("'{path}' has no column \"row\"")).with_help(HELP)
         })?;
         let filter = RowFilter { conditions: &[], props: &ExecutionProps::new() };
-        let scan =
-            table.scan(&[column], filter, Partitioning::Whole { stored_bytes: partition_bytes })?;
+        let scan = table.scan(
+            &[column],
+            filter,
+            Partitioning::Whole { stored_bytes: context.tuning.partition_bytes },
+        )?;
         for partition in 0..scan.partitions() {
             for batch in scan.open(partition, &context.cancel)? {
                 let places = as_places(batch?.column(0)).map_err(|value| {

@@ -10,7 +10,7 @@ use super::seek::FoundStep;
 use crate::build::Build;
 use crate::epoch::Last;
 use crate::error::{Error, Result};
-use crate::snapshot::{PlaceIndex, TracedRow, Windows, partition_and_row};
+use crate::snapshot::{EpochOrder, PlaceIndex, TracedRow, partition_and_row};
 use crate::source::FileRow;
 use crate::spec::Shuffle;
 use crate::task::TaskContext;
@@ -36,7 +36,7 @@ impl BatchMembers {
     fn add(
         &mut self,
         part: usize,
-        windows: &Windows,
+        order: &EpochOrder,
         positions: Range<u64>,
         context: &TaskContext,
     ) -> Result<()> {
@@ -44,7 +44,7 @@ impl BatchMembers {
             let at = self.1 + (traced.position - positions.start) as usize;
             BatchMember { part, at, is_real: traced.is_real, traced, place: 0, source: None }
         };
-        let members: Vec<_> = windows.trace(&positions, context)?.into_iter().map(member).collect();
+        let members: Vec<_> = order.trace(&positions, context)?.into_iter().map(member).collect();
         self.0.extend(members);
         self.1 += positions.count();
         Ok(())
@@ -110,31 +110,34 @@ impl Core {
         }
         // The places follow from all the rows.
         let snapshots = self.snapshots(build, context)?;
-        snapshots.iter().try_for_each(|snapshot| snapshot.provenance().map(drop))?;
+        snapshots.iter().try_for_each(|snapshot| snapshot.provenance(context).map(drop))?;
         let mut members = BatchMembers::default();
         if build.plan.views.is_empty() {
             let share = self.share_of(build, epoch, found, context)?;
             let step = share.schedule.step(share.rank, found.own - share.first_step);
             step.positions
                 .into_iter()
-                .try_for_each(|it| members.add(0, &share.windows, it, context))?;
+                .try_for_each(|it| members.add(0, &share.order, it, context))?;
             members.fill_up(step.real, step.rows);
         } else {
             let share = self.view_share(build, (epoch, &found.earlier), found.own, context)?;
             for slice in share.slices(found.own, context)? {
-                let windows = share.views[slice.view].windows(slice.pass, context)?;
-                members.add(slice.view, &windows, slice.positions, context)?;
+                let order = share.views[slice.view].order(slice.pass, context)?;
+                members.add(slice.view, &order, slice.positions, context)?;
             }
         }
 
         members.0.retain(|member| is_wanted(member.at));
-        let (mut first, threads) = (0, &context.threads(self.settings.threads));
+        let (mut first, threads) = (0, self.settings.threads);
         for (part, snapshot) in snapshots.iter().enumerate() {
             let mut own: Vec<_> =
                 members.0.iter_mut().filter(|member| member.part == part).collect();
-            let numbers =
-                snapshot.numbers_of(&Vec::from_iter(own.iter().map(|it| it.traced)), threads)?;
-            let counts = &snapshot.provenance()?.partitions;
+            let numbers = snapshot.numbers_of(
+                &Vec::from_iter(own.iter().map(|it| it.traced)),
+                threads,
+                context,
+            )?;
+            let counts = &snapshot.provenance(context)?.partitions;
             let places = PlaceIndex::new(counts);
             own.iter_mut()
                 .zip(&numbers)

@@ -159,12 +159,7 @@ impl Serving {
 
     fn read(&self, path: &Path) -> Result<RecordBatch> {
         let (context, plan) = (&self.context, &self.build.plan);
-        let source = SourceContext {
-            pool: Arc::clone(&context.pool),
-            monitor: context.monitor.clone(),
-            partition_bytes: context.tuning.partition_bytes,
-            choice: Default::default(),
-        };
+        let source = SourceContext::of(context);
         let open = |function: Option<&str>, options: BTreeMap<_, _>| {
             let paths = vec![path.to_string_lossy().into_owned()];
             let request =

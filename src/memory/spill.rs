@@ -91,6 +91,13 @@ impl Spill {
         Ok(Extent { spill: Arc::clone(self), file, start, len })
     }
 
+    /// For a stretch of another file that has just been written, as a spill file's would be.
+    #[cfg(feature = "cluster")]
+    pub fn write_through(&self, file: &File, range: std::ops::Range<u64>) -> Result<()> {
+        let written = self.write_through.then(|| system::write_behind(file, range, true));
+        written.unwrap_or(Ok(())).map_err(|cause| self.failure("write", cause))
+    }
+
     /// A spill file for the caller alone, which is not counted with the others.
     pub fn whole_file(&self) -> Result<File> {
         self.create_file(&mut self.state.lock())

@@ -21,13 +21,12 @@ use sqlparser::ast::Query;
 
 use super::dependencies::HideKeys;
 use super::extensions::Extensions;
-use super::tables::RequestTable;
 use super::text_slices::TextSlices;
 use super::{coercion, optimizer, out_of_fold, outer_types, scalar_subqueries};
 use crate::error::{Error, Result};
 use crate::functions::{self, CallEnvironment};
 use crate::query::{Input, InputKind};
-use crate::source::{FileChoice, KeptFiles};
+use crate::source::{FileChoice, Inspections, KeptFiles, Request};
 use crate::spec::{AliasExpander, Host, NodeBudget};
 
 pub(super) struct Catalog {
@@ -42,6 +41,7 @@ pub(super) struct Catalog {
     pub shared: CallEnvironment,
     pub counts_lengths: bool,
     pub choice: FileChoice,
+    pub inspections: Inspections,
     /// For each table of files that is still to be opened.
     pub(super) kept_files: std::vec::IntoIter<Option<KeptFiles>>,
     pub scalars: HashMap<String, Arc<ScalarUDF>>,
@@ -73,6 +73,18 @@ macro_rules! by_name {
             })
             .collect()
     };
+}
+
+/// What stands for requests, in a spec that is planned for serving.
+pub(super) struct RequestTable {
+    /// A table, a view or a parameter. With none, it is the spec's only table.
+    pub name: Option<String>,
+    /// As the spec sees it, and how it spells it.
+    pub found: Option<(Arc<Input>, String)>,
+    /// How training read its files, if that is known.
+    pub reader: Option<Request>,
+    /// What could have been named.
+    pub others: Vec<String>,
 }
 
 impl Catalog {
@@ -124,6 +136,7 @@ impl Catalog {
             shared,
             counts_lengths: extensions.counts_lengths,
             choice: FileChoice { samples: extensions.samples, ..FileChoice::default() },
+            inspections: extensions.inspections.clone(),
             kept_files: extensions.pins.files.clone().into_iter(),
             scalars: by_name!(
                 SessionStateDefaults::default_scalar_functions(),

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::functions::ForeignFunction;
-use crate::source::{KeptFiles, MemoryTable, ProviderTable, Table};
+use crate::source::{Inspections, KeptFiles, MemoryTable, ProviderTable, Table};
 use crate::task::Threads;
 
 /// Tables and functions of the caller's own.
@@ -25,6 +25,7 @@ pub(crate) struct Extensions {
     /// What `now()` gives, if it is settled.
     pub started: Option<chrono::DateTime<chrono::Utc>>,
     pub pins: Pins,
+    pub inspections: Inspections,
     /// Large tables are only sampled, for a quick look.
     pub samples: bool,
     /// For serving: the table, view or parameter that requests stand in for, if it is named.

@@ -311,6 +311,9 @@ impl Plan {
         if arrangement.weight.is_some() || arrangement.packs {
             how += &arrangement.key();
         }
+        if settings.tuning.large_windows != crate::tuning::Tuning::default().large_windows {
+            how += &settings.tuning.large_windows.to_string();
+        }
         let key = plan_key(&cut.once, &how)?;
         let stored = stored.fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
         let waits_for_all = division::waits_for_all(&facts, &ending, call.is_some());
@@ -485,7 +488,8 @@ fn reserve_for(once: &LogicalPlan, outputs: usize, pool: &Arc<Pool>) -> Result<R
 
 impl Settings {
     pub fn cache(&self) -> Option<Cache> {
-        Some(Cache { path: self.cache.clone()?, most_bytes: self.cache_size })
+        let most_bytes = self.cache_size.filter(|_| self.local_cache.is_none());
+        Some(Cache { path: self.cache.clone()?, most_bytes })
     }
 
     fn tensor_options(

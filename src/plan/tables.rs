@@ -18,18 +18,6 @@ use crate::source::{AbsentTable, FileChoice, FileTable, Request, Series, SourceC
 use crate::spec::{Params, TableCall, TableRequest, replace_tables};
 use crate::warning::Warning;
 
-/// What stands for requests, in a spec that is planned for serving.
-pub(super) struct RequestTable {
-    /// A table, a view or a parameter. With none, it is the spec's only table.
-    pub name: Option<String>,
-    /// As the spec sees it, and how it spells it.
-    pub found: Option<(Arc<Input>, String)>,
-    /// How training read its files, if that is known.
-    pub reader: Option<Request>,
-    /// What could have been named.
-    pub others: Vec<String>,
-}
-
 impl Catalog {
     /// Opens a table that the caller has named, and that is a path.
     pub fn open_path(&mut self, name: &str, path: &str) -> Result<()> {
@@ -144,6 +132,7 @@ impl Catalog {
             monitor: monitor.clone(),
             partition_bytes: tuning.partition_bytes,
             choice: FileChoice { kept: self.kept_files.next().flatten(), ..self.choice.clone() },
+            inspections: self.inspections.clone(),
         };
         let known = self.trained_on.get(spelling).map(AsRef::as_ref);
         Ok(Arc::new(FileTable::open_as(request, known, &source, threads)?))

@@ -18,6 +18,15 @@ impl RunReader {
         Self { runs: runs.into(), offset: 0 }
     }
 
+    #[cfg(feature = "cluster")]
+    pub fn skip(mut self, bytes: usize) -> Self {
+        self.offset += bytes;
+        while let Some(run) = self.runs.pop_front_if(|run| run.bytes() <= self.offset) {
+            self.offset -= run.bytes();
+        }
+        self
+    }
+
     /// Fills `out` with the next bytes, and gives the end of it for which none are left.
     pub fn fill<'a>(
         &mut self,

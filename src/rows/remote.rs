@@ -1,4 +1,4 @@
-//! Stored rows that lie in a shared cache, and reading them with many requests in flight.
+//! Stored rows that other processes can read too, and reading them with many requests in flight.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -14,12 +14,12 @@ use crate::task::CancelToken;
 /// Waits for the bytes that were asked for.
 pub(crate) type Response = Box<dyn FnOnce(&CancelToken) -> Result<Vec<u8>> + Send>;
 
-/// A file or object in a shared cache, which never changes.
+/// Bytes in a shared cache or on a cluster's executors, which never change.
 pub(crate) trait RemotePart: Send + Sync {
     fn id(&self) -> PartId;
 
-    /// `None` in an object store, where each read is a request.
-    fn path(&self) -> Option<&Path>;
+    /// The file that has it, and where in that it starts. `None` if each read is a request.
+    fn file(&self) -> Option<(&Path, u64)>;
 
     fn request(&self, range: Range<u64>) -> Result<Response>;
 
@@ -27,12 +27,16 @@ pub(crate) trait RemotePart: Send + Sync {
     fn damaged(&self, detail: &str) -> Error;
 }
 
-#[derive(Clone, Copy, Deserialize, Serialize)]
-pub(crate) struct PartId {
-    /// Of the snapshot that it was written for.
-    pub key: u128,
-    /// What a manifest calls it.
-    pub number: u64,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
+pub(crate) enum PartId {
+    /// With the key of the snapshot that it was written for, and what a manifest calls it.
+    OfSnapshot(u128, u64),
+    OfVolume(u128, u64),
+    Shard(u128),
+    /// What a task has left in a cluster's shuffle: the number of its stage, and its own.
+    Shuffled(u32, u32),
+    /// What a client has put there, in pieces, which are the tasks of that stage.
+    Uploaded(u32),
 }
 
 /// Reads `ranges` with many requests in flight. `take` gets each range's index, and its bytes in

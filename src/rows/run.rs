@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::arena::{Arena, ROW_OVERHEAD_BYTES};
 use super::file::StoredFile;
 use super::prefetch;
-use super::remote::{RemotePart, fetch};
+use super::remote::{PartId, RemotePart, fetch};
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, Evictable, Extent, Kind, MIB, Pool, Reservation, Spill, system};
 use crate::random::mix;
@@ -37,7 +37,7 @@ pub(crate) enum Target {
     File(Arc<StoredFile>),
 }
 
-/// A task that another process was sent has no file to write to. Its runs go to the exchange.
+/// A task that another process was sent has no file to write to. Its runs leave with its report.
 impl Default for Target {
     fn default() -> Self {
         Self::Temporary(Kind::Shuffle)
@@ -196,7 +196,12 @@ impl Run {
     pub fn stored_at(&self) -> Option<(Option<u64>, u64)> {
         match &*self.place.read() {
             RunLocation::File(_, start) => Some((None, *start)),
-            RunLocation::Remote(part, start) => Some((Some(part.id().number), *start)),
+            RunLocation::Remote(part, start) => match part.id() {
+                PartId::OfSnapshot(_, number) | PartId::OfVolume(_, number) => {
+                    Some((Some(number), *start))
+                }
+                _ => None,
+            },
             _ => None,
         }
     }
@@ -208,33 +213,42 @@ impl Run {
         Some((Arc::clone(part), start + range.start as u64..start + range.end as u64))
     }
 
-    /// Copies `spans` of remote runs to the spill disk. Each result can give only its span's
-    /// blocks.
-    pub fn download(spans: &[(&Self, Range<usize>)], context: &TaskContext) -> Result<Vec<Self>> {
-        let ranges = spans.iter().map(|(run, blocks)| run.remote_range(blocks.clone()));
-        let ranges: Vec<_> = (ranges.collect::<Option<_>>())
-            .ok_or_else(|| Error::internal("a run to download is not remote"))?;
-        let lens = ranges.iter().map(|(_, range)| range.end - range.start);
-        let extent = Arc::new(context.pool.spill.allocate(lens.clone().sum())?);
-        let starts: Vec<_> =
-            lens.scan(0, |end, len| Some(std::mem::replace(end, *end + len))).collect();
-        let requests = ranges.iter().map(|(part, range)| (&**part, range.clone()));
-        fetch(requests, &context.pool, &context.cancel, |span, offset, bytes| {
-            extent.write(starts[span] + offset as u64, bytes)
-        })?;
-        let copies = spans.iter().zip(ranges).zip(starts).map(|(((run, blocks), range), at)| {
-            let start = at as i64 - run.bytes_in(blocks.clone()).start as i64;
-            let place =
-                RunLocation::Downloaded { extent: Arc::clone(&extent), start, origin: range.0 };
-            let (place, ends) = (RwLock::new(place), Arc::clone(&run.ends));
-            Ok(Self {
-                place,
-                ends,
-                digest: run.digest,
-                _index: reserve_index(&[], Kind::Shuffle, &context.pool)?,
-            })
-        });
-        copies.collect()
+    /// For the blocks from `first` on, which `extent` has at `at`.
+    pub(super) fn downloaded(
+        &self,
+        first: usize,
+        extent: &Arc<Extent>,
+        at: u64,
+        origin: Arc<dyn RemotePart>,
+        context: &TaskContext,
+    ) -> Result<Self> {
+        let (extent, start) = (Arc::clone(extent), at as i64 - i64::from(self.before(first).0));
+        Ok(Self {
+            place: RwLock::new(RunLocation::Downloaded { extent, start, origin }),
+            ends: Arc::clone(&self.ends),
+            digest: self.digest,
+            _index: reserve_index(&[], Kind::Shuffle, &context.pool)?,
+        })
+    }
+
+    /// A copy of this process's own, whose blocks have been checked.
+    pub fn copy(&self, kind: Kind, context: &TaskContext) -> Result<Arc<Self>> {
+        let mut buffer = Buffer::new(&context.pool, kind, self.bytes(), "a run of rows")?;
+        self.read_at(0, &mut buffer, context)?;
+        self.all()
+            .try_for_each(|it| self.verify(it, &buffer[self.bytes_in(it..it + 1)]).map(drop))?;
+        let place = RunLocation::Memory(buffer, Arc::clone(&context.pool.spill));
+        Self::at(place, self.ends.to_vec(), self.digest, &context.pool)
+    }
+
+    /// The same bytes and blocks, in another place.
+    pub fn moved_to(
+        &self,
+        part: &Arc<dyn RemotePart>,
+        start: u64,
+        pool: &Arc<Pool>,
+    ) -> Result<Arc<Self>> {
+        Self::remote(part, start, self.ends.to_vec(), self.digest, pool)
     }
 
     /// Frees the disk under a run that has been copied elsewhere.
@@ -318,20 +332,32 @@ impl Run {
             }
             // It is opened for each read, since there may be far more parts than descriptors.
             RunLocation::Remote(part, start) => {
-                return part.path().and_then(|path| File::open(path).ok()).is_some_and(|file| {
-                    system::read_if_cached(&file, start + range.start as u64, out)
+                return part.file().is_some_and(|(path, at)| {
+                    let offset = at + start + range.start as u64;
+                    File::open(path).is_ok_and(|file| system::read_if_cached(&file, offset, out))
                 });
             }
         };
         system::read_if_cached(file, start + range.start as u64, out)
     }
 
+    /// The bytes that a run of one block was written from.
+    #[cfg(feature = "cluster")]
+    pub fn read_only_block(&self, context: &TaskContext) -> Result<(Vec<u8>, Reservation)> {
+        let memory = context.pool.reserve(Kind::Query, self.bytes(), "a message of the cluster")?;
+        let mut bytes = vec![0; self.bytes()];
+        self.read_at(0, &mut bytes, context)?;
+        let len = self.verify(0, &bytes)?.len();
+        bytes.truncate(len);
+        Ok((bytes, memory))
+    }
+
     /// The rows of a block, if they match its checksum.
     pub(super) fn verify<'a>(&self, block: usize, bytes: &'a [u8]) -> Result<&'a [u8]> {
         const MISMATCH: &str = "a block does not match its checksum";
-        match bytes.split_last_chunk::<CHECKSUM_BYTES>() {
-            Some((rows, stored)) if checksum(block, rows).to_le_bytes() == *stored => Ok(rows),
-            _ => Err(match &*self.place.read() {
+        match sound_rows(block, bytes) {
+            Some(rows) => Ok(rows),
+            None => Err(match &*self.place.read() {
                 RunLocation::File(stored, _) => stored.damaged(MISMATCH),
                 RunLocation::Remote(part, _) | RunLocation::Downloaded { origin: part, .. } => {
                     part.damaged(MISMATCH)
@@ -380,6 +406,11 @@ fn copy_row(row: &[u8], out: &mut [u8]) {
         32..64 => both_ends::<32>(row, out),
         _ => out.copy_from_slice(row),
     }
+}
+
+pub(super) fn sound_rows(block: usize, bytes: &[u8]) -> Option<&[u8]> {
+    let (rows, stored) = bytes.split_last_chunk::<CHECKSUM_BYTES>()?;
+    (checksum(block, rows).to_le_bytes() == *stored).then_some(rows)
 }
 
 fn checksum(block: usize, rows: &[u8]) -> u32 {

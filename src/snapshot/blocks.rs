@@ -25,6 +25,10 @@ impl BlockIndex {
         Self { firsts: firsts.collect(), runs }
     }
 
+    pub fn runs(&self) -> &[StoredRun] {
+        &self.runs
+    }
+
     pub fn find(&self, block: u32) -> (&StoredRun, Range<usize>) {
         let run = self.firsts.partition_point(|&first| first <= block) - 1;
         let within = self.runs[run].blocks.start + (block - self.firsts[run]) as usize;

@@ -6,7 +6,6 @@
 
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::Snapshot;
@@ -124,10 +123,11 @@ impl Bucket<'_> {
             Arc::new(StoredFile { file: context.pool.spill.whole_file()?, path, end: 0.into() });
         let mut snapshot = build(&Target::File(Arc::clone(&local)))?;
         let _stage = context.monitor.enter("uploading the snapshot");
-        let head = format::head(&snapshot, self.wanted, Some(self.upload(&local)?))?;
+        let head = format::head(&snapshot, self.wanted, Some(self.upload(&local, &snapshot)?))?;
         // Rows that are read from the store need a lease, and so do shards, which others may want.
         if snapshot.runs().any(|run| run.remote_range(0..0).is_some())
             || !snapshot.made_from.is_empty()
+            || snapshot.is_large()
         {
             snapshot._lease = self.lease();
         }
@@ -144,8 +144,8 @@ impl Bucket<'_> {
         Ok((self.open()?.ok_or_else(gone)?, false))
     }
 
-    fn upload(&self, stored: &StoredFile) -> Result<u64> {
-        let (len, mut offset) = (stored.end.load(Ordering::Relaxed), 0);
+    fn upload(&self, stored: &StoredFile, snapshot: &Snapshot) -> Result<u64> {
+        let (len, mut offset) = (snapshot.end_of_runs(stored, 0)?, 0);
         let unreadable = |cause| Error::io("read the snapshot", cause);
         // A job that failed for want of memory may have left the end unwritten.
         stored.file.set_len(len).map_err(unreadable)?;

@@ -29,6 +29,11 @@ pub(crate) fn random_number() -> u64 {
     RandomState::new().hash_one((std::process::id(), SystemTime::now()))
 }
 
+/// Named like the file, so that it is tidied with it.
+fn draft_of(name: &str) -> String {
+    format!("{}.{:016x}.{DRAFT}", name.split('.').next().unwrap_or(name), random_number())
+}
+
 #[derive(Clone)]
 pub(crate) struct CacheDir {
     pub(super) location: CacheLocation,
@@ -191,9 +196,7 @@ impl CacheDir {
                 return remote_dir.write_if_absent(name, text, cancel).map(drop);
             }
         };
-        // Named like the file, so that it is tidied with it.
-        let stem = name.split('.').next().unwrap_or(name);
-        let draft = dir.join(format!("{stem}.{:016x}.{DRAFT}", random_number()));
+        let draft = dir.join(draft_of(name));
         let written = std::fs::write(&draft, text).and_then(|()| match replaces {
             true => std::fs::rename(&draft, dir.join(name)),
             false => std::fs::hard_link(&draft, dir.join(name)),
@@ -214,6 +217,26 @@ impl CacheDir {
             Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
             removed => removed.map_err(self.failed("remove", name.as_ref())),
         })
+    }
+
+    /// As [`upload`](Self::upload), for a name that others may write too, with the same bytes.
+    pub(super) fn replace(
+        &self,
+        name: &str,
+        len: u64,
+        cancel: &CancelToken,
+        read: impl FnMut(&mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        let CacheLocation::Folder(dir) = &self.location else {
+            return self.upload(name, len, cancel, read);
+        };
+        let draft = draft_of(name);
+        (self.upload(&draft, len, cancel, read))
+            .and_then(|()| {
+                std::fs::rename(dir.join(&draft), dir.join(name))
+                    .map_err(self.failed("write", name))
+            })
+            .inspect_err(|_| _ = std::fs::remove_file(dir.join(&draft)))
     }
 
     /// Stores `len` bytes, which `read` gives in order.

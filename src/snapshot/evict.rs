@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 
 use super::cache_dir::{CacheDir, CacheLocation, DRAFT, random_number};
-use super::cache_files::{SHARD, file_name, split_name};
+use super::cache_files::{PART, SHARD, file_name, split_name};
 use super::entry::{CacheEntry, ListedSnapshot};
 use super::lease::{Lease, is_alive};
 use super::{bucket, claim, folder};
@@ -24,6 +24,16 @@ const USED: &str = "used";
 
 pub(super) fn draft_name(owner: u64) -> String {
     format!("{OWNED}{owner:016x}.{:016x}.{DRAFT}", random_number())
+}
+
+/// Those that `owner`'s tasks left when their processes were killed.
+pub(super) fn remove_drafts(shards: &CacheDir, owner: u64) {
+    if shards.remote_dir().is_none() {
+        let cancel = &CancelToken::default();
+        let owned = shards.items(&format!("{OWNED}{owner:016x}."), cancel).unwrap_or_default();
+        let drafts = owned.iter().map(|item| &item.name).filter(|name| name.ends_with(DRAFT));
+        let _ = shards.remove(&Vec::from_iter(drafts), cancel);
+    }
 }
 
 fn lease_name(owner: u64, word: &str) -> String {
@@ -161,7 +171,9 @@ impl Inventory {
         }
         for in_use in [false, true] {
             let keys = left.iter().filter(|key| self.leased.contains(key) == in_use);
-            let loose = keys.flat_map(|key| &self.files[key]).filter(|it| it.name.ends_with(SHARD));
+            let loose = keys
+                .flat_map(|key| &self.files[key])
+                .filter(|it| [SHARD, PART].iter().any(|word| it.name.ends_with(word)));
             let Some(built) = loose.clone().map(|file| file.modified).max() else { continue };
             let (path, bytes) = (self.cache.shards().location(""), loose.map(|it| it.bytes).sum());
             let path = path.trim_end_matches('/').into();

@@ -9,7 +9,6 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::Snapshot;
@@ -91,7 +90,7 @@ pub(super) fn open_or_build(
                 stored.write(0, &format::header())?;
                 let snapshot = build(&Target::File(Arc::clone(&stored)))?;
                 let _stage = context.monitor.enter("saving the snapshot");
-                let end = stored.end.load(Ordering::Relaxed);
+                let end = snapshot.end_of_runs(&stored, format::HEADER_BYTES as u64)?;
                 stored.write(end, &format::tail(&snapshot, wanted, None, end)?)?;
                 stored.file.sync_all().map_err(unusable)?;
                 Ok::<_, Error>(snapshot)

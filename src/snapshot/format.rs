@@ -5,16 +5,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::cache_dir::CacheDir;
-use super::cache_files::{CacheFiles, ListedPart, SHARD, VERSION, shard_file, split_name};
+use super::cache_files::{CacheFiles, HexKey, ListedPart, SHARD, VERSION, shard_file, split_name};
 use super::entry::{CacheEntry, ListedSnapshot, SnapshotRequest};
 use super::provenance::{Provenance, RunOrigin};
-use super::{ShardPlace, Snapshot, StoredRun};
+use super::{ShardPlace, Snapshot, StoredRun, Volume, VolumeEntry};
 use crate::batch::Cuts;
 use crate::error::{Error, Result};
 use crate::memory::{Kind, MIB};
@@ -47,6 +47,9 @@ pub(super) struct Manifest {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     provenance: Option<Provenance>,
     sections: Vec<Vec<RunEntry>>,
+    /// In place of sections and provenance.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    volumes: Vec<VolumeEntry>,
     index_start: u64,
     index_hash: u64,
 }
@@ -68,27 +71,10 @@ pub(super) fn listed(key: u128, entry: CacheEntry, manifest: Option<Manifest>) -
     };
     let mut reads = manifest.shards();
     reads.extend(manifest.partitions.iter().map(|key| key.0));
+    reads.extend(manifest.volumes.iter().map(|volume| volume.key.0));
     let made_from = manifest.made_from.iter().map(|key| key.0).collect();
     let entry = CacheEntry { contents: Some((manifest.spec, manifest.rows)), ..entry };
     ListedSnapshot { entry, key, reads, made_from }
-}
-
-#[derive(Clone, Copy, Deserialize, Serialize)]
-#[serde(into = "String", try_from = "String")]
-struct HexKey(u128);
-
-impl From<HexKey> for String {
-    fn from(key: HexKey) -> Self {
-        format!("{:032x}", key.0)
-    }
-}
-
-impl TryFrom<String> for HexKey {
-    type Error = std::num::ParseIntError;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        u128::from_str_radix(&text, 16).map(Self)
-    }
 }
 
 #[derive(Deserialize, Serialize)]
@@ -178,8 +164,9 @@ pub(super) fn tail(
         cuts: snapshot.cuts,
         made_from: snapshot.made_from.iter().copied().map(HexKey).collect(),
         partitions: snapshot.partitions.iter().copied().map(HexKey).collect(),
-        provenance: snapshot.provenance.as_deref().cloned(),
+        provenance: snapshot.provenance.get().filter(|_| !snapshot.is_large()).cloned(),
         sections,
+        volumes: snapshot.volumes.iter().flatten().map(|volume| volume.entry).collect(),
         index_start,
         index_hash: xxh3_64(&index),
     };
@@ -281,12 +268,7 @@ pub(super) fn open(
         return Err(wrong_index());
     }
 
-    let parts = if manifest.parts().is_empty() {
-        BTreeMap::new()
-    } else {
-        source.files.parts(&context.cancel)?
-    };
-
+    let parts = source.files.parts(&manifest.parts(), &context.cancel)?;
     let folder = source.files.dir.shards();
     let shards = match source.shard_end {
         Some(end) => [(wanted.key, (shard_file(&folder, wanted.key), end))].into(),
@@ -351,11 +333,14 @@ pub(super) fn open(
         .iter()
         .map(|runs| runs.iter().map(&mut stored_run).collect())
         .collect::<Result<_>>()?;
+    let files = Arc::new(source.files.clone());
+    let volumes = Vec::from_iter(manifest.volumes.iter().map(|&it| Volume::stored(it, &files)));
     Ok(Snapshot {
+        volumes: Vec::from_iter((!volumes.is_empty()).then_some(volumes)),
         cuts: manifest.cuts,
         made_from: manifest.made_from.iter().map(|key| key.0).collect(),
         partitions: manifest.partitions.iter().map(|key| key.0).collect(),
-        provenance: manifest.provenance.map(Arc::new),
+        provenance: Arc::new(manifest.provenance.map(OnceLock::from).unwrap_or_default()),
         sections,
         ..Snapshot::of(codec, arrangement, manifest.widths)
     })

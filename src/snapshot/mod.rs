@@ -2,7 +2,7 @@
 //!
 //! For a shuffle, each run is permuted once, with no seed, so one snapshot serves them all. An
 //! epoch deals the runs' blocks over windows and permutes each window. That costs one write, and
-//! one read for each epoch, with no sort.
+//! one read for each epoch, with no sort. A large one is first mixed into volumes.
 
 mod agreement;
 mod arrangement;
@@ -19,9 +19,11 @@ mod evict;
 mod folder;
 mod format;
 mod kept;
+mod large;
 mod lease;
 mod mix;
 mod numbers;
+mod order;
 mod pack;
 mod passes;
 mod progressive;
@@ -33,13 +35,14 @@ mod shards;
 mod skipped;
 mod tags;
 mod trace;
+mod volume;
 mod window;
 mod windows;
 mod writer;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use arrow::datatypes::{Schema, SchemaRef};
 use serde::{Deserialize, Serialize};
@@ -47,20 +50,22 @@ use serde::{Deserialize, Serialize};
 use crate::batch::Cuts;
 use crate::error::{Error, Result};
 use crate::rows::{Codec, Run, sent};
+use crate::task::TaskContext;
 use crate::wire;
 pub(crate) use agreement::{agree_on_files, announce_files};
 pub(crate) use arrangement::{Arrangement, RowNumbering, RowOrder};
 pub(crate) use cache_dir::CacheDir;
 #[cfg(feature = "cluster")]
 pub(crate) use cache_dir::random_number;
-#[cfg(feature = "cluster")]
 pub(crate) use cache_files::CacheFiles;
+use cache_files::HexKey;
 pub(crate) use cache_files::VERSION;
 pub(crate) use download::Download;
 pub use entry::CacheEntry;
 pub(crate) use entry::{Cache, SnapshotRequest};
 pub(crate) use kept::keep_chunks;
 pub(crate) use lease::Lease;
+pub(crate) use order::EpochOrder;
 pub(crate) use pack::PackedOnce;
 pub(crate) use passes::ViewPasses;
 pub(crate) use progressive::GrowingSnapshot;
@@ -73,7 +78,7 @@ pub(crate) use skipped::SkippedRows;
 pub(crate) use tags::has_length;
 pub(crate) use trace::TracedRow;
 pub(crate) use window::LoadedWindow;
-pub(crate) use windows::Windows;
+pub(crate) use windows::{EpochWindow, WindowId};
 
 #[derive(Clone, Deserialize, Serialize)]
 struct StoredRun {
@@ -92,11 +97,10 @@ struct StoredRun {
     /// All of them, except in the first epoch of the progressive shuffle.
     blocks: Range<usize>,
     /// The rows may be read from a local copy, which does not know this.
-    #[serde(skip)]
     in_shard: Option<ShardPlace>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Deserialize, Serialize)]
 struct ShardPlace {
     key: u128,
     /// Those of [`StoredRun::parts`].
@@ -117,6 +121,13 @@ impl StoredRun {
     fn shape(&self) -> RunShape {
         let all = self.rows.all();
         RunShape(self.origin, self.rows.rows_in(all.clone()) as u32, all.len() as u32)
+    }
+
+    /// With each of its parts changed.
+    fn try_map(&self, mut change: impl FnMut(&Arc<Run>) -> Result<Arc<Run>>) -> Result<Self> {
+        let rows = change(&self.rows)?;
+        let [tags, numbers] = [&self.tags, &self.numbers].map(|it| it.as_ref().map(&mut change));
+        Ok(Self { rows, tags: tags.transpose()?, numbers: numbers.transpose()?, ..self.clone() })
     }
 
     fn footprint(&self) -> usize {
@@ -169,6 +180,30 @@ impl TaskRuns {
     }
 }
 
+/// What an epoch must know of a volume that it has not opened.
+#[derive(Clone, Copy, Deserialize, Serialize)]
+struct VolumeEntry {
+    key: HexKey,
+    rows: u64,
+    bytes: u64,
+    /// Of its blocks' sums, if the arrangement has any.
+    sum: u128,
+    digest: u64,
+}
+
+#[derive(Clone)]
+struct Volume {
+    entry: VolumeEntry,
+    location: VolumeLocation,
+}
+
+#[derive(Clone)]
+enum VolumeLocation {
+    Open(Arc<Snapshot>),
+    /// In the cache of this snapshot.
+    Cached(Arc<CacheFiles>),
+}
+
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Snapshot {
     #[serde(with = "sent::codec")]
@@ -182,13 +217,16 @@ pub(crate) struct Snapshot {
     /// For the progressive shuffle, the shard of each of the query's partitions.
     #[serde(skip)]
     pub partitions: Vec<u128>,
-    /// `None` if an earlier release stored it.
+    /// Unset if an earlier release stored it, and for stored volumes until it is asked for.
     #[serde(skip)]
-    provenance: Option<Arc<Provenance>>,
+    provenance: Arc<OnceLock<Provenance>>,
     /// What the codec was narrowed by.
     widths: Vec<u8>,
     /// Sections follow each other in every epoch, and only the runs within one are mixed.
     sections: Vec<Vec<StoredRun>>,
+    /// The sections of a large snapshot, which has no runs of its own.
+    #[serde(skip)]
+    volumes: Vec<Vec<Volume>>,
     /// Whatever tells other processes that it is in use.
     #[serde(skip)]
     _lease: Option<Box<dyn Send + Sync>>,
@@ -202,7 +240,8 @@ impl Snapshot {
     }
 
     fn of(codec: Arc<Codec>, arrangement: Arrangement, widths: Vec<u8>) -> Self {
-        let (cuts, made_from, partitions, provenance, sections, _lease) = Default::default();
+        let (cuts, made_from, partitions, provenance, sections, volumes, _lease) =
+            Default::default();
         Self {
             codec,
             arrangement,
@@ -212,16 +251,20 @@ impl Snapshot {
             provenance,
             widths,
             sections,
+            volumes,
             _lease,
         }
     }
 
     fn with_provenance(self, provenance: Provenance) -> Self {
-        Self { provenance: Some(Arc::new(provenance)), ..self }
+        Self { provenance: Arc::new(provenance.into()), ..self }
     }
 
-    pub fn provenance(&self) -> Result<&Provenance> {
-        self.provenance.as_deref().ok_or_else(|| {
+    pub fn provenance(&self, context: &TaskContext) -> Result<&Provenance> {
+        if let (None, Some(first)) = (self.provenance.get(), self.volumes.iter().flatten().next()) {
+            let _ = self.provenance.set(first.read_provenance(context)?);
+        }
+        self.provenance.get().ok_or_else(|| {
             Error::state("an earlier release stored this snapshot, without the places of its rows")
                 .with_help("run without the cache, or empty it with `loader cache clear`")
         })
@@ -238,8 +281,23 @@ impl Snapshot {
 
     /// Its rows, and after them those of each of `others`.
     pub fn followed_by(&self, others: &[&Self]) -> Self {
-        let sections = [&self].into_iter().chain(others).flat_map(|it| it.sections.clone());
-        Self { provenance: self.provenance.clone(), ..self.with_sections(sections) }
+        let all = [&self].into_iter().chain(others);
+        let (provenance, volumes) =
+            (Arc::clone(&self.provenance), all.clone().flat_map(|it| it.volumes.clone()));
+        Self {
+            provenance,
+            volumes: volumes.collect(),
+            ..self.with_sections(all.flat_map(|it| it.sections.clone()))
+        }
+    }
+
+    /// Whether it is stored in volumes.
+    pub fn is_large(&self) -> bool {
+        !self.volumes.is_empty()
+    }
+
+    fn volume_entries(&self) -> impl Iterator<Item = &VolumeEntry> {
+        self.volumes.iter().flatten().map(|volume| &volume.entry)
     }
 
     /// The columns, without the tags.
@@ -257,16 +315,24 @@ impl Snapshot {
     }
 
     pub fn rows(&self) -> u64 {
-        self.stored_runs().map(|run| run.rows.rows_in(run.blocks.clone()) as u64).sum()
+        let of_runs = self.stored_runs().map(|run| run.rows.rows_in(run.blocks.clone()) as u64);
+        of_runs.chain(self.volume_entries().map(|volume| volume.rows)).sum()
     }
 
     pub fn bytes(&self) -> u64 {
-        self.stored_runs().map(|run| run.rows.bytes_in(run.blocks.clone()).len() as u64).sum()
+        let of_runs =
+            self.stored_runs().map(|run| run.rows.bytes_in(run.blocks.clone()).len() as u64);
+        of_runs.chain(self.volume_entries().map(|volume| volume.bytes)).sum()
     }
 
     /// A hash of all the rows, in their stored order.
     pub fn digest(&self) -> String {
-        let digest = self.runs().fold(0, |digest, run| crate::random::mix(digest ^ run.digest));
-        format!("{digest:016x}")
+        format!("{:016x}", self.digest_bits())
+    }
+
+    fn digest_bits(&self) -> u64 {
+        let all =
+            self.runs().map(|run| run.digest).chain(self.volume_entries().map(|it| it.digest));
+        all.fold(0, |digest, own| crate::random::mix(digest ^ own))
     }
 }

@@ -105,7 +105,8 @@ impl PackedOnce {
                 let like = Snapshot::empty(&self.packing.rows, SHUFFLED, &rows.widths)?;
                 let shuffled =
                     Arc::new(like.build(rows, &Target::Temporary(Kind::Shuffle), driver)?);
-                let (bytes, counts) = (shuffled.bytes(), shuffled.provenance()?.partitions.clone());
+                let (bytes, counts) =
+                    (shuffled.bytes(), shuffled.provenance(&driver.context)?.partitions.clone());
                 let operator = PackWindows { shuffled, counts, once, windows: Memo::default() };
                 Relation::new(&schema, operator.windows(&driver.context)?.count(), bytes, operator)
             }

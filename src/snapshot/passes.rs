@@ -6,8 +6,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::Snapshot;
+use super::order::EpochOrder;
 use super::rules::EpochRules;
-use super::windows::Windows;
 use crate::epoch::PackMode;
 use crate::error::{Error, Result};
 use crate::task::TaskContext;
@@ -25,7 +25,7 @@ pub(crate) struct ViewPasses {
 #[derive(Default)]
 struct KnownPasses {
     /// The last two that were asked for, since a step may have rows of both.
-    latest: VecDeque<(u64, Arc<Windows>)>,
+    latest: VecDeque<(u64, Arc<EpochOrder>)>,
     lengths: BTreeMap<u64, u64>,
 }
 
@@ -40,17 +40,17 @@ impl ViewPasses {
         self.rules.packing.is_none_or(|(mode, _)| mode == PackMode::Concat && !is_drawn)
     }
 
-    pub fn windows(&self, pass: u64, context: &TaskContext) -> Result<Arc<Windows>> {
+    pub fn order(&self, pass: u64, context: &TaskContext) -> Result<Arc<EpochOrder>> {
         let known = &mut *context.cancel.lock(&self.known)?;
-        if let Some((_, windows)) = known.latest.iter().find(|it| it.0 == pass) {
-            return Ok(Arc::clone(windows));
+        if let Some((_, order)) = known.latest.iter().find(|it| it.0 == pass) {
+            return Ok(Arc::clone(order));
         }
         known.latest.truncate(1);
         let rules = EpochRules { key: [self.rules.key[0], pass], ..self.rules.clone() };
-        let windows = Arc::new(Windows::new(&self.snapshot, rules, self.threads, context)?);
-        known.lengths.insert(if self.are_equal() { 0 } else { pass }, windows.total(true));
-        known.latest.push_front((pass, Arc::clone(&windows)));
-        Ok(windows)
+        let order = Arc::new(EpochOrder::new(&self.snapshot, rules, self.threads, context)?);
+        known.lengths.insert(if self.are_equal() { 0 } else { pass }, order.total(true));
+        known.latest.push_front((pass, Arc::clone(&order)));
+        Ok(order)
     }
 
     /// Only for a view that has a share. It is 0 only where a pass draws nothing but empty lists,
@@ -74,6 +74,6 @@ impl ViewPasses {
     fn any_length(&self, pass: u64, context: &TaskContext) -> Result<u64> {
         let key = if self.are_equal() { 0 } else { pass };
         let known = context.cancel.lock(&self.known)?.lengths.get(&key).copied();
-        known.map_or_else(|| self.windows(pass, context).map(|it| it.total(true)), Ok)
+        known.map_or_else(|| self.order(pass, context).map(|it| it.total(true)), Ok)
     }
 }

@@ -112,7 +112,7 @@ impl GrowingSnapshot {
         }
         let mut mixer = Mixer::new(&self.like, target, shards.map(|it| it.0), driver);
         let windows = window_count(&whole, driver.tuning());
-        if mixer.is_needed(&whole, windows) {
+        if mixer.is_needed(&whole, windows, 1.0) {
             // Apart, so that the last round can be read without the early rows.
             (early, late) =
                 (mixer.mix_neighbours(early, windows)?, mixer.mix_neighbours(late, windows)?);

@@ -48,6 +48,14 @@ pub(super) fn mixed_permutation([pass, group]: [u64; 2], window: usize) -> Rng {
     Rng::new("mixed run", &[pass, group, window as u64])
 }
 
+pub(super) fn deal_group(
+    run_blocks: impl Iterator<Item = usize>,
+    windows: usize,
+    name: [u64; 2],
+) -> Vec<Vec<u32>> {
+    deal(run_blocks, windows, Rng::new("mix", &name))
+}
+
 /// A run's origin, its rows and its blocks, which have as many rows as each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub(crate) struct RunShape(pub(super) RunOrigin, pub(super) u32, pub(super) u32);
@@ -64,7 +72,7 @@ pub(super) struct MixedGroup {
 impl MixedGroup {
     /// The blocks of each window, numbered through the runs in turn.
     pub fn deal(&self) -> Vec<Vec<u32>> {
-        deal(self.runs.iter().map(|it| it.1.len()), self.windows, Rng::new("mix", &self.name))
+        deal_group(self.runs.iter().map(|it| it.1.len()), self.windows, self.name)
     }
 
     /// For each block, its run and its rows there.

@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::StoredRun;
 use super::skipped::SkippedRows;
 use super::tags::number_of;
+use super::{Arrangement, StoredRun};
 use crate::epoch::{PackMode, bucket};
 use crate::error::{Error, Result};
 use crate::random::Rng;
@@ -21,6 +21,18 @@ pub(crate) struct EpochRules {
     /// For rows that each epoch packs: how, and to what length.
     pub packing: Option<(PackMode, u32)>,
     pub skipped: Option<Arc<SkippedRows>>,
+}
+
+impl EpochRules {
+    /// The tokens of a position under `concat`, and otherwise 1.
+    pub(super) fn unit(&self) -> u64 {
+        self.packing.filter(|it| it.0 == PackMode::Concat).map_or(1, |it| it.1.into())
+    }
+
+    /// Whether the rows' tags must be read to know how many positions they make.
+    pub(super) fn counts_by_tags(&self, arrangement: Arrangement) -> bool {
+        self.packing.is_some_and(|it| it.0 == PackMode::Split || arrangement.weight.is_some())
+    }
 }
 
 /// Windows that are small enough for one rank to hold one for each lane of each view.

@@ -7,7 +7,7 @@ use super::provenance::{PlaceIndex, RunOrigin, within};
 use super::{Snapshot, StoredRun};
 use crate::error::Result;
 use crate::memory::{Kind, Reservation};
-use crate::task::Threads;
+use crate::task::TaskContext;
 
 pub(crate) struct SkippedRows {
     /// In rising order.
@@ -19,17 +19,22 @@ pub(crate) struct SkippedRows {
 
 impl SkippedRows {
     /// `places` are sorted, and `snapshot` has them all.
-    pub fn new(snapshot: &Snapshot, places: &[u64], threads: &Threads) -> Result<Self> {
+    pub fn new(
+        snapshot: &Snapshot,
+        places: &[u64],
+        threads: usize,
+        context: &TaskContext,
+    ) -> Result<Self> {
         /// A number, and an index for each time that the rows are written.
         const BYTES: usize = 20;
-        let _memory = threads.pool.reserve(Kind::Shuffle, places.len() * BYTES, "skip_rows")?;
-        let provenance = snapshot.provenance()?;
+        let _memory = context.pool.reserve(Kind::Shuffle, places.len() * BYTES, "skip_rows")?;
+        let provenance = snapshot.provenance(context)?;
         let index = PlaceIndex::new(&provenance.partitions);
         let numbers: Vec<_> = places.iter().map(|&place| index.number(place)).collect();
         let runs = snapshot.stored_runs().map(StoredRun::shape);
         let indexes = match snapshot.arrangement.numbering {
             Some(_) => BTreeMap::new(),
-            None => provenance.indexes(runs, &numbers, threads)?,
+            None => provenance.indexes(runs, &numbers, &context.threads(threads))?,
         };
         Ok(Self { numbers, indexes, _memory })
     }

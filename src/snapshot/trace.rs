@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use super::Snapshot;
+use super::order::EpochOrder;
 use super::provenance::RunShape;
-use super::windows::Windows;
+use super::windows::EpochWindow;
 use crate::error::Result;
-use crate::task::{TaskContext, Threads};
+use crate::task::TaskContext;
 
 #[derive(Clone, Copy)]
 pub(crate) struct TracedRow {
@@ -22,15 +23,16 @@ enum StoredRow {
     InRun(RunShape, u32),
 }
 
-impl Windows {
+impl EpochOrder {
     /// The rows at `positions`, in their order. Under `concat`, a row that is cut comes for each of
     /// its sequences.
     pub fn trace(&self, positions: &Range<u64>, context: &TaskContext) -> Result<Vec<TracedRow>> {
         let (arrangement, mut traced) = (self.snapshot().arrangement, Vec::new());
-        for (window, positions) in self.parts(positions) {
-            let loaded = self.load_indexed(window, context)?;
-            let (local, sources) = (loaded.local(&positions), self.sources(loaded.source));
-            let numbers = arrangement.numbering.map(|_| self.numbers(loaded.source, context));
+        for part in self.parts(positions, context) {
+            let (EpochWindow { of: windows, number }, positions) = part?;
+            let loaded = windows.load_indexed(number, context)?;
+            let (local, sources) = (loaded.local(&positions), windows.sources(loaded.source));
+            let numbers = arrangement.numbering.map(|_| windows.numbers(loaded.source, context));
             let numbers = numbers.transpose()?;
             let ends = sources.iter().scan(0, |end, (_, rows)| {
                 *end += rows.len() as u32;
@@ -62,7 +64,12 @@ impl Windows {
 
 impl Snapshot {
     /// The number of each of `rows`, which are of this snapshot or of a round on the way to it.
-    pub fn numbers_of(&self, rows: &[TracedRow], threads: &Threads) -> Result<Vec<u64>> {
+    pub fn numbers_of(
+        &self,
+        rows: &[TracedRow],
+        threads: usize,
+        context: &TaskContext,
+    ) -> Result<Vec<u64>> {
         let (mut numbered, mut in_runs) = (Vec::new(), Vec::new());
         for traced in rows {
             match traced.row {
@@ -71,6 +78,7 @@ impl Snapshot {
             }
         }
         // A snapshot has only one of the two kinds.
-        Ok([numbered, self.provenance()?.numbers(&in_runs, threads)?].concat())
+        Ok([numbered, self.provenance(context)?.numbers(&in_runs, &context.threads(threads))?]
+            .concat())
     }
 }

@@ -1,4 +1,4 @@
-//! One epoch's view of a snapshot: a row or a sequence for each position, a window at a time.
+//! One epoch's view of a snapshot or a volume: a row or a sequence for each position, a window at a time.
 
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
@@ -6,13 +6,13 @@ use std::sync::Arc;
 use super::arrangement::{RowNumbering, RowOrder};
 use super::blocks::{BlockIndex, window_count};
 use super::numbers::LoadedNumbers;
-use super::rules::EpochRules;
+use super::rules::{Buckets, EpochRules};
 use super::window::{LoadedWindow, replace_skipped};
 use super::{Snapshot, StoredRun};
-use crate::epoch::{PackMode, Piece, deal, pieces, sample};
+use crate::epoch::{PackMode, Piece, deal, deal_stretches, pieces, sample};
 use crate::error::{Error, Result};
 use crate::memory::{Kind, Reservation};
-use crate::random::Rng;
+use crate::random::{Rng, mix};
 use crate::rows::{Codec, LoadedRows, Run};
 use crate::task::TaskContext;
 
@@ -20,7 +20,18 @@ use crate::task::TaskContext;
 const ORDER_BYTES: usize = 32;
 const PIECE_BYTES: usize = 64;
 
-pub(crate) struct Windows {
+/// Where a volume comes in its epoch.
+#[derive(Clone, Copy, Default)]
+pub(super) struct VolumePlace {
+    pub number: usize,
+    /// What the volumes before it have: positions or, under `concat`, tokens; and their weight.
+    pub start: u64,
+    pub weight: u128,
+}
+
+pub(super) struct Windows {
+    /// `None` for all of a snapshot that has no volumes.
+    pub place: Option<VolumePlace>,
     snapshot: Arc<Snapshot>,
     index: BlockIndex,
     /// The blocks of each window. Empty if the windows are the blocks.
@@ -35,14 +46,64 @@ pub(crate) struct Windows {
     _memory: Reservation,
 }
 
+/// A window's volume and its number there. They rise with the positions.
+pub(crate) type WindowId = (usize, usize);
+
+#[derive(Clone)]
+pub(crate) struct EpochWindow {
+    pub(super) of: Arc<Windows>,
+    pub(super) number: usize,
+}
+
+impl EpochWindow {
+    pub fn id(&self) -> WindowId {
+        (self.of.place.unwrap_or_default().number, self.number)
+    }
+
+    /// Of which it is a part: the snapshot, or one volume.
+    pub fn snapshot(&self) -> &Snapshot {
+        self.of.snapshot()
+    }
+
+    pub fn rules(&self) -> &EpochRules {
+        self.of.rules()
+    }
+
+    /// Under `concat`, the first and the last may also be those of its neighbours.
+    pub fn positions(&self) -> Range<u64> {
+        self.of.positions(self.number)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.of.bytes(self.number)
+    }
+
+    pub fn load(&self, context: &TaskContext) -> Result<LoadedWindow> {
+        self.of.load(self.number, context)
+    }
+}
+
 impl Windows {
-    /// Where the positions of a window do not follow from the index, this reads the rows' tags.
     pub fn new(
         snapshot: &Arc<Snapshot>,
         rules: EpochRules,
         threads: usize,
         context: &TaskContext,
     ) -> Result<Self> {
+        Self::at(None, snapshot, rules, threads, context)
+    }
+
+    /// Where the positions of a window do not follow from the index, this reads the rows' tags.
+    pub fn at(
+        place: Option<VolumePlace>,
+        snapshot: &Arc<Snapshot>,
+        mut rules: EpochRules,
+        threads: usize,
+        context: &TaskContext,
+    ) -> Result<Self> {
+        if let Some(place) = place {
+            rules.key[0] = mix(mix(rules.key[0]) ^ place.number as u64);
+        }
         const WHAT: &str = "the order of an epoch's blocks";
         let blocks: usize = snapshot.stored_runs().map(|run| run.blocks.len()).sum();
         let mut memory = context.pool.reserve(Kind::Shuffle, blocks * size_of::<u64>(), WHAT)?;
@@ -56,7 +117,7 @@ impl Windows {
             sums.map(|(run, blocks)| u128::from(run.sums[blocks.start])).sum::<u128>()
         };
         let (mut hands, mut offsets, mut counts) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut first, mut weight) = (0, 0);
+        let (mut first, mut weight) = (0, place.unwrap_or_default().weight);
         for (number, runs) in snapshot.sections.iter().enumerate() {
             let rng = |purpose| Rng::new(purpose, &[rules.key[0], rules.key[1], number as u64]);
             let sizes = runs.iter().map(|run| run.blocks.len());
@@ -65,7 +126,10 @@ impl Windows {
                 let count = (rules.window_size)
                     .map_or_else(|| window_count(runs, &context.tuning), |size| size.windows(runs));
                 memory.grow(count * 3 * size_of::<Vec<u32>>(), WHAT)?;
-                deal(sizes, count, rng("deal"))
+                match place {
+                    Some(_) => deal_stretches(sizes, count, rng("deal")),
+                    None => deal(sizes, count, rng("deal")),
+                }
             } else if arrangement.packs {
                 let mut blocks = 0..;
                 sizes.map(|size| blocks.by_ref().take(size).collect()).collect()
@@ -89,11 +153,19 @@ impl Windows {
             hands.append(&mut dealt);
             first = end;
         }
-        let (snapshot, packing) = (Arc::clone(snapshot), rules.packing);
-        let unit = packing.filter(|it| it.0 == PackMode::Concat).map_or(1, |it| it.1.into());
-        let mut all =
-            Self { snapshot, index, hands, offsets, ends: counts, unit, rules, _memory: memory };
-        if packing.is_some_and(|it| it.0 == PackMode::Split || arrangement.weight.is_some()) {
+        let (snapshot, packing, unit) = (Arc::clone(snapshot), rules.packing, rules.unit());
+        let mut all = Self {
+            place,
+            snapshot,
+            index,
+            hands,
+            offsets,
+            ends: counts,
+            unit,
+            rules,
+            _memory: memory,
+        };
+        if all.rules.counts_by_tags(arrangement) {
             all.ends = all.each_by_tags(threads, context, |window, sizes| {
                 if packing.is_some_and(|it| it.0 == PackMode::Concat) {
                     return Ok(sizes.iter().sum());
@@ -102,7 +174,11 @@ impl Windows {
                 Ok(pieces.last().map_or(0, |last| u64::from(last.sequence) + 1))
             })?;
         }
-        (1..all.ends.len()).for_each(|window| all.ends[window] += all.ends[window - 1]);
+        let mut end = all.start();
+        for own in &mut all.ends {
+            end += *own;
+            *own = end;
+        }
         Ok(all)
     }
 
@@ -114,39 +190,40 @@ impl Windows {
         &self.rules
     }
 
-    fn end(&self) -> u64 {
-        self.ends.last().copied().unwrap_or(0)
+    fn start(&self) -> u64 {
+        self.place.unwrap_or_default().start
     }
 
-    /// How many positions there are. If more rows are to follow, they fill up the last sequence, so
-    /// that does not count yet.
-    pub fn total(&self, is_final: bool) -> u64 {
-        if is_final { self.end().div_ceil(self.unit) } else { self.end() / self.unit }
+    pub fn end(&self) -> u64 {
+        self.ends.last().copied().unwrap_or(self.start())
     }
 
     /// The windows up to the last that has rows.
     pub fn count(&self) -> usize {
-        self.ends.partition_point(|&end| end < self.end()) + usize::from(self.end() > 0)
+        self.ends.partition_point(|&end| end < self.end()) + usize::from(self.end() > self.start())
     }
 
     /// The windows that have a part in `positions`, of which there are some.
-    pub fn covering(&self, positions: &Range<u64>) -> RangeInclusive<usize> {
+    fn covering(&self, positions: &Range<u64>) -> RangeInclusive<usize> {
         let containing = |at: u64| self.ends.partition_point(|&end| end <= at);
         let last = (positions.end * self.unit).min(self.end()) - 1;
         containing(positions.start * self.unit)..=containing(last)
     }
 
     /// Each window that has a part in `positions`, with that part.
-    pub fn parts(&self, positions: &Range<u64>) -> impl Iterator<Item = (usize, Range<u64>)> {
-        let windows = self.covering(positions).filter(|&window| !self.span(window).is_empty());
-        windows.map(|window| {
-            let own = self.positions(window);
-            (window, own.start.max(positions.start)..own.end.min(positions.end))
+    pub fn parts(
+        self: Arc<Self>,
+        positions: Range<u64>,
+    ) -> impl Iterator<Item = (EpochWindow, Range<u64>)> {
+        self.covering(&positions).filter_map(move |number| {
+            let own = Some(self.positions(number)).filter(|_| !self.span(number).is_empty())?;
+            let window = EpochWindow { of: Arc::clone(&self), number };
+            Some((window, own.start.max(positions.start)..own.end.min(positions.end)))
         })
     }
 
     fn span(&self, window: usize) -> Range<u64> {
-        window.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[window]
+        window.checked_sub(1).map_or(self.start(), |before| self.ends[before])..self.ends[window]
     }
 
     /// Under `concat`, the first and the last may also be those of its neighbours.
@@ -398,11 +475,12 @@ impl Windows {
     }
 
     /// Under a token budget, the position at which each batch ends.
-    pub fn batch_ends(&self, threads: usize, context: &TaskContext) -> Result<Option<Vec<u64>>> {
-        let Some(buckets) = self.rules.buckets.filter(|buckets| buckets.max_tokens.is_some())
-        else {
-            return Ok(None);
-        };
+    pub fn batch_ends(
+        &self,
+        buckets: Buckets,
+        threads: usize,
+        context: &TaskContext,
+    ) -> Result<Vec<u64>> {
         let ends = self.each_by_tags(threads, context, |window, mut sizes| {
             sizes.sort_unstable();
             let mut end = self.positions(window).start;
@@ -413,6 +491,6 @@ impl Windows {
             });
             Ok(ends.collect::<Vec<_>>())
         })?;
-        Ok(Some(ends.concat()))
+        Ok(ends.concat())
     }
 }

@@ -11,7 +11,7 @@ use arrow::datatypes::{Fields, Schema};
 use parking_lot::Mutex;
 
 use super::chunk::Batches;
-use super::file::{Files, SourceFile};
+use super::file::{Files, SourceFile, inspection_of};
 use super::format::{FAULT, FileSplit, Format, ScanRequest};
 use super::partitioning::Partitioning;
 use crate::bad_rows::{BadRow, MaxErrors};
@@ -19,6 +19,9 @@ use crate::error::Result;
 use crate::memory::{Kind, Reservation};
 use crate::task::{CancelToken, Threads};
 use crate::warning::Warning;
+
+const FAULT_BYTES: usize = 64;
+const WHAT: &str = "the list of bad rows";
 
 pub(super) struct Checked {
     inner: Arc<dyn Format>,
@@ -31,10 +34,17 @@ impl Checked {
     /// `inner` itself, if it has no bad row.
     pub fn around(
         inner: Arc<dyn Format>,
+        call: &str,
         files: &Files,
         most: MaxErrors,
         threads: &Threads,
     ) -> Result<Arc<dyn Format>> {
+        let inspection = inspection_of(("bad rows", call), files);
+        if let Some(faults) = inspection.known::<Vec<Vec<(u64, Box<str>)>>>() {
+            let bytes = faults.iter().flatten().map(|(_, reason)| FAULT_BYTES + reason.len()).sum();
+            let _memory = threads.pool.reserve(Kind::Readers, bytes, WHAT)?;
+            return Ok(if bytes == 0 { inner } else { Arc::new(Self { inner, faults, _memory }) });
+        }
         let by = Partitioning::Whole { stored_bytes: files[0].root.context.partition_bytes / 4 };
         let splits = files.iter().enumerate().flat_map(|(at, file)| inner.splits(at, file, by));
         let splits: Vec<_> = splits.collect();
@@ -50,7 +60,7 @@ impl Checked {
                     reasons.iter().flat_map(|it| (rows..).zip(it.as_string::<i32>()))
                 {
                     let Some(reason) = reason else { continue };
-                    memory.lock().grow(64 + reason.len(), "the list of bad rows")?;
+                    memory.lock().grow(FAULT_BYTES + reason.len(), WHAT)?;
                     faults.push((row, Box::from(reason)));
                 }
                 rows += batch.num_rows() as u64;
@@ -62,6 +72,7 @@ impl Checked {
             faults[file].extend(own.into_iter().map(|(row, reason)| (rows[file] + row, reason)));
             rows[file] += own_rows;
         }
+        inspection.keep(|| &faults);
         let Some((file, (row, reason))) =
             files.iter().zip(&faults).find_map(|(file, own)| Some((file, own.first()?)))
         else {

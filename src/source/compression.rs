@@ -3,6 +3,7 @@
 use std::io::{self, BufReader, Read};
 
 use liblzma::stream::{Action, CONCATENATED, Error as XzError, Stream};
+use serde::{Deserialize, Serialize};
 
 use crate::memory::{KIB, MIB};
 
@@ -11,7 +12,7 @@ const BUFFER_BYTES: usize = 64 * KIB;
 const USUAL_WINDOW_LOG: u32 = 23;
 
 /// Zstd and xz come with the logarithm of their window.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub(super) enum Compression {
     None,
     Gzip,

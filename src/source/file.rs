@@ -14,11 +14,12 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::choice::FileChoice;
+use super::inspections::{Inspection, Inspections};
 use crate::error::{Error, Result};
 use crate::memory::{Kind, MIB, Pool, Reservation};
 use crate::monitor::Monitor;
 use crate::store::{Blocks, ObjectReader, ObjectVersion, RemoteFile, SmallFile, changed};
-use crate::task::{CancelToken, Threads};
+use crate::task::{CancelToken, TaskContext, Threads};
 
 /// What the files of one loader are read with.
 #[derive(Clone)]
@@ -28,6 +29,16 @@ pub(crate) struct SourceContext {
     /// The stored bytes that one thread reads in a row.
     pub partition_bytes: usize,
     pub choice: FileChoice,
+    pub inspections: Inspections,
+}
+
+impl SourceContext {
+    /// For all the files that a path names.
+    pub fn of(context: &TaskContext) -> Self {
+        let (pool, monitor) = (Arc::clone(&context.pool), context.monitor.clone());
+        let (choice, inspections) = Default::default();
+        Self { pool, monitor, partition_bytes: context.tuning.partition_bytes, choice, inspections }
+    }
 }
 
 /// The folder that a path starts from. Each text is empty or ends with `/`.
@@ -72,6 +83,13 @@ pub(super) fn chosen(files: &Files) -> Vec<Arc<SourceFile>> {
         true => files.iter().step_by(files.len().div_ceil(SAMPLED_FILES)).cloned().collect(),
         false => files,
     }
+}
+
+/// `question` must hold all that its answer depends on, besides `files`.
+pub(super) fn inspection_of(question: impl Debug, files: &Files) -> Inspection {
+    let stamps =
+        files.iter().map(|file| format!("{:?}", (file.location(), &file.version, file.bytes)));
+    files[0].root.context.inspections.about(stamps.chain([format!("{question:?}")]))
 }
 
 /// Runs `job` for each file on all threads, and gives the results in order.

@@ -94,7 +94,7 @@ impl FileTable {
             OpenedFiles::open(request, context, threads)?;
         let mut format = WithFileColumns::around(format, options)?;
         if let Some(most) = context.choice.max_errors.filter(|_| format.is_parsed()) {
-            format = Checked::around(format, &files, most, threads)?;
+            format = Checked::around(format, &call, &files, most, threads)?;
         }
 
         let (disagreements, stored) = Disagreements::take(&format.fields());

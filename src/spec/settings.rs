@@ -113,7 +113,11 @@ macro_rules! with_settings {
                 |value| count(value, 1..=1 << 48).map(Some);
             /// A folder or URL that keeps the snapshot between runs and shares it between ranks.
             cache(impl Into<Value>) "DIR" "none" caller: Option<PathBuf> = None, path_or_url;
-            /// The most that `cache` may hold. What was used least recently goes first.
+            /// With a `cache` in a store, a folder in which this machine's ranks keep what they have
+            /// downloaded, for later epochs and runs.
+            local_cache(impl Into<Value>) "DIR" "none" caller: Option<PathBuf> = None, path;
+            /// The most that `cache` may hold or, if that is set, `local_cache`. What was used least
+            /// recently goes first.
             cache_size(impl Into<Value>) "SIZE" "no bound" caller: Option<u64> = None,
                 |value| size(value).map(Some);
             /// Leaves out the files that were modified after this time, which is in UTC unless it
@@ -429,6 +433,12 @@ impl Settings {
                 self.cache_size.is_some() && self.cache.is_none(),
                 "cache_size needs a cache",
                 "name one with --cache",
+            ),
+            (
+                self.local_cache.is_some()
+                    && !self.cache.as_ref().and_then(|it| it.to_str()).is_some_and(is_url),
+                "local_cache keeps downloads, so it needs a cache in a store",
+                "name one with --cache s3://…; a cache in a folder is read where it is",
             ),
             (
                 self.refresh && self.as_of.is_some(),

@@ -22,7 +22,7 @@ pub(super) fn respell_tokens(tokens: Tokens) -> Result<Tokens> {
         rest: tokens.into(),
         done: Vec::new(),
         outer: Vec::new(),
-        level: Level::top(0),
+        level: Nesting::top(0),
     };
     while let Some(token) = respeller.rest.pop_front() {
         let span = convert_span(token.span);
@@ -33,7 +33,7 @@ pub(super) fn respell_tokens(tokens: Tokens) -> Result<Tokens> {
 
 /// What lies within one pair of brackets, or in a statement outside any.
 #[derive(Default)]
-struct Level {
+struct Nesting {
     /// The place of its first token.
     start: usize,
     /// The word before the bracket, in lower case.
@@ -45,7 +45,7 @@ struct Level {
     tables: Option<usize>,
 }
 
-impl Level {
+impl Nesting {
     fn top(start: usize) -> Self {
         Self { start, is_query: true, ..Self::default() }
     }
@@ -54,8 +54,8 @@ impl Level {
 struct Respeller {
     rest: VecDeque<TokenWithSpan>,
     done: Tokens,
-    outer: Vec<Level>,
-    level: Level,
+    outer: Vec<Nesting>,
+    level: Nesting,
 }
 
 fn keyword(token: Option<&TokenWithSpan>) -> Keyword {
@@ -114,11 +114,11 @@ impl Respeller {
         match (&token.token, own) {
             (Token::LParen, _) => {
                 let (start, call) = (self.done.len() + 1, word(self.behind(1)));
-                let inner = Level { start, call, ..Level::default() };
+                let inner = Nesting { start, call, ..Nesting::default() };
                 self.outer.push(std::mem::replace(&mut self.level, inner));
             }
             (Token::RParen, _) => self.level = self.outer.pop().unwrap_or_default(),
-            (Token::SemiColon, _) => self.level = Level::top(self.done.len() + 1),
+            (Token::SemiColon, _) => self.level = Nesting::top(self.done.len() + 1),
             (Token::Arrow, _) if self.is_json_arrow() => token.token = Token::HashArrow,
             (Token::Mod, _) if (2..=4).any(|back| keyword(self.behind(back)) == TABLESAMPLE) => {
                 token.token = Token::make_keyword("PERCENT");
@@ -145,7 +145,7 @@ impl Respeller {
             (_, SELECT) => (self.level.is_query, self.level.has_select) = (true, true),
             (_, WITH) if is_first => self.level.is_query = true,
             (_, UNION | INTERSECT | EXCEPT) if !self.is_behind(1, &Token::Mul) => {
-                self.level = Level::top(self.level.start);
+                self.level = Nesting::top(self.level.start);
             }
             (_, FROM) if self.level.tables.is_none() && keyword(self.behind(1)) != DISTINCT => {
                 let next = || self.find(&[SELECT, UNION, INTERSECT, EXCEPT]).map(|it| it.1);

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use super::context::TaskContext;
 use super::stage::{AnyStage, Stage, TaskOutput};
+use crate::batch::Cuts;
 use crate::error::{Error, Result};
 use crate::monitor::StageTimer;
 use crate::tuning::Tuning;
@@ -21,6 +22,11 @@ pub(crate) trait Runner: Send + Sync {
     fn broadcast(&self, id: usize, stage: &dyn AnyStage, context: &TaskContext) -> Result<()>;
 
     fn has_broadcast(&self, id: usize) -> bool;
+
+    /// What the tasks that ran in other processes have cut, which this one's plan has not counted.
+    fn cuts_elsewhere(&self) -> Cuts {
+        Cuts::default()
+    }
 }
 
 /// Runs tasks on the threads of this process.

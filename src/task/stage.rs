@@ -16,6 +16,12 @@ pub(crate) trait Stage: AnyStage {
     fn tasks(&self) -> usize;
 
     fn run(&self, task: usize, context: &TaskContext) -> Result<Self::Output>;
+
+    /// Whether the runs in its output are the snapshot's, and so must outlast the build.
+    #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
+    fn is_final(&self) -> bool {
+        false
+    }
 }
 
 /// A [`Stage`] whose type a runner need not know. [`register_stage!`] implements it.
@@ -24,6 +30,9 @@ pub(crate) trait AnyStage: Send + Sync {
     fn task_count(&self) -> usize;
 
     fn run_task(&self, task: usize, context: &TaskContext) -> Result<Box<dyn TaskOutput>>;
+
+    #[cfg(feature = "cluster")]
+    fn has_final_runs(&self) -> bool;
 
     #[cfg(feature = "cluster")]
     fn read_output(
@@ -52,6 +61,11 @@ macro_rules! register_stage {
                 context: &$crate::task::TaskContext,
             ) -> $crate::Result<Box<dyn $crate::task::TaskOutput>> {
                 Ok(Box::new(Stage::run(self, task, context)?))
+            }
+
+            #[cfg(feature = "cluster")]
+            fn has_final_runs(&self) -> bool {
+                self.is_final()
             }
 
             #[cfg(feature = "cluster")]

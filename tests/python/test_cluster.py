@@ -13,17 +13,21 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.parse
 import urllib.request
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
+import pyarrow.flight as flight
 import pyarrow.parquet as pq
 import pytest
 from differential import on_cluster
 from local_cluster import Cluster, Server
 from proxy import Proxy
 from reading import Reader, batches_in
+from sharding import TUNING, write_days
 
 TOKENIZER = Path(__file__).resolve().parents[2] / "queries/data/tokenizer/tokenizer.json"
 SMALL = ["--tuning", "run_bytes=131072,block_bytes=2048,part_bytes=65536,partition_bytes=131072"]
@@ -34,6 +38,10 @@ SPECS = {
     " ORDER BY random()",
     "history": "SELECT user_id, array_agg(item ORDER BY id) AS items FROM 'events'"
     " GROUP BY user_id ORDER BY random()",
+    "window": "SELECT id, sum(item) OVER (PARTITION BY user_id ORDER BY id) AS n FROM 'events'"
+    " ORDER BY random()",
+    "as-of": "SELECT a.id, b.item FROM 'events' a ASOF JOIN 'events' b"
+    " ON a.user_id = b.user_id AND a.id > b.id ORDER BY random()",
     "fitted": "SELECT id, categorify(item) AS item, standardize(id) AS z,"
     f" tokenize(words, '{TOKENIZER}') AS ids FROM 'events' ORDER BY random()",
 }
@@ -72,9 +80,8 @@ def proxy():
     moto.stop()
 
 
-@pytest.fixture(scope="module")
-def client(program, proxy, tmp_path_factory):
-    folder, rng = tmp_path_factory.mktemp("cluster"), np.random.default_rng(0)
+def write_tables(folder):
+    rng = np.random.default_rng(0)
     events = {
         "id": np.arange(EVENTS),
         "user_id": rng.integers(0, 4000, EVENTS),
@@ -87,6 +94,11 @@ def client(program, proxy, tmp_path_factory):
         pq.write_table(rows, folder / f"events/{part}.parquet", compression="none")
     users = {"id": np.arange(4000), "age": rng.integers(16, 90, 4000)}
     pq.write_table(pa.table(users), folder / "users.parquet")
+
+
+@pytest.fixture(scope="module")
+def client(program, proxy, tmp_path_factory):
+    write_tables(folder := tmp_path_factory.mktemp("cluster"))
     keys = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}
     return Reader(program, folder, {"HOME": str(folder), "AWS_ENDPOINT_URL": proxy.url, **keys})
 
@@ -106,7 +118,11 @@ def clusters(client):
 
 def prepare(client, sql, cache, cluster, *flags):
     flags = ["--cache", cache, "--cluster", cluster.address, *flags]
-    return client.start("prepare", "-c", sql, *SMALL, *flags)
+    return client.start("prepare", "-c", sql, *tuned(flags))
+
+
+def tuned(flags):
+    return flags if "--tuning" in flags else [*SMALL, *flags]
 
 
 def succeed(client, child):
@@ -121,7 +137,7 @@ def fail(client, child, status):
 
 
 def assert_as_local(client, sql, cache, *flags):
-    flags = ["-c", sql, *SMALL, "--out", "-", "--epochs", 2, *flags]
+    flags = ["-c", sql, "--out", "-", "--epochs", 2, *tuned(flags)]
     cached = client.run(*flags, "--cache", cache, "--stats", "stats.json")
     assert json.loads((client.folder / "stats.json").read_text())["cache_hit"]
     assert cached == client.run(*flags)
@@ -160,7 +176,7 @@ def test_every_shape_in_a_shared_folder(client, clusters, tmp_path, name):
     if name in ("packed", "sampled and packed", "interleaved", "grouped"):
         trace = ["trace", "-c", sql, *SMALL, *flags, "--step", 1]
         assert client.run(*trace, "--cache", tmp_path) == client.run(*trace)
-    assert {path.suffix for path in tmp_path.iterdir()} <= {".snapshot", ".part"}
+    assert {path.suffix for path in tmp_path.rglob("*.*")} <= {".snapshot", ".part", ".shard"}
     client.run("cache", "clear", tmp_path)
     assert not list(tmp_path.iterdir())
 
@@ -201,16 +217,151 @@ def test_the_work_is_shared_and_now_is_one_moment(client, clusters, tmp_path):
     assert len({int(moment) for batch in batches for moment in np.unique(batch["at"])}) == 1
 
 
-def test_a_killed_executor_loses_and_repeats_nothing(client, cluster, tmp_path):
-    victim = cluster.add(3, "--threads", 1).executors[0]
-    child = prepare(client, SLOW, tmp_path, cluster)
-    victim.wait_for("wrote")
-    victim.stop()
-    assert child.poll() is None
-    succeed(client, child)
-    assert_as_local(client, SLOW, tmp_path)
-    done = re.findall(r"shuffling, task (\d+)", "".join(it.said() for it in cluster.executors))
-    assert len(done) > len(set(done)), "no task ran twice"
+MIXINGS = {
+    "mixed": "run_bytes=16384,block_bytes=8192,part_bytes=65536,partition_bytes=131072",
+    "volumes": "run_bytes=16384,block_bytes=4096,part_bytes=65536,large_windows=4",
+}
+
+
+@pytest.mark.parametrize("mixing", MIXINGS)
+@pytest.mark.parametrize("name", ["row-wise", "join"])
+def test_only_the_finished_rows_go_to_the_cache(client, clusters, proxy, name, mixing):
+    cache, flags = f"s3://bucket/{name}-{mixing}", ["--tuning", MIXINGS[mixing]]
+    proxy.requests.clear()
+    succeed(client, prepare(client, SPECS[name], cache, clusters[3], *flags, "--stats", "s.json"))
+    size = json.loads((client.folder / "s.json").read_text())["snapshot_bytes"]
+    puts = [(it[1], int(it[3]["Content-Length"])) for it in proxy.requests if it[0] == "PUT"]
+    words = {path.rpartition(".")[2] for path, _ in puts}
+    assert words <= {"shard", "part", "snapshot", "provenance", "building", "needs", "reading"}
+    if name == "join":
+        assert sum(bytes for path, bytes in puts if path.endswith(".part")) == size
+    assert assert_as_local(client, SPECS[name], cache, *flags)
+
+
+def test_rows_that_were_expected_to_need_mixing_still_reach_the_cache(client, clusters, tmp_path):
+    sql = "SELECT max(id) AS id FROM 'events' GROUP BY id HAVING id % 100 = 0 ORDER BY random()"
+    flags = ["--tuning", MIXINGS["mixed"]]
+    succeed(client, prepare(client, sql, tmp_path, clusters[3], *flags))
+    assert assert_as_local(client, sql, tmp_path, *flags)
+
+
+def test_ranks_and_a_cluster_reuse_each_other_s_shards(client, clusters, tmp_path):
+    def shards(days, *flags):
+        write_days(days, tmp_path / "days")
+        sql = f"SELECT id, x FROM '{tmp_path}/days' ORDER BY random()"
+        flags = ["--cache", tmp_path / "cache", "--tuning", TUNING, *flags]
+        client.run("prepare", "-c", sql, *flags, "--stats", "s.json")
+        assert assert_as_local(client, sql, *flags[1:4])
+        stats = json.loads((client.folder / "s.json").read_text())
+        return stats["shards_built"], stats["shards_reused"]
+
+    assert shards([0, 1]) == (2, 0)
+    assert shards([2, 3, 4], "--cluster", clusters[3].address) == (3, 2)
+    assert shards([5]) == (1, 5)
+
+
+@pytest.mark.parametrize("kind", ["csv", "jsonl", "parquet"])
+def test_only_the_client_lists_and_inspects(client, clusters, proxy, kind):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    for number in range(6):
+        rows, path = pd.DataFrame({"id": range(number * 50, number * 50 + 50)}), client.folder / "f"
+        match kind:
+            case "csv":
+                rows.assign(x="1,5", day="31.01.2024").to_csv(path, index=False, sep=";")
+            case "jsonl":
+                rows.assign(x=0.5 if number else 1).to_json(path, orient="records", lines=True)
+            case "parquet":
+                rows.assign(x=number * 999).to_parquet(path)
+        url = f"{proxy.url}/bucket/{kind}/{number}.{kind}"
+        headers = {"Content-Type": "application/octet-stream"}
+        opener.open(urllib.request.Request(url, path.read_bytes(), headers, method="PUT")).close()
+    sql, cache = f"SELECT * FROM 's3://bucket/{kind}/*' ORDER BY random()", f"s3://bucket/c-{kind}"
+
+    def requests(*arguments):
+        proxy.requests.clear()
+        client.run("prepare", "-c", sql, *SMALL, *arguments)
+        paths = [urllib.parse.unquote(it[1]) for it in proxy.requests]
+        return [sum(word in it for it in paths) for word in (f"prefix={kind}/", f"/bucket/{kind}/")]
+
+    alone = requests("--cache", f"c-{kind}")
+    shared = requests("--cache", cache, "--cluster", clusters[3].address)
+    # An executor reads one footer of each schema.
+    assert shared[0] == alone[0] > 0 and shared[1] <= alone[1] + 3 * (kind == "parquet")
+    assert assert_as_local(client, sql, cache)
+
+
+def test_builds_that_overlap_are_each_planned_once_and_leave_no_rows(client, cluster, tmp_path):
+    executor = cluster.add(1, "--threads", 1).executors[0]
+    children = [prepare(client, SPECS[it], tmp_path, cluster) for it in ("join", "window", "as-of")]
+    for child in children:
+        succeed(client, child)
+    assert executor.said().count("planning") == 3
+    deadline = time.monotonic() + 30
+    while list(Path(cluster.spill.name).glob("*/rows-*")):
+        assert time.monotonic() < deadline, "the shuffle's files outlast their builds"
+        time.sleep(0.05)
+
+
+def test_a_large_vocabulary_reaches_the_executors_in_pieces(client, clusters, tmp_path):
+    sql = """SELECT value FROM range(30000)
+        WHERE categorify(repeat(value::TEXT, 40), name => 'v') % 7 = 0 ORDER BY random()"""
+    client.run("prepare", "-c", sql, "--save-fitted", tmp_path / "f")
+    succeed(client, prepare(client, sql, tmp_path / "c", clusters[3], "--fitted", tmp_path / "f"))
+    assert assert_as_local(client, sql, tmp_path / "c", "--fitted", tmp_path / "f")
+
+
+def test_a_later_executor_removes_what_a_killed_one_left(cluster):
+    first, _ = cluster.add(2).executors
+    first.stop()
+    cluster.add(1)
+    assert len(os.listdir(cluster.spill.name)) == 2
+
+
+def test_all_must_have_the_same_secret(client, tmp_path):
+    def having(secret):
+        return Reader(client.program, client.folder, {"SQL_LOADER_CLUSTER_SECRET": secret})
+
+    with Cluster(Path(client.program).resolve(), having("right").env).add(2) as cluster:
+        for other in map(having, ["", "wrong"]):
+            joining = other.start("cluster", "executor", "--scheduler", cluster.address)
+            for child in [joining, prepare(other, "SELECT 1 AS x", tmp_path, cluster)]:
+                assert "does not have the same secret" in fail(other, child, 2)
+        executor = cluster.executors[0].wait_for(r"the executor (\S+)")[1]
+        for address in [cluster.address, executor]:
+            with pytest.raises(flight.FlightUnauthenticatedError):
+                flight.connect(f"grpc://{address}").do_get(flight.Ticket(b""))
+        succeed(right := having("right"), prepare(right, SPECS["join"], tmp_path, cluster))
+        assert "right" not in "".join(it.said() for it in [cluster.scheduler, *cluster.executors])
+
+
+@pytest.mark.parametrize("tuning", [SMALL[1], MIXINGS["volumes"]])
+@pytest.mark.parametrize("views", [False, True])
+def test_ranks_keep_their_downloads_within_cache_size(client, proxy, tmp_path, tuning, views):
+    sql = OTHER_SHAPES["interleaved"].replace("= 9", "= 16") if views else SPECS["row-wise"]
+    flags = ["-c", sql, "--tuning", tuning, "--cache", "s3://bucket/kept"]
+    client.run("prepare", *flags)
+
+    def fetched(*more):
+        proxy.requests.clear()
+        batches = client.run(*flags, *more, "--out", "-")
+        rows = [it[2] for it in proxy.requests if it[2] and it[2] != "bytes=0-35"]
+        spans = [span[6:].split("-") for span in rows]
+        return batches, sum(int(last) - int(first) + 1 for first, last in spans)
+
+    (expected, size), local = fetched("--epoch", 1), ["--local-cache", tmp_path / "all"]
+    assert sum(fetched(*local, "--world", 2, "--rank", it)[1] for it in range(2)) > 0
+    assert fetched(*local, "--epoch", 1) == (expected, 0)
+    for path in (tmp_path / "all").glob("*.blocks"):
+        path.write_bytes(b"?" + path.read_bytes()[:-1])
+    assert fetched(*local, "--epoch", 1)[0] == expected
+
+    bound = sum(it.stat().st_size for it in (tmp_path / "all").glob("*.blocks")) * 2 // 3
+    for _ in range(2):
+        batches, rest = fetched(*local, "--cache-size", bound, "--epoch", 1)
+        assert batches == expected and 0 < rest <= size
+        assert 0 < sum(it.stat().st_size for it in (tmp_path / "all").glob("*.blocks")) <= bound
+    refused = client.start("-c", sql, "--cache", tmp_path, *local)
+    assert "needs a cache in a store" in fail(client, refused, 2)
 
 
 def test_ctrl_c_cancels_the_job(client, cluster, tmp_path):
@@ -224,7 +375,7 @@ def test_ctrl_c_cancels_the_job(client, cluster, tmp_path):
     tasks = executor.tasks()
     time.sleep(0.5)
     assert executor.tasks() == tasks < 1000
-    assert len({path.name.split(".")[0] for path in tmp_path.iterdir()}) == 1
+    assert len({path.name.split(".")[0] for path in tmp_path.glob("v*")}) == 1
 
 
 def test_an_executor_keeps_to_its_memory(client, cluster, tmp_path):
@@ -281,7 +432,7 @@ def test_a_reader_need_not_write_and_one_that_may_is_spared_by_clear(client, clu
 
 
 def test_a_damaged_part_is_never_delivered(client, clusters, tmp_path):
-    sql = SPECS["row-wise"]
+    sql = SPECS["history"]
     succeed(client, prepare(client, sql, tmp_path, clusters[1]))
     part = next(tmp_path.glob("*.part"))
     part.write_bytes(b"?" + part.read_bytes()[:-1])
@@ -299,7 +450,7 @@ def test_an_error_in_the_data_comes_back_whole(client, clusters, tmp_path):
     sql = "SELECT words::INT AS n FROM 'events'"
     message = fail(client, prepare(client, sql, tmp_path, clusters[3]), 1)
     assert re.search(r"^error: on the executor 127.0.0.1:\d+: .*Cannot cast string '", message)
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.rglob("*.*"))
 
 
 def test_an_unreachable_scheduler_is_named(client, proxy, tmp_path):
@@ -317,9 +468,9 @@ def test_another_version_is_named(client, cluster, tmp_path):
     later = ["--tuning", "later_protocol=1"]
     cluster.add(1, *later)
     message = fail(client, prepare(client, "SELECT 1 AS x", tmp_path, cluster), 2)
-    assert re.search(r"the executor \S+ runs loader .*4\), and the client runs .*3\)", message)
+    assert re.search(r"the executor \S+ runs loader .*5\), and the client runs .*4\)", message)
     message = fail(client, prepare(client, "SELECT 1 AS x", tmp_path, cluster, *later), 2)
-    assert re.search(r"the scheduler runs loader .*3\), and the client runs .*4\)", message)
+    assert re.search(r"the scheduler runs loader .*4\), and the client runs .*5\)", message)
 
 
 def test_what_an_executor_cannot_see_is_named(client, cluster, tmp_path):

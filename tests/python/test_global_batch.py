@@ -71,6 +71,8 @@ def drawn_job(rng):
 def test_each_step_has_the_same_rows_on_every_world_and_through_resumes(seed):
     rng = random.Random(seed)
     sql, settings = drawn_job(rng)
+    if seed % 2:
+        settings.setdefault("tuning", "run_bytes=4096,block_bytes=512,large_windows=2")
     size = settings["global_batch"]
     # One row for each rank leaves no room for a short last step.
     worlds = [it for it in WORLDS if size % it == 0 and (it < size or settings["last"] != "keep")]

@@ -21,6 +21,7 @@ SAMPLES = Path(__file__).parents[1] / "formats"
 SQL = "SELECT id, tokens, k % 3 * 0.7 AS w FROM 'data' WHERE k > 0 ORDER BY random()"
 # With these, the runs are mixed more than once.
 MIXED = "run_bytes=2048,block_bytes=256,partition_bytes=8192"
+LARGE = f"{MIXED},large_windows=4"
 JOBS = {
     "plain": {},
     "mixed": {"tuning": MIXED},
@@ -36,6 +37,13 @@ JOBS = {
     "split": {"pack": 8, "pack_mode": "split", "tuning": MIXED},
     "concat": {"pack": 32, "pack_mode": "concat", "batch": 30, "rank": 1, "world": 2},
     "sampled concat": {"pack": 32, "pack_mode": "concat", "batch": 30, "sample_by": "w"},
+    "volumes": {"tuning": LARGE},
+    "volumes in lanes": {"tuning": LARGE, "global_batch": 128, "batch": None},
+    "sampled volumes": {"tuning": LARGE, "sample_by": "w", "bucket_by": "tokens"},
+    "volumes under a budget": {"tuning": LARGE, "bucket_by": "tokens", "max_tokens": 500},
+    "whole volumes": {"tuning": LARGE, "pack": 32, "batch": 30},
+    "split volumes": {"tuning": LARGE, "pack": 8, "pack_mode": "split"},
+    "concat volumes": {"tuning": LARGE, "pack": 32, "pack_mode": "concat", "batch": 30},
 }
 
 

@@ -235,12 +235,7 @@ impl Saved {
             options: BTreeMap::new(),
             base: self.dir.clone(),
         };
-        let source = SourceContext {
-            pool: Arc::clone(&context.pool),
-            monitor: context.monitor.clone(),
-            partition_bytes: context.tuning.partition_bytes,
-            choice: Default::default(),
-        };
+        let source = SourceContext::of(context);
         let table =
             FileTable::open(&request, &source, &context.threads(1)).map_err(|error| match error
                 .kind()

@@ -33,7 +33,7 @@ pub(crate) const EXTRACT: Definition = Definition {
     parameters: &[TEXT, PATTERN, GROUP],
     about: "The first match, or empty text if there is none.",
     example: "SELECT regexp_extract('size=42;', 'size=(\\d+)', 1)::INT AS size;\n-- size: [42]",
-    build: |site| Regexp::build(site, Taken::First),
+    build: |site| Regexp::build(site, RegexpOutput::First),
 };
 
 pub(crate) const EXTRACT_ALL: Definition = Definition {
@@ -42,7 +42,7 @@ pub(crate) const EXTRACT_ALL: Definition = Definition {
     parameters: &[TEXT, PATTERN, GROUP],
     about: "A list of all the matches.",
     example: "SELECT regexp_extract_all('3 of 12', '\\d+')::INT[] AS n;\n-- n: [[3, 12]]",
-    build: |site| Regexp::build(site, Taken::All),
+    build: |site| Regexp::build(site, RegexpOutput::All),
 };
 
 pub(crate) const SPLIT: Definition = Definition {
@@ -55,11 +55,11 @@ pub(crate) const SPLIT: Definition = Definition {
     ],
     about: "A list of the parts between the matches. An empty pattern gives the characters.",
     example: "SELECT regexp_split_to_array('1, 2;3', '[,;] ?')::INT[] AS n;\n-- n: [[1, 2, 3]]",
-    build: |site| Regexp::build(site, Taken::Between),
+    build: |site| Regexp::build(site, RegexpOutput::Between),
 };
 
 #[derive(Clone, Copy, PartialEq)]
-enum Taken {
+enum RegexpOutput {
     First,
     All,
     Between,
@@ -68,11 +68,11 @@ enum Taken {
 struct Regexp {
     regex: Regex,
     group: usize,
-    taken: Taken,
+    taken: RegexpOutput,
 }
 
 impl Regexp {
-    fn build(site: &mut CallSite, taken: Taken) -> Result<Arc<dyn Kernel>> {
+    fn build(site: &mut CallSite, taken: RegexpOutput) -> Result<Arc<dyn Kernel>> {
         let mut pattern = site.get("pattern", "text", |it| it.as_text().map(String::from))?;
         if site.has("literal") && site.flag("literal")? {
             pattern = regex::escape(&pattern);
@@ -89,11 +89,11 @@ impl Regexp {
 
     fn parts<'a>(&'a self, text: &'a str) -> Box<dyn Iterator<Item = Option<&'a str>> + 'a> {
         match (self.taken, self.group) {
-            (Taken::Between, _) if self.regex.as_str().is_empty() => {
+            (RegexpOutput::Between, _) if self.regex.as_str().is_empty() => {
                 Box::new(text.split_inclusive(|_| true).map(Some))
             }
-            (Taken::Between, _) if text.is_empty() => Box::new([Some(text)].into_iter()),
-            (Taken::Between, _) => Box::new(self.regex.split(text).map(Some)),
+            (RegexpOutput::Between, _) if text.is_empty() => Box::new([Some(text)].into_iter()),
+            (RegexpOutput::Between, _) => Box::new(self.regex.split(text).map(Some)),
             (_, 0) => Box::new(self.regex.find_iter(text).map(|it| Some(it.as_str()))),
             (_, group) => Box::new(
                 self.regex.captures_iter(text).map(move |it| Some(it.get(group)?.as_str())),
@@ -105,7 +105,7 @@ impl Regexp {
 impl Kernel for Regexp {
     fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
         check_text(&arguments[0])?;
-        Ok(if self.taken == Taken::First {
+        Ok(if self.taken == RegexpOutput::First {
             DataType::Utf8
         } else {
             DataType::List(lists::item(DataType::Utf8))
@@ -114,7 +114,7 @@ impl Kernel for Regexp {
 
     fn invoke(&self, arguments: &[ArrayRef]) -> Result<ArrayRef> {
         let texts = texts(&arguments[0])?;
-        if self.taken == Taken::First {
+        if self.taken == RegexpOutput::First {
             let first = |text| self.parts(text).next().flatten().unwrap_or_default();
             return Ok(Arc::new(StringArray::from_iter(texts.iter().map(|text| text.map(first)))));
         }

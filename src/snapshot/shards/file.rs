@@ -16,7 +16,6 @@ use crate::rows::{Run, RunReader, StoredFile, Target};
 use crate::snapshot::cache_dir::{CacheDir, CacheLocation, random_number};
 use crate::snapshot::cache_files::{CacheFiles, SHARD, UNFINISHED, shard_file};
 use crate::snapshot::claim::{lock, publish};
-use crate::snapshot::entry::SnapshotRequest;
 use crate::snapshot::evict::draft_name;
 use crate::snapshot::format::{self, SHARD_HEADER_BYTES, SnapshotSource, Stored};
 use crate::snapshot::lease::Lease;
@@ -33,8 +32,14 @@ const SILENCE: Duration = Duration::from_secs(5);
 pub(super) struct SeenClaim(Option<(Option<Bytes>, Instant)>);
 
 pub(super) fn runs_of(shard: Snapshot) -> TaskRuns {
-    let partitions = shard.provenance.map(|it| it.partitions.clone()).unwrap_or_default();
+    let partitions = shard.provenance.get().map(|it| it.partitions.clone()).unwrap_or_default();
     TaskRuns { runs: shard.sections.concat(), partitions }
+}
+
+pub(super) struct BuiltShard {
+    pub runs: TaskRuns,
+    pub bytes: u64,
+    pub cuts: Cuts,
 }
 
 pub(super) struct ShardFile<'a> {
@@ -110,29 +115,22 @@ impl ShardFile<'_> {
             shard_end: Some(start),
             damaged: &|detail| file.damaged(detail),
         };
-        self.as_request(|request| format::open(&source, request, context))
-    }
-
-    /// It has no spec's name, so that its bytes are the same whoever builds it.
-    fn as_request<T>(&self, job: impl FnOnce(&SnapshotRequest) -> T) -> T {
-        let (key, schema) = (self.files.key(), &self.like.stored_schema());
-        let arrangement = self.like.arrangement;
-        job(&SnapshotRequest { key, earlier_key: None, spec: "", schema, arrangement })
+        self.like.as_request(key, |request| format::open(&source, request, context))
     }
 
     fn head(&self, task: &TaskRuns, cuts: Cuts) -> Result<Vec<u8>> {
         let provenance = Provenance { partitions: task.partitions.clone(), groups: Vec::new() };
         let shard = Snapshot { cuts, ..self.like.with_sections([task.runs.clone()]) };
         let shard = shard.with_provenance(provenance);
-        self.as_request(|request| format::head(&shard, request, None))
+        self.like.as_request(self.files.key(), |request| format::head(&shard, request, None))
     }
 
-    /// Gives its runs and its length, or `None` if another builder was first.
+    /// `None` if another builder was first.
     pub fn build(
         &self,
         owner: u64,
         write: &dyn Fn(&Target) -> Result<TaskRuns>,
-    ) -> Result<Option<(TaskRuns, u64)>> {
+    ) -> Result<Option<BuiltShard>> {
         let (key, name) = (self.files.key(), self.files.name(SHARD));
         let CacheLocation::Folder(dir) = &self.folder.location else {
             return self.upload(write).map(Some);
@@ -158,11 +156,11 @@ impl ShardFile<'_> {
         }
         // By its name from now on, since there may be far more shards than descriptors.
         let len = end + head.len() as u64;
-        Ok(Some((runs_of(self.read(len)?), len)))
+        Ok(Some(BuiltShard { runs: runs_of(self.read(len)?), bytes: len, cuts }))
     }
 
     /// The runs that it gives stay on this machine, which so need not download them.
-    fn upload(&self, write: &dyn Fn(&Target) -> Result<TaskRuns>) -> Result<(TaskRuns, u64)> {
+    fn upload(&self, write: &dyn Fn(&Target) -> Result<TaskRuns>) -> Result<BuiltShard> {
         let (runs, cuts) = Cuts::during(|| write(&Target::Temporary(Kind::Shuffle)));
         let (key, mut runs, mut end) = (self.files.key(), runs?, SHARD_HEADER_BYTES as u64);
         let mut all = Vec::new();
@@ -183,6 +181,6 @@ impl ShardFile<'_> {
             let filled = header.read(out).map_err(unreadable)?;
             head.read_exact(reader.fill(&mut out[filled..], self.context)?).map_err(unreadable)
         })?;
-        Ok((runs, len))
+        Ok(BuiltShard { runs, bytes: len, cuts })
     }
 }

@@ -4,8 +4,11 @@
 
 mod file;
 mod sources;
+mod stage;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
@@ -19,19 +22,28 @@ use super::{Snapshot, TaskRuns, evict};
 use crate::batch::Cuts;
 use crate::error::Result;
 use crate::rows::Target;
-use crate::source::ScannedFiles;
-use crate::task::TaskContext;
-use file::{SeenClaim, ShardFile, runs_of};
+use crate::source::{FileGroup, ScannedFiles};
+use crate::task::{Driver, TaskContext};
+use file::{BuiltShard, SeenClaim, ShardFile, runs_of};
 pub(crate) use sources::PartitionKeys;
 
-/// Writes the runs of a task.
+/// Writes the runs of each task, wherever that runs.
+#[typetag::serde]
+pub(super) trait ShardWriter: Send + Sync {
+    fn write(&self, task: usize, target: &Target, context: &TaskContext) -> Result<TaskRuns>;
+}
+
+/// The same, in this process.
 type WriteRuns<'a> = &'a (dyn Fn(usize, &Target, &TaskContext) -> Result<TaskRuns> + Sync);
 
 /// A cache's shards, as one build sees them. Those that it has asked for stay while it lives.
 pub(crate) struct ShardCache {
+    path: PathBuf,
     files: CacheFiles,
     folder: CacheDir,
     most_bytes: Option<u64>,
+    /// Other machines read the files and build the shards.
+    is_on_cluster: bool,
     threads: usize,
     /// Tells this build's leases and drafts from those of any other.
     owner: u64,
@@ -74,9 +86,16 @@ struct Backlog {
 }
 
 impl ShardCache {
-    pub fn new(cache: &Cache, threads: usize, context: &TaskContext) -> Result<Self> {
+    pub fn new(
+        cache: &Cache,
+        threads: usize,
+        is_on_cluster: bool,
+        context: &TaskContext,
+    ) -> Result<Self> {
         let files = CacheFiles::open(&cache.path, 0, &context.pool)?;
         Ok(Self {
+            path: cache.path.clone(),
+            is_on_cluster,
             folder: files.dir.shards(),
             files,
             most_bytes: cache.most_bytes,
@@ -85,6 +104,20 @@ impl ShardCache {
             held: Mutex::default(),
             room: AtomicU64::new(0),
         })
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Keeps the volumes `keys`, and gives the files of their snapshot.
+    pub(super) fn for_volumes(
+        &self,
+        snapshot: u128,
+        keys: &[u128],
+        context: &TaskContext,
+    ) -> Result<Arc<CacheFiles>> {
+        self.protect(keys, context).map(|_| Arc::new(self.files.of_key(snapshot)))
     }
 
     pub fn counts(&self) -> ShardCounts {
@@ -106,7 +139,11 @@ impl ShardCache {
         context: &TaskContext,
     ) -> Result<PartitionKeys> {
         let threads = &context.threads(self.threads);
-        let (keys, stamps) = PartitionKeys::of(scans, of_plan, is_costly, &self.folder, threads)?;
+        // Otherwise a read of every byte costs as much as the build that it might save.
+        let pays = |scan: &ScannedFiles, group: &FileGroup| {
+            !self.is_on_cluster && (is_costly || group.is_local() && scan.read_share >= 0.125)
+        };
+        let (keys, stamps) = PartitionKeys::of(scans, of_plan, &pays, &self.folder, threads)?;
         self.held.lock().stamps.extend(stamps);
         Ok(keys)
     }
@@ -141,15 +178,19 @@ impl ShardCache {
         &self,
         keys: &PartitionKeys,
         like: &Snapshot,
-        write: WriteRuns,
-        context: &TaskContext,
+        writer: Arc<dyn ShardWriter>,
+        driver: &Driver,
     ) -> Result<Vec<TaskRuns>> {
+        if self.is_on_cluster {
+            return self.obtain_as_a_stage(&keys.keys, like, writer, driver);
+        }
+        let context = &driver.context;
         let write = |partition: usize, target: &Target, context: &TaskContext| {
-            let runs = write(partition, target, context)?;
+            let runs = writer.write(partition, target, context)?;
             // Now, while the system still has the file's pages.
             keys.record_ending_at(partition, &self.folder, &context.cancel).map(|()| runs)
         };
-        let runs = self.obtain_all(&keys.keys, like, &write, context)?;
+        let runs = self.obtain_here(&keys.keys, like, &write, context)?;
         self.record_files(keys, context).map(|()| runs)
     }
 
@@ -159,6 +200,19 @@ impl ShardCache {
 
     /// The runs of a task for each of `keys`.
     pub(super) fn obtain_all(
+        &self,
+        keys: &[u128],
+        like: &Snapshot,
+        writer: Arc<dyn ShardWriter>,
+        driver: &Driver,
+    ) -> Result<Vec<TaskRuns>> {
+        if self.is_on_cluster {
+            return self.obtain_as_a_stage(keys, like, writer, driver);
+        }
+        self.obtain_here(keys, like, &|task, to, it| writer.write(task, to, it), &driver.context)
+    }
+
+    fn obtain_here(
         &self,
         keys: &[u128],
         like: &Snapshot,
@@ -263,7 +317,9 @@ impl ShardCache {
         if found.is_some() || claim.is_none() {
             return Ok(found);
         }
-        let Some((runs, bytes)) = shard.build(self.owner, write)? else { return Ok(None) };
+        let Some(BuiltShard { runs, bytes, .. }) = shard.build(self.owner, write)? else {
+            return Ok(None);
+        };
         let mut held = self.held.lock();
         held.counts.built += 1;
         held.leases.iter().for_each(Lease::touch);

@@ -64,11 +64,12 @@ impl From<Vec<u128>> for PartitionKeys {
 }
 
 impl PartitionKeys {
-    /// Also gives the stamps of the files, which are the keys of their records in `folder`.
+    /// Also gives the stamps of the files, which are the keys of their records in `folder`. `pays`
+    /// says whether files are worth reading to be known by their bytes.
     pub(super) fn of(
         scans: &[ScannedFiles],
         of_plan: &dyn Fn(usize) -> u128,
-        is_costly: bool,
+        pays: &(dyn Fn(&ScannedFiles, &FileGroup) -> bool + Sync),
         folder: &CacheDir,
         threads: &Threads,
     ) -> Result<(Self, Vec<u128>)> {
@@ -82,8 +83,7 @@ impl PartitionKeys {
             let identify = |index: usize, Threads { cancel, .. }: &Threads| {
                 let group = &scan.groups[index];
                 let (stamp, sizes) = (group.stamp(), group.sizes());
-                // Otherwise a read of every byte costs as much as the build that it might save.
-                let pays = is_costly || group.is_local() && scan.read_share >= 0.125;
+                let pays = pays(scan, group);
                 Ok(match (records.get(&stamp), by_sizes.get(&sizes).filter(|_| pays)) {
                     (Some(record), _) => (stamp, record.known_as, false),
                     (None, None) => (stamp, stamp, pays),

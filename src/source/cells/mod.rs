@@ -13,6 +13,7 @@ use arrow::array::{
 use arrow::buffer::OffsetBuffer;
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, TimeUnit};
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::rows::CHUNK_BYTES;
@@ -22,12 +23,12 @@ pub(super) use number::DecimalMark;
 use number::{Number, small_int};
 
 /// How a column spells its numbers and dates.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub(super) struct Style {
     pub mark: DecimalMark,
     /// `None` takes only dates that leave no doubt.
     pub day_first: Option<bool>,
-    pub date_format: Option<Arc<str>>,
+    pub date_format: Option<String>,
 }
 
 /// The words for "no value" in a column that is not text.

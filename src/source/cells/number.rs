@@ -18,7 +18,7 @@ pub(super) fn small_int(text: &[u8]) -> Option<i64> {
 }
 
 /// How a column writes the decimal mark.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Deserialize, serde::Serialize)]
 pub(in crate::source) enum DecimalMark {
     /// A point. Nothing is known of commas, so none is taken.
     #[default]

@@ -39,8 +39,11 @@ pub(super) fn find(path: &str, base: &Path, finder: &mut Finder) -> Result<Root>
     };
     let root = root(&folder, base, finder)?;
     let pattern = Pattern::new(glob, finder.loose_files)?;
-    walk(&root, "", &pattern, &mut Vec::new(), finder)?;
-    notice_log(Path::new(&root.location), finder);
+    finder.once((&root.location, glob), |finder| {
+        walk(&root, "", &pattern, &mut Vec::new(), finder)?;
+        notice_log(Path::new(&root.location), finder);
+        Ok(String::new())
+    })?;
     if finder.entries.is_empty() && !glob.is_empty() {
         let names =
             names_in(Path::new(&root.location)).into_iter().map(|name| folder.clone() + &name);

@@ -33,7 +33,6 @@ pub(super) fn find(
         return Err(Error::setting("as_of goes by times of change, which the Hub does not list")
             .with_help("name a commit in its place, as in hf://datasets/owner/name@commit/…"));
     }
-    let split = |key: &str| key.rfind('/').map_or(0, |slash| slash + 1);
     if store.is_web() {
         let object = store.find_on_web(&context.pool.spill, cancel)?;
         let (folder, name) = object.key.split_at(split(&object.key));
@@ -41,13 +40,28 @@ pub(super) fn find(
         return Ok(root(folder.into(), folder));
     }
 
+    // The Hub's listing also settles the commit that is read.
+    let folder = match store.is_hub() {
+        true => search(url, &store, key, finder)?,
+        false => finder.once((url, options.0), |finder| search(url, &store, key, finder))?,
+    };
+    Ok(root(store.url(&folder), &folder))
+}
+
+fn split(key: &str) -> usize {
+    key.rfind('/').map_or(0, |slash| slash + 1)
+}
+
+/// Gives the folder that the names of the files start from.
+fn search(url: &str, store: &Store, key: &str, finder: &mut Finder) -> Result<String> {
+    let cancel = finder.cancel;
     // A key that exists is taken as it stands. An empty object may only mark a folder.
     let may_be_file = !key.is_empty() && !key.ends_with('/') && !key.contains('*');
     if may_be_file && let Some(object) = store.find(key, cancel)?.filter(|object| object.bytes > 0)
     {
         let (folder, name) = key.split_at(split(key));
         finder.add(entry(&object, name, true))?;
-        return Ok(root(store.url(folder), folder));
+        return Ok(folder.into());
     }
     let (folder, glob) = match pattern::split(key) {
         Some((folder, glob)) => (folder.to_owned(), glob),
@@ -81,9 +95,9 @@ pub(super) fn find(
         return Err(Error::spec(format!("no object matches '{url}'")).suggest(url, near));
     }
     if !finder.loose_files && finder.log.is_none() {
-        notice_log(&store, &folder, fixed.is_empty(), finder);
+        notice_log(store, &folder, fixed.is_empty(), finder);
     }
-    Ok(root(store.url(&folder), &folder))
+    Ok(folder)
 }
 
 fn entry(object: &Object, name: &str, named: bool) -> ListEntry {

@@ -34,6 +34,7 @@ fn context(limit_bytes: usize, partition_bytes: usize) -> SourceContext {
         monitor: Monitor::default(),
         partition_bytes,
         choice: Default::default(),
+        inspections: Default::default(),
     }
 }
 

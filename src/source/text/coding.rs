@@ -7,6 +7,7 @@ use std::sync::Arc;
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::memory::Reservation;
@@ -37,10 +38,23 @@ impl Overrides {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub(in crate::source) struct Coding {
     compression: Compression,
+    #[serde(serialize_with = "write_name", deserialize_with = "read_name")]
     pub encoding: &'static Encoding,
+}
+
+fn write_name<S: serde::Serializer>(
+    encoding: &&'static Encoding,
+    to: S,
+) -> Result<S::Ok, S::Error> {
+    encoding.name().serialize(to)
+}
+
+fn read_name<'de, D: serde::Deserializer<'de>>(from: D) -> Result<&'static Encoding, D::Error> {
+    Encoding::for_label(String::deserialize(from)?.as_bytes())
+        .ok_or_else(|| serde::de::Error::custom("unknown encoding"))
 }
 
 impl Coding {

@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 
+use serde::{Deserialize, Serialize};
+
 use super::sample::{SampleRow, usual_width};
 use super::settings::CsvOptions;
 use crate::source::cells::Evidence;
@@ -13,7 +15,7 @@ const USUAL_NAMES: &str = "id name text label labels word token tag pos title se
     image url key value user item city country language lang content comment review description";
 
 /// What the first row of the table is.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub(super) enum Top {
     Header,
     Data,

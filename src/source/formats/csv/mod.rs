@@ -18,6 +18,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Fields, Schema};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::memory::{Kind, Reservation};
@@ -26,7 +27,7 @@ use crate::rows::CHUNK_BYTES;
 use crate::source::cells::{Cells, Style};
 use crate::source::chunk::{Batches, until_error};
 use crate::source::faults::Faults;
-use crate::source::file::{Files, ReadAhead, SourceFile};
+use crate::source::file::{Files, ReadAhead, SourceFile, inspection_of};
 use crate::source::format::{Contents, FileSplit, Format, FormatDefinition, ScanRequest};
 use crate::source::options::Options;
 use crate::source::partitioning::Partitioning;
@@ -34,6 +35,7 @@ use crate::source::schema::{self, Clash};
 use crate::source::text::{self, Sample, TextInput};
 use crate::task::{CancelToken, Threads};
 use crate::warning::Warning;
+use crate::wire;
 use inspect::Inspector;
 use read::{CsvReader, TargetColumn};
 use records::CsvRecords;
@@ -59,11 +61,25 @@ fn looks_like(sample: &Sample, is_likely_prose: bool) -> bool {
 }
 
 /// How the files of one shape are read.
+#[derive(Clone, Deserialize, Serialize)]
 struct Reading {
+    #[serde(with = "wire::fields")]
     fields: Fields,
     /// For each column its spelling, and whether its text loses the spaces around it.
     styles: Vec<(Style, bool)>,
 }
+
+/// All that reading the rows takes. The notes and doubts are only for the process that plans.
+#[derive(Deserialize, Serialize)]
+struct CsvInspection {
+    files: Vec<Inspected>,
+    readings: Vec<ShapeReading>,
+    #[serde(with = "wire::fields")]
+    fields: Fields,
+}
+
+#[derive(Deserialize, Serialize)]
+struct ShapeReading(#[serde(with = "wire::shared")] Arc<CsvShape>, Reading);
 
 pub(super) struct Csv {
     settings: Arc<CsvOptions>,
@@ -81,7 +97,46 @@ pub(super) struct Csv {
 impl Csv {
     pub fn open(files: &Files, options: Options, threads: &Threads) -> Result<Self> {
         let settings = Arc::new(CsvOptions::new(options)?);
-        let inspector = Inspector { settings: &settings, shapes: Mutex::default() };
+        let inspection = inspection_of((FORMAT.function, options.0), files);
+        if let Some(CsvInspection { files: found, readings, fields }) = inspection.known() {
+            let readings = readings.into_iter().map(|it| (it.0, it.1)).collect();
+            return Ok(Self { readings, fields, ..Self::new(files, found, &settings)? });
+        }
+        let csv = Self::inspect(files, &settings, threads)?;
+        let readings = csv.readings.iter().map(|it| ShapeReading(Arc::clone(it.0), it.1.clone()));
+        let fields = csv.fields.clone();
+        inspection.keep(|| CsvInspection {
+            files: csv.files.clone(),
+            readings: readings.collect(),
+            fields,
+        });
+        Ok(csv)
+    }
+
+    /// With no columns yet.
+    fn new(files: &Files, found: Vec<Inspected>, settings: &Arc<CsvOptions>) -> Result<Self> {
+        let held =
+            found.iter().map(|it| size_of::<Inspected>() + size_of_val(&it.checkpoints[..])).sum();
+        let notes = found.iter().zip(files).map(|(found, file)| (found.describe(), &**file));
+        Ok(Self {
+            notes: text::tally(notes),
+            settings: Arc::clone(settings),
+            files: found,
+            readings: HashMap::new(),
+            fields: Fields::empty(),
+            doubts: HashMap::new(),
+            warnings: HashMap::new(),
+            monitor: files[0].monitor().clone(),
+            _reservation: files[0].pool().reserve(
+                Kind::Readers,
+                held,
+                "the places of rows in CSV files",
+            )?,
+        })
+    }
+
+    fn inspect(files: &Files, settings: &Arc<CsvOptions>, threads: &Threads) -> Result<Self> {
+        let inspector = Inspector { settings, shapes: Mutex::default() };
         let mut found = inspector.look_at_all(files, threads)?;
         let (seen, skipped) = (Mutex::new(HashMap::new()), Mutex::new(Skipped::default()));
         let survey = |index: usize, threads: &Threads| {
@@ -94,7 +149,7 @@ impl Csv {
         };
         // Large files are surveyed in turn, each on all threads, and small ones side by side.
         let is_small =
-            |&index: &usize| survey::stretches(&files[index], &found[index], &settings).len() == 1;
+            |&index: &usize| survey::stretches(&files[index], &found[index], settings).len() == 1;
         let (small, large): (Vec<_>, Vec<_>) = (0..files.len()).partition(is_small);
         let ahead = ReadAhead::default();
         let mut surveyed = threads.map(small.len(), |at, threads| {
@@ -106,24 +161,7 @@ impl Csv {
         }
         surveyed.into_iter().for_each(|(index, surveyed)| found[index] = surveyed);
 
-        let held =
-            found.iter().map(|it| size_of::<Inspected>() + size_of_val(&it.checkpoints[..])).sum();
-        let notes = found.iter().zip(files).map(|(found, file)| (found.describe(), &**file));
-        let mut csv = Self {
-            notes: text::tally(notes),
-            settings: Arc::clone(&settings),
-            files: found,
-            readings: HashMap::new(),
-            fields: Fields::empty(),
-            doubts: HashMap::new(),
-            warnings: HashMap::new(),
-            monitor: files[0].monitor().clone(),
-            _reservation: threads.pool.reserve(
-                Kind::Readers,
-                held,
-                "the places of rows in CSV files",
-            )?,
-        };
+        let mut csv = Self::new(files, found, settings)?;
         let place = |file, position| csv.place(files, file, position, &threads.cancel);
         skipped.into_inner().tell(&csv.monitor, place)?;
         let mut seen: Vec<(Arc<CsvShape>, SeenColumns)> = seen.into_inner().into_iter().collect();

@@ -1,7 +1,5 @@
 //! The options of `read_csv`. `None` leaves a thing to be detected.
 
-use std::sync::Arc;
-
 use super::split::Delimiter;
 use crate::error::{Error, Result};
 use crate::source::cells::DecimalMark;
@@ -47,7 +45,7 @@ pub(super) struct CsvOptions {
     pub keeps_empty_rows: Option<bool>,
     pub mark: Option<DecimalMark>,
     pub day_first: Option<bool>,
-    pub date_format: Option<Arc<str>>,
+    pub date_format: Option<String>,
     /// A quoted field may hold a line break.
     pub is_multiline: bool,
 }

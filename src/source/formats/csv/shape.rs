@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::header::Top;
 use super::settings::CsvOptions;
 use super::split::Dialect;
@@ -11,7 +13,7 @@ use crate::source::text::Coding;
 pub(super) const START_BYTES: u64 = 256 * 1024;
 
 /// What files that are written alike have in common.
-#[derive(Debug, PartialEq, Eq, Hash)]
+#[derive(Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub(super) struct CsvShape {
     pub dialect: Dialect,
     pub names: Vec<String>,
@@ -30,8 +32,9 @@ impl CsvShape {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, Deserialize, Serialize)]
 pub(super) struct Inspected {
+    #[serde(with = "crate::wire::shared")]
     pub shape: Arc<CsvShape>,
     pub coding: Coding,
     /// Its start is ASCII and no encoding is named, so a later line settles the encoding.

@@ -1,10 +1,12 @@
 //! Splitting a record into fields. Anything that is not plainly one reading is reported.
 
+use serde::{Deserialize, Serialize};
+
 use crate::source::schema::MAX_COLUMNS;
 
 pub(super) const MAX_DELIMITER_BYTES: usize = 16;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub(super) enum Delimiter {
     /// Each line is one field.
     None,
@@ -42,7 +44,7 @@ impl Delimiter {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub(super) struct Dialect {
     pub delimiter: Delimiter,
     pub quote: Option<u8>,

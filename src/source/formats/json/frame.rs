@@ -3,12 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::parse::{JsonFault, JsonResult, Parser};
 use crate::error::{Error, Result};
 use crate::source::file::Handle;
 use crate::source::text::{Coding, Sample, TextInput, shown};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub(super) enum Form {
     /// A value on each line.
     Lines,

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use arrow::array::{AsArray, BinaryBuilder};
 use arrow::datatypes::{DataType, Field, Fields, Schema};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::memory::{KIB, Kind, Reservation};
@@ -19,7 +20,7 @@ use crate::monitor::Monitor;
 use crate::rows::{CHUNK_BYTES, CHUNK_ROWS};
 use crate::source::chunk::{self, Batches, until_error};
 use crate::source::faults::Faults;
-use crate::source::file::{Files, ReadAhead, SourceFile, each_file};
+use crate::source::file::{Files, ReadAhead, SourceFile, each_file, inspection_of};
 use crate::source::format::{self, Contents, FileSplit, Format, FormatDefinition, ScanRequest};
 use crate::source::options::{Declared, Options};
 use crate::source::partitioning::Partitioning;
@@ -62,22 +63,28 @@ fn looks_like(sample: &Sample) -> bool {
     }
 }
 
+#[derive(Deserialize, Serialize)]
 struct Json {
     files: Vec<(Coding, Form)>,
     path: Vec<String>,
+    #[serde(with = "crate::wire::fields")]
     fields: Fields,
     are_objects: bool,
     /// A value of another kind than its declared type is null, and not an error.
     nulls_others: bool,
     /// The declared keys, when no survey has shown that there are no others.
-    only_keys: Option<Arc<HashSet<Vec<u8>>>>,
+    only_keys: Option<DeclaredKeys>,
     /// The places whose values are of several kinds, and so are text.
     mixed: Vec<String>,
     /// The columns that `types` leaves to the survey.
     inferred: HashSet<String>,
     notes: Vec<String>,
+    #[serde(skip)]
     monitor: Monitor,
 }
+
+#[derive(Clone, Deserialize, Serialize)]
+struct DeclaredKeys(#[serde(with = "crate::wire::shared")] Arc<HashSet<Vec<u8>>>);
 
 /// What a survey has seen.
 #[derive(Default)]
@@ -107,6 +114,10 @@ impl Surveyed {
 
 impl Json {
     pub fn open(files: &Files, options: Options, threads: &Threads) -> Result<Self> {
+        let inspection = inspection_of((FORMAT.function, options.0), files);
+        if let Some(known) = inspection.known() {
+            return Ok(Self { monitor: files[0].monitor().clone(), ..known });
+        }
         let overrides = Overrides::new(options)?;
         let forms = [("lines", Form::Lines), ("values", Form::Values), ("array", Form::Array)];
         let (form, records) = (options.choice("format", &forms)?, options.texts("records")?);
@@ -146,6 +157,7 @@ impl Json {
             monitor: files[0].monitor().clone(),
         };
         json.find_columns(files, &options.types()?, threads)?;
+        inspection.keep(|| &json);
         Ok(json)
     }
 
@@ -178,7 +190,7 @@ impl Json {
                     .map(|(name, data_type)| Arc::new(Field::new(name, data_type.clone(), true)));
                 self.fields = self.fields.iter().cloned().chain(new).collect();
                 let keys = self.fields.iter().map(|field| field.name().clone().into_bytes());
-                self.only_keys = Some(Arc::new(keys.collect()));
+                self.only_keys = Some(DeclaredKeys(Arc::new(keys.collect())));
                 return Ok(());
             }
         }
@@ -341,7 +353,7 @@ impl Format for Json {
         let reservation = records.input.handle.reserve(3 * CHUNK_BYTES, "a batch")?;
         let mut meter = Meter { bytes: 0, reservation, file: Arc::clone(file) };
         let (mut only_keys, monitor, file) =
-            (self.only_keys.clone(), file.monitor().clone(), Arc::clone(file));
+            (self.only_keys.clone().map(|keys| keys.0), file.monitor().clone(), Arc::clone(file));
         let end = file.sample_bytes().unwrap_or(u64::MAX);
         let is_traced = wanted.schema.column_with_name(RECORD).is_some();
         let mut raw = (is_traced && self.fields.find(RECORD).is_none()).then(BinaryBuilder::new);

@@ -10,14 +10,16 @@ use parquet::arrow::parquet_to_arrow_schema;
 use parquet::basic::Type as Physical;
 use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataOptions, ParquetMetaDataReader};
 use parquet::schema::types::{ColumnDescPtr, ColumnDescriptor, SchemaDescPtr};
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::thrift::{BINARY, I64, LIST, STRUCT, Thrift};
 use crate::error::{Error, Result};
-use crate::memory::Reservation;
-use crate::source::file::{Handle, SourceFile};
+use crate::memory::{Kind, Reservation};
+use crate::source::file::{Files, Handle, SourceFile, each_file, inspection_of};
 use crate::source::schema::{self, MAX_DEPTH};
 use crate::source::tensor::is_tensor;
+use crate::task::{CancelToken, Threads};
 
 /// Decoded metadata takes up to about this many times its stored size.
 const DECODED_FACTOR: usize = 8;
@@ -40,7 +42,7 @@ pub(super) struct FileLayout {
 
 /// The layouts seen so far, by the hash of their stored schema.
 #[derive(Default)]
-pub(super) struct FileLayouts(pub Mutex<HashMap<u128, Vec<Arc<FileLayout>>>>);
+struct FileLayouts(Mutex<HashMap<u128, Vec<Arc<FileLayout>>>>);
 
 pub(super) struct Footer {
     pub layout: Arc<FileLayout>,
@@ -48,7 +50,7 @@ pub(super) struct Footer {
     _reservation: Reservation,
 }
 
-#[derive(Default)]
+#[derive(Default, Deserialize, Serialize)]
 pub(super) struct RowGroup {
     /// Where in the file its metadata lies.
     metadata: Range<u64>,
@@ -67,7 +69,55 @@ struct Outline {
 }
 
 impl Footer {
-    pub fn read(handle: &Handle, layouts: &FileLayouts, int96: TimeUnit) -> Result<Self> {
+    /// Also gives their distinct layouts.
+    pub fn read_all(
+        files: &Files,
+        int96: TimeUnit,
+        threads: &Threads,
+    ) -> Result<(Vec<Self>, Vec<Arc<FileLayout>>)> {
+        let (inspection, layouts) =
+            (inspection_of(("footers", int96), files), FileLayouts::default());
+        let read = |file: &Arc<SourceFile>, cancel: &CancelToken| {
+            Self::read(&*file.open(cancel)?, &layouts, int96)
+        };
+        let footers = match inspection.known::<Vec<(usize, Vec<u8>, Vec<RowGroup>)>>() {
+            None => each_file(files, threads, read)?,
+            // Only the first file of each layout is read. The others name it.
+            Some(known) => {
+                let mut footers = Vec::<Self>::new();
+                for (file, (first, widths, groups)) in files.iter().zip(known) {
+                    let footer = match footers.get(first) {
+                        Some(Self { layout, .. }) => Self::new(file, Arc::clone(layout), groups)?,
+                        None => read(file, &threads.cancel)
+                            .inspect(|it| *it.layout.widths.lock() = widths)?,
+                    };
+                    footers.push(footer);
+                }
+                footers
+            }
+        };
+        inspection.keep(|| {
+            let mut firsts = HashMap::new();
+            let of_file = footers.iter().enumerate().map(|(index, Self { layout, groups, .. })| {
+                let first = *firsts.entry(Arc::as_ptr(layout)).or_insert(index);
+                (
+                    first,
+                    if first == index { layout.widths.lock().clone() } else { Vec::new() },
+                    groups,
+                )
+            });
+            of_file.collect::<Vec<_>>()
+        });
+        Ok((footers, layouts.0.into_inner().into_values().flatten().collect()))
+    }
+
+    fn new(file: &SourceFile, layout: Arc<FileLayout>, groups: Vec<RowGroup>) -> Result<Self> {
+        let what = format_args!("the footer of {file}");
+        let _reservation = file.pool().reserve(Kind::Readers, size_of_val(&groups[..]), what)?;
+        Ok(Self { layout, groups, _reservation })
+    }
+
+    fn read(handle: &Handle, layouts: &FileLayouts, int96: TimeUnit) -> Result<Self> {
         let file = &handle.file;
         let end = file.bytes.saturating_sub(8);
         let tail = handle.read(end..file.bytes, "the footer")?;
@@ -107,8 +157,7 @@ impl Footer {
 
         groups.retain(|group| group.rows > 0);
         groups.shrink_to_fit();
-        let reservation = handle.reserve(size_of_val(&groups[..]), "the footer")?;
-        Ok(Self { layout, groups, _reservation: reservation })
+        Self::new(file, layout, groups)
     }
 
     /// The metadata of a file that has only this row group.

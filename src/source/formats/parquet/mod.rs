@@ -29,7 +29,7 @@ use crate::error::{Error, Result};
 use crate::memory::{KIB, Kind, MIB, Pool, Reservation};
 use crate::rows::{CHUNK_BYTES, CHUNK_ROWS, least_bytes, most_chunk_rows};
 use crate::source::chunk::{self, Batches, until_error};
-use crate::source::file::{Files, SourceFile, each_file};
+use crate::source::file::{Files, SourceFile};
 use crate::source::format::{Contents, FileSplit, Format, FormatDefinition, ScanRequest};
 use crate::source::options::Options;
 use crate::source::partitioning::Partitioning;
@@ -38,7 +38,7 @@ use crate::source::tensor::shaped_schema;
 use crate::task::{CancelToken, Threads};
 use band::{Band, Group};
 use dictionaries::DictionaryCache;
-use footer::{FileLayout, FileLayouts, Footer, value_bytes};
+use footer::{FileLayout, Footer, value_bytes};
 use leaf::{LeafReader, PageMark};
 use pages::ChunkPages;
 
@@ -77,11 +77,7 @@ impl Parquet {
     pub fn open(files: &Files, options: Options, threads: &Threads) -> Result<Self> {
         let units = [("us", TimeUnit::Microsecond), ("ns", TimeUnit::Nanosecond)];
         let int96 = options.choice("int96", &units)?.unwrap_or(TimeUnit::Microsecond);
-        let layouts = FileLayouts::default();
-        let footers = each_file(files, threads, |file, cancel| {
-            Footer::read(&*file.open(cancel)?, &layouts, int96)
-        })?;
-        let layouts: Vec<_> = layouts.0.into_inner().into_values().flatten().collect();
+        let (footers, layouts) = Footer::read_all(files, int96, threads)?;
         let fields = table_fields(&layouts)?;
         let mut leaves = layouts.iter().flat_map(|layout| layout.descriptor.columns());
         let has_int96 = leaves.any(|leaf| leaf.physical_type() == Physical::INT96);

@@ -1,0 +1,102 @@
+//! Ballista's services, behind the secret and within an executor's memory limit.
+
+use std::sync::Arc;
+
+use arrow_flight::flight_service_server::FlightServiceServer;
+use axum::Router;
+use axum::body::Body;
+use axum::extract::{RawQuery, Request, State};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::Response;
+use axum::routing::get;
+use ballista_core::flight_proxy_service::BallistaFlightProxyService;
+use ballista_core::serde::protobuf::scheduler_grpc_server::SchedulerGrpcServer;
+use ballista_core::utils::{create_grpc_server, create_grpc_server_incoming};
+use ballista_executor::ArrowFlightServerProvider;
+use ballista_executor::flight_service::BallistaFlightService;
+use ballista_scheduler::scheduler_server::SchedulerServer;
+use ballista_scheduler::state::execution_stage::ExecutionStage;
+use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
+use http::StatusCode;
+use http_body_util::BodyExt;
+use tokio::sync::Semaphore;
+use tonic::service::Routes;
+
+use super::job::MESSAGE_BYTES;
+use super::peers::RANGE_BYTES;
+use super::secret::{Secret, guard};
+use crate::error::Result;
+use crate::memory::Kind;
+use crate::task::Threads;
+
+type Scheduler = SchedulerServer<LogicalPlanNode, PhysicalPlanNode>;
+
+/// The proxy brings the reports of tasks to a client, which so needs only the scheduler's port.
+pub(crate) fn scheduler_routes(scheduler: Scheduler, secret: &Secret) -> Router {
+    let connections = secret.on_flight_connections();
+    let proxy = BallistaFlightProxyService::new(MESSAGE_BYTES, MESSAGE_BYTES, false, connections);
+    let grpc = SchedulerGrpcServer::new(scheduler.clone()).max_decoding_message_size(MESSAGE_BYTES);
+    let grpc = Routes::new(grpc).add_service(FlightServiceServer::new(proxy)).into_axum_router();
+    let own = Router::new().route("/progress", get(progress)).with_state(scheduler.clone());
+    let probes = Router::new()
+        .route("/healthz", get(async || StatusCode::OK))
+        .route("/readyz", get(async move || readiness(&scheduler)));
+    grpc.merge(own).layer(from_fn_with_state(secret.clone(), guard)).merge(probes)
+}
+
+fn readiness(scheduler: &Scheduler) -> StatusCode {
+    if scheduler.is_ready() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
+}
+
+/// How many tasks are done in the first stage of the job that the query names.
+async fn progress(
+    State(scheduler): State<Scheduler>,
+    RawQuery(job): RawQuery,
+) -> (StatusCode, String) {
+    let jobs = scheduler.state.task_manager.get_running_job_cache();
+    let mut done = 0;
+    if let Some(job) = job.and_then(|job| jobs.get(&ballista_core::JobId::from(job)))
+        && let Some(ExecutionStage::Running(stage)) =
+            job.execution_graph.read().await.stages().get(&1)
+    {
+        done = stage.successful_tasks();
+    }
+    (readiness(&scheduler), done.to_string())
+}
+
+/// Serves an executor's shuffle files. Ballista's buffers are not in our pool, so the responses
+/// that are under way are bounded, and their memory is set aside.
+pub(crate) fn shuffle_service(
+    secret: &Secret,
+    threads: &Threads,
+) -> Result<Arc<ArrowFlightServerProvider>> {
+    /// A range is copied from the file, into a message, and into the connection.
+    const RESPONSE_BYTES: usize = 4 * RANGE_BYTES;
+    let responses = 2 * threads.affordable();
+    let memory = threads.pool.reserve(Kind::Readers, responses * RESPONSE_BYTES, "serving rows")?;
+    let secret = secret.clone();
+    Ok(Arc::new(move |work_dir, address, mut shutdown, config| {
+        let _held = &memory;
+        let routes = Routes::new(FlightServiceServer::new(BallistaFlightService::new(work_dir)))
+            .into_axum_router()
+            .layer(from_fn_with_state(Arc::new(Semaphore::new(responses)), in_turn))
+            .layer(from_fn_with_state(secret.clone(), guard));
+        tokio::spawn(async move {
+            let incoming = create_grpc_server_incoming(address, &config)?;
+            let server = create_grpc_server(&config).add_routes(routes.into());
+            Ok(server.serve_with_incoming_shutdown(incoming, shutdown.recv()).await?)
+        })
+    }))
+}
+
+async fn in_turn(State(turns): State<Arc<Semaphore>>, request: Request, next: Next) -> Response {
+    // Ballista's own readers may pause a stream for long, and what they read is small.
+    let is_for_rows = request.headers().contains_key(super::peers::ROWS_HEADER);
+    let turn = if is_for_rows { turns.acquire_owned().await.ok() } else { None };
+    next.run(request).await.map(|body| {
+        Body::new(body.map_frame(move |frame| {
+            let _held = &turn;
+            frame
+        }))
+    })
+}
