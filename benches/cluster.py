@@ -102,7 +102,7 @@ def waiting_scan(repeats: int) -> None:
 
 def large_job() -> None:
     """A job as large as any that a build submits, of tasks that are each next to nothing."""
-    sql = "SELECT count(*) AS n FROM range(32768 * 128) WHERE value % 7 = 0"
+    sql = "SELECT value AS id FROM range(4096 * 128) GROUP BY id HAVING id < 0"
     with Cluster(LOADER).add(2, *EXECUTOR) as cluster:
         before = cluster.scheduler.peak_mib()
         run = prepare(sql, "--cluster", cluster.address, "--tuning", "partition_bytes=1024")

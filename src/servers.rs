@@ -210,7 +210,7 @@ impl Executor {
             // Ballista's own pool would only see the tasks' short reports.
             memory_pool_size: Some(0),
             override_arrow_flight_service: Some(shuffle_service(&secret, &threads)?),
-            override_execution_engine: secret.is_set().then(|| Arc::new(OwnPlansOnly) as _),
+            override_execution_engine: Some(Arc::new(OwnPlansOnly)),
             override_create_grpc_client_endpoint: Some(secret.on_connections()),
             override_config_producer: Some(Arc::new(move || {
                 default_config_producer()

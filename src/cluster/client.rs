@@ -1,7 +1,6 @@
 //! Submits the stages of a build, one after another. It handles no rows.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,7 +15,7 @@ use super::request::{
     JobRequest, Locations, LostExecutors, PIECE_BYTES, SentSpec, StageInputs, StageRequest,
     TaskReport, TaskResult, Uploaded,
 };
-use super::scheduler::{Connection, reach};
+use super::scheduler::{Connection, SchedulerStatus, reach};
 use super::secret::Secret;
 use super::shuffle_files::job_name;
 use super::steps::NumberedPlan;
@@ -57,17 +56,12 @@ impl ClusterClient {
         })
     }
 
-    /// Also gives how many tasks of `job` are done.
-    fn wait_for_an_executor(
-        &self,
-        job: &str,
-        context: &TaskContext,
-    ) -> Result<(SocketAddr, usize)> {
+    fn wait_for_an_executor(&self, job: &str, context: &TaskContext) -> Result<SchedulerStatus> {
         let (address, started, mut stage) = (&self.address, Instant::now(), None);
         loop {
             let status = reach(address, job, &self.secret)?;
             if status.has_executor {
-                return Ok((status.address, status.finished_tasks));
+                return Ok(status);
             } else if started.elapsed() > EXECUTOR_TIME {
                 return Err(Error::io(
                     format_args!("use the cluster at {address}"),
@@ -105,7 +99,7 @@ impl Cluster for ClusterClient {
     ) -> Result<Arc<dyn Runner>> {
         let (build, lineage) = (random_number(), Arc::new(Mutex::new(ShuffleLineage::default())));
         let scheduler =
-            Connection::open(self.wait_for_an_executor("", context)?.0, &self.secret, build)?;
+            Connection::open(self.wait_for_an_executor("", context)?.address, &self.secret, build)?;
         let leases = Arc::clone(&lineage);
         let open_shuffled = Arc::new(move |id| {
             let (PartId::Shuffled(stage, _) | PartId::Uploaded(stage)) = id else {
@@ -360,8 +354,7 @@ impl ClusterRunner {
         self.lineage.lock().forget_recipe(message.stage);
         let counter = context.monitor.count_tasks(tasks.len(), 0);
         for (earlier, some) in tasks.chunks(JOB_TASKS).enumerate() {
-            let show =
-                |done| counter.set(earlier * JOB_TASKS + done * some.len() / job_size(some.len()));
+            let show = |done| counter.set(earlier * JOB_TASKS + done);
             let (some, mut is_lost) = (Vec::from_iter(some.iter().map(|&it| (it, &[][..]))), false);
             let mut take = |task, report| {
                 is_lost |= matches!(report, TaskReport::Lost(_));
@@ -375,7 +368,7 @@ impl ClusterRunner {
         Ok(())
     }
 
-    /// `show` is told how many of Ballista's tasks are done.
+    /// `show` is told about how many are done.
     fn run_job(
         &self,
         request: &JobRequest,
@@ -385,7 +378,9 @@ impl ClusterRunner {
         context: &TaskContext,
     ) -> Result<()> {
         let (scheduler, cancel) = (&self.scheduler, &context.cancel);
-        let plan = job_plan(request, tasks, &release_name(&context.tuning), &self.client.secret)?;
+        let groups = job_size(tasks.len(), self.client.wait_for_an_executor("", context)?.slots);
+        let plan =
+            job_plan(request, tasks, groups, &release_name(&context.tuning), &self.client.secret)?;
         let job = scheduler.submit(plan, cancel)?;
         let (started, mut looked) = (Instant::now(), Instant::now());
         let mut wait = || loop {
@@ -393,7 +388,10 @@ impl ClusterRunner {
                 return Ok::<_, Error>(output);
             } else if looked.elapsed() > PROGRESS_EVERY {
                 // A job that is submitted as the last executor goes would wait for ever.
-                show(self.client.wait_for_an_executor(&job, context)?.1);
+                show(
+                    self.client.wait_for_an_executor(&job, context)?.finished_tasks * tasks.len()
+                        / groups,
+                );
                 looked = Instant::now();
             }
             cancel.check()?;

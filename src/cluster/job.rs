@@ -7,9 +7,6 @@ use std::time::Duration;
 use arrow::array::{ArrayRef, AsArray, BinaryArray, RecordBatch, UInt64Array};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef, UInt64Type};
 use ballista_core::serde::BallistaPhysicalExtensionCodec;
-use ballista_executor::execution_engine::{
-    DefaultExecutionEngine, ExecutionEngine, QueryStageExecutor,
-};
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::datasource::memory::MemorySourceConfig;
 use datafusion::error::{DataFusionError, Result as Outcome};
@@ -21,7 +18,6 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties,
 };
-use datafusion::prelude::SessionConfig;
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
 use futures::TryStreamExt;
 use serde::{Deserialize, Serialize};
@@ -35,7 +31,9 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::memory::MIB;
 use crate::task::{CancelToken, on_own_thread};
 
-/// A job with more of our tasks gives several to each of Ballista's, which keeps its plan small.
+/// A job with more of our tasks gives several to each of Ballista's, which each take milliseconds
+/// to deal, and room in the scheduler.
+const TASKS_FOR_A_SLOT: usize = 16;
 const MOST_TASKS: usize = 4096;
 /// Ballista's limit on a gRPC message.
 pub(super) const MESSAGE_BYTES: usize = 16 * MIB;
@@ -54,8 +52,8 @@ enum JobStep {
 }
 
 /// How many of Ballista's tasks run so many of ours.
-pub(super) fn job_size(tasks: usize) -> usize {
-    tasks.min(MOST_TASKS)
+pub(super) fn job_size(tasks: usize, slots: usize) -> usize {
+    tasks.min(TASKS_FOR_A_SLOT * slots.max(1)).min(MOST_TASKS)
 }
 
 fn schema() -> SchemaRef {
@@ -76,10 +74,11 @@ pub(super) fn entries(batch: &RecordBatch) -> impl Iterator<Item = (usize, &[u8]
         .map(|(&task, it)| (task as usize, it))
 }
 
-/// The plan that runs `tasks`, each with its input, and then gathers their reports.
+/// The plan that runs `tasks`, each with its input, in so many `groups`, and gathers their reports.
 pub(super) fn job_plan(
     request: &JobRequest,
     tasks: &[(usize, &[u8])],
+    groups: usize,
     release: &str,
     secret: &Secret,
 ) -> Result<Arc<dyn ExecutionPlan>> {
@@ -88,7 +87,6 @@ pub(super) fn job_plan(
             TaskMessage { release: release.into(), user_agent: secret.user_agent(), step, request };
         StageExec::new(message, input, None)
     };
-    let groups = job_size(tasks.len());
     let inputs = (0..groups).map(|first| {
         Ok(vec![batch(&Vec::from_iter(tasks[first..].iter().step_by(groups).copied()))?])
     });
@@ -114,12 +112,14 @@ struct TaskMessage {
     request: String,
 }
 
-struct StageExec {
+#[derive(Clone)]
+pub(super) struct StageExec {
     message: Arc<TaskMessage>,
     input: Arc<dyn ExecutionPlan>,
     properties: Arc<PlanProperties>,
     /// Only on an executor.
     server: Option<Arc<TaskServer>>,
+    cancel: CancelToken,
 }
 
 impl StageExec {
@@ -136,7 +136,12 @@ impl StageExec {
             EmissionType::Final,
             Boundedness::Bounded,
         ));
-        Arc::new(Self { message: message.into(), input, properties, server })
+        let cancel = CancelToken::default();
+        Arc::new(Self { message: message.into(), input, properties, server, cancel })
+    }
+
+    pub fn with_cancel(&self, cancel: CancelToken) -> Self {
+        Self { cancel, ..self.clone() }
     }
 }
 
@@ -158,17 +163,8 @@ fn run(
     batch(&Vec::from_iter(rows))
 }
 
-/// Ballista cancels a task by dropping it.
-struct CancelOnDrop(Option<CancelToken>);
-
-impl Drop for CancelOnDrop {
-    fn drop(&mut self) {
-        self.0.as_ref().inspect(|token| token.cancel());
-    }
-}
-
 /// Ballista runs a task again only after an error of this one variant.
-fn sealed(error: Error) -> DataFusionError {
+pub(super) fn sealed(error: Error) -> DataFusionError {
     match error.kind() {
         ErrorKind::Io => DataFusionError::IoError(std::io::Error::other(seal(&error))),
         _ => DataFusionError::Execution(seal(&error)),
@@ -213,15 +209,12 @@ impl ExecutionPlan for StageExec {
         if let JobStep::Gather = message.step {
             return Ok(input);
         }
+        let cancel = self.cancel.clone();
         let output = async move {
             let input: Vec<_> = input.try_collect().await?;
-            let cancel = CancelToken::default();
-            let mut guard = CancelOnDrop(Some(cancel.clone()));
             let task = move || on_own_thread(|| run(&server, &message, &input, &cancel));
-            let outcome = tokio::task::spawn_blocking(task).await;
-            // A plan that was made under this token goes on serving other tasks.
-            guard.0 = None;
-            let outcome = outcome.map_err(Error::internal).flatten();
+            let outcome =
+                tokio::task::spawn_blocking(task).await.map_err(Error::internal).flatten();
             if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Io) {
                 tokio::time::sleep(PAUSE).await;
             }
@@ -298,28 +291,5 @@ impl PhysicalExtensionCodec for PlanCodec {
         };
         bytes.extend(MARK);
         Ok(serde_json::to_writer(bytes, &*exec.message).map_err(Error::internal)?)
-    }
-}
-
-/// Ballista's executor runs any plan of DataFusion's, which can read and write files. This one
-/// takes only ours, whose secret the codec has checked.
-pub(crate) struct OwnPlansOnly;
-
-impl ExecutionEngine for OwnPlansOnly {
-    fn create_query_stage_exec(
-        &self,
-        job: ballista_core::JobId,
-        stage: usize,
-        task: usize,
-        partitions: Vec<usize>,
-        plan: Arc<dyn ExecutionPlan>,
-        work_dir: &str,
-        config: &SessionConfig,
-    ) -> Outcome<Arc<dyn QueryStageExecutor>> {
-        if !matches!(plan.children()[..], [child] if child.is::<StageExec>()) {
-            return Err(sealed(refusal("an executor")));
-        }
-        DefaultExecutionEngine::new()
-            .create_query_stage_exec(job, stage, task, partitions, plan, work_dir, config)
     }
 }

@@ -1,10 +1,11 @@
 //! Builds a snapshot on a Ballista cluster.
 //!
 //! The client drives the build, as it would on one machine, and submits each stage as a Ballista
-//! job. A task leaves its rows in its executor's shuffle files, from which later tasks fetch them
-//! through Ballista's Flight service. Only the snapshot's own rows go to the cache.
+//! job. A task leaves its rows in its executor's shuffle files, from which later tasks fetch them.
+//! Only the snapshot's own rows go to the cache.
 
 mod client;
+mod engine;
 mod executor;
 mod failure;
 mod job;
@@ -21,8 +22,9 @@ mod shuffle_reader;
 mod steps;
 
 pub(crate) use client::ClusterClient;
+pub(crate) use engine::OwnPlansOnly;
 pub(crate) use executor::{ExecutorSetup, TaskServer};
-pub(crate) use job::{OwnPlansOnly, PlanCodec};
+pub(crate) use job::PlanCodec;
 pub(crate) use release::release_name;
 pub(crate) use request::SentSpec;
 pub(crate) use scheduler::{reach, resolve};

@@ -1,27 +1,38 @@
-//! Fetches ranges of other executors' shuffle files, many in one call of Ballista's Flight service.
+//! Ranges of shuffle files between executors, many in one request.
+//!
+//! Ballista's Flight service can serve ranges too. But it opens the file and takes a buffer of
+//! 8 MiB for each, and ours are often under 100 KiB, which made a build three times as slow.
 
 use std::collections::HashMap;
-use std::collections::VecDeque;
+use std::fs::File;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
 use std::time::Duration;
 
-use arrow_flight::flight_service_client::FlightServiceClient;
-use ballista_core::serde::protobuf;
-use ballista_core::serde::scheduler::{Action, ByteRange, ShuffleFileKind, ShuffleLayout};
+use axum::Router;
+use axum::routing::post;
 use bytes::Bytes;
+use futures::StreamExt;
+use http::StatusCode;
+use http_body_util::{BodyExt, Full};
 use parking_lot::Mutex;
-use prost::Message;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tonic::codegen::Service;
 use tonic::transport::{Channel, Endpoint};
 
 use super::secret::Secret;
+use super::shuffle_files::ShuffleFileId;
 use crate::error::{Error, Result};
 use crate::memory::MIB;
 
-/// The service buffers a whole range, so longer ones are asked for in parts.
-pub(super) const RANGE_BYTES: usize = MIB;
-/// Marks a call whose response is read at once, to its end.
-pub(super) const ROWS_HEADER: &str = "sql-loader-rows";
+/// The most that one request asks for.
+pub(super) const REQUEST_BYTES: usize = MIB;
+const REQUESTS_IN_FLIGHT: usize = 4;
+const ROUTE: &str = "/rows";
 const ATTEMPTS: u32 = 3;
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -30,11 +41,41 @@ type Failure = Box<dyn std::error::Error + Send + Sync>;
 /// A range of a file, and who waits for it.
 pub(super) type WantedRange = (Range<u64>, SyncSender<Result<Vec<u8>, String>>);
 
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct PeerFile {
-    pub address: String,
-    pub job: String,
-    pub number: u64,
+/// The response is their bytes, end to end.
+#[derive(Deserialize, Serialize)]
+struct RangeRequest(ShuffleFileId, Vec<Range<u64>>);
+
+/// Has at most so many `responses` in memory.
+pub(super) fn range_service(work_dir: PathBuf, responses: usize) -> Router {
+    struct Response(Vec<u8>, #[expect(dead_code)] Option<OwnedSemaphorePermit>);
+    impl AsRef<[u8]> for Response {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    let turns = Arc::new(Semaphore::new(responses));
+    let serve = async move |body: Bytes| {
+        let turn = turns.acquire_owned().await.ok();
+        let read = tokio::task::spawn_blocking(move || {
+            let RangeRequest(file, ranges) = postcard::from_bytes(&body)?;
+            let lens = ranges.iter().map(|range| range.end.saturating_sub(range.start) as usize);
+            let len = lens.clone().fold(0, usize::saturating_add);
+            if len > REQUEST_BYTES {
+                return Err("the request is too large".into());
+            }
+            let (file, mut bytes, mut end) = (File::open(file.path(&work_dir))?, vec![0; len], 0);
+            for (range, len) in ranges.iter().zip(lens) {
+                file.read_exact_at(&mut bytes[end..][..len], range.start)?;
+                end += len;
+            }
+            Ok::<_, Failure>(Bytes::from_owner(Response(bytes, turn)))
+        });
+        read.await
+            .map_err(Failure::from)
+            .flatten()
+            .map_err(|it| (StatusCode::NOT_FOUND, it.to_string()))
+    };
+    Router::new().route(ROUTE, post(serve))
 }
 
 pub(super) struct PeerClient {
@@ -49,20 +90,33 @@ impl PeerClient {
     }
 
     /// Each range gets its answer later.
-    pub fn fetch(&self, file: PeerFile, wanted: Vec<WantedRange>) {
-        let (channel, mut wanted) = (self.channel(&file.address), VecDeque::from(wanted));
+    pub fn fetch(&self, address: &str, file: ShuffleFileId, wanted: Vec<WantedRange>) {
+        let (channel, requests) =
+            (self.channel(address), cut(wanted.iter().map(|it| it.0.clone())));
         self.runtime.spawn(async move {
-            let mut cause = String::new();
-            for attempt in 0..ATTEMPTS {
-                let outcome = match &channel {
-                    Ok(channel) => receive(channel.clone(), &file, &mut wanted).await,
-                    Err(error) => Err(error.message().into()),
-                };
-                let Err(failure) = outcome else { return };
-                cause = failure.to_string();
-                tokio::time::sleep(attempt * Duration::from_millis(200)).await;
+            let ask = |ranges| with_retries(channel.clone(), RangeRequest(file, ranges));
+            let responses = futures::stream::iter(requests).map(ask).buffered(REQUESTS_IN_FLIGHT);
+            let mut frames = responses.flat_map(|it| {
+                futures::stream::iter(it.map_or_else(
+                    |cause| vec![Err(cause)],
+                    |frames| frames.into_iter().map(Ok).collect(),
+                ))
+            });
+            let mut rest: Result<Bytes, String> = Ok(Bytes::new());
+            for (range, waiter) in wanted {
+                let len = (range.end - range.start) as usize;
+                let mut bytes = Vec::with_capacity(len);
+                while let (Ok(frame), true) = (&mut rest, bytes.len() < len) {
+                    match frame.len().min(len - bytes.len()) {
+                        0 => {
+                            rest =
+                                frames.next().await.unwrap_or(Err("its answer is cut short".into()))
+                        }
+                        taken => bytes.extend_from_slice(&frame.split_to(taken)),
+                    }
+                }
+                let _ = waiter.send(rest.as_ref().map(|_| bytes).map_err(Clone::clone));
             }
-            wanted.into_iter().for_each(|(_, waiter)| _ = waiter.send(Err(cause.clone())));
         });
     }
 
@@ -78,57 +132,55 @@ impl PeerClient {
             .connect_timeout(PATIENCE)
             .http2_keep_alive_interval(PATIENCE)
             .keep_alive_timeout(2 * PATIENCE)
-            .max_frame_size(RANGE_BYTES as u32);
+            .max_frame_size(REQUEST_BYTES as u32);
         Ok(channels.entry(address.into()).or_insert(endpoint.connect_lazy()).clone())
     }
 }
 
-/// Takes each range out of `wanted` once it has been answered.
-async fn receive(
-    channel: Channel,
-    file: &PeerFile,
-    wanted: &mut VecDeque<WantedRange>,
-) -> Result<(), Failure> {
-    let ranges = wanted.iter().flat_map(|(range, _)| {
-        let part = |offset: u64| ByteRange {
-            offset,
-            length: (range.end - offset).min(RANGE_BYTES as u64),
-        };
-        range.clone().step_by(RANGE_BYTES).map(part)
-    });
-    let action: protobuf::Action = Action::FetchPartition {
-        job_id: file.job.clone().into(),
-        stage_id: 0,
-        partition_id: 0,
-        host: String::new(),
-        port: 0,
-        file_id: Some(file.number),
-        layout: ShuffleLayout::Passthrough,
-        file_kind: ShuffleFileKind::Data,
-        byte_ranges: ranges.collect(),
-    }
-    .try_into()?;
-    let mut request = tonic::Request::new(arrow_flight::Action::new(
-        "IO_BLOCK_TRANSPORT",
-        action.encode_to_vec(),
-    ));
-    request.metadata_mut().insert(ROWS_HEADER, 1.into());
-    let said = |status: tonic::Status| status.message().to_owned();
-    let response = FlightServiceClient::new(channel).do_action(request).await.map_err(said)?;
-    let (mut messages, mut rest) = (response.into_inner(), Bytes::new());
-    while let Some((range, waiter)) = wanted.front() {
-        let len = (range.end - range.start) as usize;
-        let mut bytes = Vec::with_capacity(len);
-        while bytes.len() < len {
-            if rest.is_empty() {
-                rest = messages.message().await.map_err(said)?.ok_or("its file is cut short")?.body;
+/// The same bytes, as the ranges of each request.
+fn cut(ranges: impl Iterator<Item = Range<u64>>) -> Vec<Vec<Range<u64>>> {
+    let (mut requests, mut room) = (Vec::<Vec<_>>::new(), 0);
+    for Range { mut start, end } in ranges {
+        while start < end {
+            if room == 0 {
+                requests.push(Vec::new());
+                room = REQUEST_BYTES as u64;
             }
-            bytes.extend_from_slice(&rest.split_to(rest.len().min(len - bytes.len())));
+            let len = room.min(end - start);
+            requests.last_mut().into_iter().for_each(|last| last.push(start..start + len));
+            (start, room) = (start + len, room - len);
         }
-        let _ = waiter.send(Ok(bytes));
-        wanted.pop_front();
     }
-    // A stream that is dropped before its end is reset, and a server hangs up after many resets.
-    let _ = messages.message().await;
-    Ok(())
+    requests
+}
+
+async fn with_retries(
+    channel: Result<Channel>,
+    request: RangeRequest,
+) -> Result<Vec<Bytes>, String> {
+    let (channel, mut attempt) = (channel.map_err(|error| error.message().to_owned())?, 1);
+    loop {
+        match send(channel.clone(), &request).await {
+            Err(_) if attempt < ATTEMPTS => {
+                tokio::time::sleep(attempt * Duration::from_millis(100)).await
+            }
+            outcome => return outcome.map_err(|cause| cause.to_string()),
+        }
+        attempt += 1;
+    }
+}
+
+/// Gives the response as it came, in frames.
+async fn send(mut channel: Channel, request: &RangeRequest) -> Result<Vec<Bytes>, Failure> {
+    let body = tonic::body::Body::new(Full::new(Bytes::from(postcard::to_stdvec(request)?)));
+    std::future::poll_fn(|context| channel.poll_ready(context)).await?;
+    let (head, mut body) = channel.call(http::Request::post(ROUTE).body(body)?).await?.into_parts();
+    let mut frames = Vec::new();
+    while let Some(frame) = body.frame().await {
+        frames.extend(frame?.into_data());
+    }
+    match head.status {
+        StatusCode::OK => Ok(frames),
+        status => Err(format!("{status}: {}", String::from_utf8_lossy(&frames.concat())).into()),
+    }
 }

@@ -45,6 +45,7 @@ pub(crate) struct SchedulerStatus {
     pub has_executor: bool,
     /// Of the job that was asked about.
     pub finished_tasks: usize,
+    pub slots: usize,
 }
 
 pub(crate) fn reach(address: &str, job: &str, secret: &Secret) -> Result<SchedulerStatus> {
@@ -64,10 +65,11 @@ pub(crate) fn reach(address: &str, job: &str, secret: &Secret) -> Result<Schedul
         resolve(address)?.into_iter().find_map(|at| ask(at).map_err(|it| last = Some(it)).ok());
     let (at, own_address, response) = found
         .ok_or_else(|| unreachable(address, last.map(|it| it.to_string()).unwrap_or_default()))?;
-    match (response.get(..12), response.lines().last().and_then(|body| body.parse().ok())) {
-        (Some(status @ ("HTTP/1.1 200" | "HTTP/1.1 503")), Some(finished_tasks)) => {
+    let counts = response.lines().last().and_then(|body| body.split_once(' '));
+    match (response.get(..12), counts.and_then(|(a, b)| a.parse().ok().zip(b.parse().ok()))) {
+        (Some(status @ ("HTTP/1.1 200" | "HTTP/1.1 503")), Some((finished_tasks, slots))) => {
             let has_executor = status.ends_with("200");
-            Ok(SchedulerStatus { address: at, own_address, has_executor, finished_tasks })
+            Ok(SchedulerStatus { address: at, own_address, has_executor, finished_tasks, slots })
         }
         (Some("HTTP/1.1 401"), _) => Err(refusal(format_args!("the scheduler at {address}"))),
         _ => Err(unreachable(address, "what listens there does not answer as one of this version")),
@@ -127,14 +129,19 @@ impl Connection {
             plan,
             &PlanCodec::Client,
         )?;
-        let one_at_a_time = KeyValuePair {
-            key: ballista_core::config::BALLISTA_SCHEDULER_MAX_PARTITIONS_PER_TASK.into(),
-            value: Some("1".into()),
+        let settings = [
+            (ballista_core::config::BALLISTA_SCHEDULER_MAX_PARTITIONS_PER_TASK, "1"),
+            // The other way takes a buffer of 8 MiB for each report.
+            (ballista_core::config::BALLISTA_SHUFFLE_READER_REMOTE_PREFER_FLIGHT, "true"),
+        ];
+        let pair = |(key, value): (&str, &str)| KeyValuePair {
+            key: key.into(),
+            value: Some(value.into()),
         };
         let mut request = tonic::Request::new(ExecuteQueryParams {
             query: Some(Query::PhysicalPlan(plan.into())),
             session_id: self.session.clone(),
-            settings: vec![one_at_a_time],
+            settings: settings.map(pair).into(),
             operation_id: String::new(),
         });
         ballista_core::version::insert_version_header(request.metadata_mut());

@@ -4,10 +4,8 @@ use std::sync::Arc;
 
 use arrow_flight::flight_service_server::FlightServiceServer;
 use axum::Router;
-use axum::body::Body;
-use axum::extract::{RawQuery, Request, State};
-use axum::middleware::{Next, from_fn_with_state};
-use axum::response::Response;
+use axum::extract::{RawQuery, State};
+use axum::middleware::from_fn_with_state;
 use axum::routing::get;
 use ballista_core::flight_proxy_service::BallistaFlightProxyService;
 use ballista_core::serde::protobuf::scheduler_grpc_server::SchedulerGrpcServer;
@@ -18,12 +16,10 @@ use ballista_scheduler::scheduler_server::SchedulerServer;
 use ballista_scheduler::state::execution_stage::ExecutionStage;
 use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
 use http::StatusCode;
-use http_body_util::BodyExt;
-use tokio::sync::Semaphore;
 use tonic::service::Routes;
 
 use super::job::MESSAGE_BYTES;
-use super::peers::RANGE_BYTES;
+use super::peers::{REQUEST_BYTES, range_service};
 use super::secret::{Secret, guard};
 use crate::error::Result;
 use crate::memory::Kind;
@@ -48,7 +44,8 @@ fn readiness(scheduler: &Scheduler) -> StatusCode {
     if scheduler.is_ready() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
 }
 
-/// How many tasks are done in the first stage of the job that the query names.
+/// How many tasks are done in the first stage of the job that the query names, and how many the
+/// executors run at a time.
 async fn progress(
     State(scheduler): State<Scheduler>,
     RawQuery(job): RawQuery,
@@ -61,42 +58,30 @@ async fn progress(
     {
         done = stage.successful_tasks();
     }
-    (readiness(&scheduler), done.to_string())
+    let executors =
+        scheduler.state.executor_manager.get_executors_state().await.unwrap_or_default();
+    let slots: u32 = executors.iter().map(|executor| executor.0.specification.vcores).sum();
+    (readiness(&scheduler), format!("{done} {slots}"))
 }
 
-/// Serves an executor's shuffle files. Ballista's buffers are not in our pool, so the responses
-/// that are under way are bounded, and their memory is set aside.
+/// Serves an executor's rows, and through Ballista its reports. The memory for that is set aside.
 pub(crate) fn shuffle_service(
     secret: &Secret,
     threads: &Threads,
 ) -> Result<Arc<ArrowFlightServerProvider>> {
-    /// A range is copied from the file, into a message, and into the connection.
-    const RESPONSE_BYTES: usize = 4 * RANGE_BYTES;
-    let responses = 2 * threads.affordable();
-    let memory = threads.pool.reserve(Kind::Readers, responses * RESPONSE_BYTES, "serving rows")?;
-    let secret = secret.clone();
+    let (responses, secret) = (4 * threads.affordable(), secret.clone());
+    let memory = threads.pool.reserve(Kind::Readers, responses * REQUEST_BYTES, "serving rows")?;
     Ok(Arc::new(move |work_dir, address, mut shutdown, config| {
         let _held = &memory;
-        let routes = Routes::new(FlightServiceServer::new(BallistaFlightService::new(work_dir)))
-            .into_axum_router()
-            .layer(from_fn_with_state(Arc::new(Semaphore::new(responses)), in_turn))
-            .layer(from_fn_with_state(secret.clone(), guard));
+        let routes =
+            Routes::new(FlightServiceServer::new(BallistaFlightService::new(work_dir.clone())))
+                .into_axum_router()
+                .merge(range_service(work_dir.into(), responses))
+                .layer(from_fn_with_state(secret.clone(), guard));
         tokio::spawn(async move {
             let incoming = create_grpc_server_incoming(address, &config)?;
             let server = create_grpc_server(&config).add_routes(routes.into());
             Ok(server.serve_with_incoming_shutdown(incoming, shutdown.recv()).await?)
         })
     }))
-}
-
-async fn in_turn(State(turns): State<Arc<Semaphore>>, request: Request, next: Next) -> Response {
-    // Ballista's own readers may pause a stream for long, and what they read is small.
-    let is_for_rows = request.headers().contains_key(super::peers::ROWS_HEADER);
-    let turn = if is_for_rows { turns.acquire_owned().await.ok() } else { None };
-    next.run(request).await.map(|body| {
-        Body::new(body.map_frame(move |frame| {
-            let _held = &turn;
-            frame
-        }))
-    })
 }

@@ -1,8 +1,8 @@
 //! The files in which an executor keeps the rows that its tasks have made.
 //!
-//! They lie where Ballista serves and removes shuffle data. All tasks of a stage share one, so that
-//! a reader asks each executor once. Ballista's own writer is not used for rows: it would copy
-//! them into Arrow, in buffers outside the pool.
+//! They lie where Ballista keeps shuffle data, and so it removes them. All tasks of a stage share
+//! one, so that a reader asks each executor once. Ballista's own writer is not used for rows: it
+//! would copy them into Arrow, in buffers outside the pool.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -11,7 +11,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use ballista_core::execution_plans::create_shuffle_path;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -75,6 +74,19 @@ pub(super) fn job_name(build: u64, stage: u32) -> String {
     format!("rows-{build:016x}-{stage}")
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Deserialize, Serialize)]
+pub(super) struct ShuffleFileId {
+    pub build: u64,
+    pub stage: u32,
+    pub number: u64,
+}
+
+impl ShuffleFileId {
+    pub fn path(self, work_dir: &Path) -> PathBuf {
+        work_dir.join(job_name(self.build, self.stage)).join(format!("{:016x}", self.number))
+    }
+}
+
 pub(super) struct ShuffleFiles {
     work_dir: PathBuf,
     pub address: String,
@@ -95,9 +107,8 @@ impl ShuffleFiles {
         Self { work_dir, address, files: Mutex::default() }
     }
 
-    pub fn path(&self, build: u64, stage: u32, file: u64) -> PathBuf {
-        let job = job_name(build, stage).into();
-        create_shuffle_path(&self.work_dir, &job, 0, 0, Some(file), false).unwrap_or_default()
+    pub fn path(&self, build: u64, stage: u32, number: u64) -> PathBuf {
+        ShuffleFileId { build, stage, number }.path(&self.work_dir)
     }
 
     /// Forgets the files that Ballista has removed.

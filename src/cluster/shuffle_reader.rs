@@ -14,9 +14,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::peers::{PeerClient, PeerFile, WantedRange};
+use super::peers::{PeerClient, WantedRange};
 use super::request::{Locations, LostExecutors, PIECE_BYTES};
-use super::shuffle_files::{Location, ShuffleFiles, job_name};
+use super::shuffle_files::{Location, ShuffleFileId, ShuffleFiles};
 use crate::error::{Error, Result};
 use crate::rows::{PartId, RemotePart, Response};
 
@@ -39,7 +39,7 @@ pub(super) struct ShuffleReader {
 #[derive(Default)]
 struct UnsentRanges {
     round: u64,
-    by_file: HashMap<PeerFile, Vec<WantedRange>>,
+    by_file: HashMap<(String, ShuffleFileId), Vec<WantedRange>>,
 }
 
 impl ShuffleReader {
@@ -84,9 +84,8 @@ impl ShuffleReader {
             }));
         }
         let ((waiter, answer), mut unsent) = (sync_channel(1), self.unsent.lock());
-        let job = job_name(self.build, output.0);
-        let file = PeerFile { address: address.clone(), job, number: file };
-        unsent.by_file.entry(file).or_default().push((range, waiter));
+        let file = ShuffleFileId { build: self.build, stage: output.0, number: file };
+        unsent.by_file.entry((address.clone(), file)).or_default().push((range, waiter));
         let round = unsent.round;
         Ok(Box::new(move |cancel| {
             reader.send(round);
@@ -104,10 +103,9 @@ impl ShuffleReader {
         let mut unsent = self.unsent.lock();
         if unsent.round == round {
             unsent.round += 1;
-            unsent
-                .by_file
-                .drain()
-                .for_each(|(file, ranges)| self.shuffle.peers.fetch(file, ranges));
+            unsent.by_file.drain().for_each(|((address, file), ranges)| {
+                self.shuffle.peers.fetch(&address, file, ranges)
+            });
         }
     }
 }

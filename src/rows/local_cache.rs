@@ -1,7 +1,7 @@
 //! A folder on this machine that keeps the blocks which its ranks have downloaded.
 //!
-//! Each run has a sparse file, named by the hash of its checksums. A block is there if it matches
-//! its own checksum, so ranks need not agree on anything, and no crash or eviction can mislead one.
+//! Each run has a sparse file. A block is there if it matches its checksum, so ranks need not agree
+//! on anything, and no crash or eviction can mislead one.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -10,6 +10,8 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
+
+use xxhash_rust::xxh3::xxh3_128;
 
 use super::run::{Run, sound_rows};
 use crate::error::{Error, Result};
@@ -49,7 +51,10 @@ impl LocalCache {
     }
 
     fn path(&self, run: &Run) -> PathBuf {
-        self.dir.join(format!("v2-{:016x}-{}.{EXTENSION}", run.digest, run.bytes()))
+        // Neither is enough: a shard can be built again with other rows, and checksums are short.
+        let place = run.remote_range(run.all()).map(|(part, range)| (part.id(), range));
+        let name = xxh3_128(format!("{:?}", (place, run.digest)).as_bytes());
+        self.dir.join(format!("v2-{name:032x}.{EXTENSION}"))
     }
 
     /// Gives `take` each of `blocks` that is here, with its offset in the run. Returns the others.

@@ -18,7 +18,8 @@ use crate::memory::Kind;
 use crate::rows::StoredFile;
 use crate::task::TaskContext;
 
-/// The first volume has this file too, for the whole snapshot. Only `trace` and `skip_rows` read it.
+/// The first volume has this file too, for the whole snapshot. Only `trace` and `skip_rows` read
+/// it.
 const PROVENANCE: &str = "provenance";
 
 impl Volume {
@@ -105,15 +106,15 @@ fn write(files: &CacheFiles, ending: &str, mut bytes: &[u8], context: &TaskConte
 }
 
 impl Snapshot {
-    /// For a shard or a volume. It has no spec's name, so that its bytes are the same whoever builds
-    /// it.
+    /// For a shard or a volume. It has no spec's name, so that its bytes are the same whoever
+    /// builds it.
     pub(super) fn as_request<T>(&self, key: u128, job: impl FnOnce(&SnapshotRequest) -> T) -> T {
         let (schema, arrangement) = (&self.stored_schema(), self.arrangement);
         job(&SnapshotRequest { key, earlier_key: None, spec: "", schema, arrangement })
     }
 
-    /// In the file that it was built in, from `start`. If they have all gone to volumes, the file is
-    /// cut there.
+    /// In the file that it was built in, from `start`. If they have all gone to volumes, the file
+    /// is cut there.
     pub(super) fn end_of_runs(&self, stored: &StoredFile, start: u64) -> Result<u64> {
         if self.is_large() {
             stored.file.set_len(start).map_err(|cause| Error::io("save the snapshot", cause))?;

@@ -1,4 +1,5 @@
-//! One epoch's view of a snapshot or a volume: a row or a sequence for each position, a window at a time.
+//! One epoch's view of a snapshot or a volume: a row or a sequence for each position, a window at a
+//! time.
 
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;

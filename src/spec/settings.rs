@@ -113,11 +113,11 @@ macro_rules! with_settings {
                 |value| count(value, 1..=1 << 48).map(Some);
             /// A folder or URL that keeps the snapshot between runs and shares it between ranks.
             cache(impl Into<Value>) "DIR" "none" caller: Option<PathBuf> = None, path_or_url;
-            /// With a `cache` in a store, a folder in which this machine's ranks keep what they have
-            /// downloaded, for later epochs and runs.
+            /// With a `cache` in a store, a folder in which this machine's ranks keep what they
+            /// have downloaded, for later epochs and runs.
             local_cache(impl Into<Value>) "DIR" "none" caller: Option<PathBuf> = None, path;
-            /// The most that `cache` may hold or, if that is set, `local_cache`. What was used least
-            /// recently goes first.
+            /// The most that `cache` may hold or, if that is set, `local_cache`. What was used
+            /// least recently goes first.
             cache_size(impl Into<Value>) "SIZE" "no bound" caller: Option<u64> = None,
                 |value| size(value).map(Some);
             /// Leaves out the files that were modified after this time, which is in UTC unless it

@@ -1,5 +1,5 @@
-//! Finding or building shards as a stage, for a cluster. Its scheduler deals the tasks, so they need
-//! no claims.
+//! Finding or building shards as a stage, for a cluster. Its scheduler deals the tasks, so they
+//! need no claims.
 
 use std::path::PathBuf;
 use std::sync::Arc;
