@@ -2,10 +2,17 @@
 
 import json
 import os
+import subprocess
+import sys
 from dataclasses import dataclass
 
-from common import LOADER, MIB, print_heading, print_row, timed
+from common import LOADER, MIB, print_heading, print_row
 from synthetic_snapshot import FLAGS, SyntheticStore
+
+# A child's peak starts at its parent's size, so a small process stands in between.
+PRINT_PEAK = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 @dataclass
@@ -26,8 +33,10 @@ def measure(
     variables = [f"{name}={value}" for name, value in store.environment().items()]
     command = ["env", "-i", *variables, f"PATH={os.defpath}", program, *FLAGS, "--cache", "s3://b"]
     command += ["--world", 1024, "--rank", 700, "--memory", "256MiB", "--tensors", "id"]
-    run = timed([*command, "--steps", steps, "--stats", "/dev/stdout", *flags])
-    stats, made = json.loads(run.output), store.requests
+    command += ["--steps", steps, "--stats", "/dev/stdout", *flags]
+    between = [sys.executable, "-c", PRINT_PEAK, *map(str, command)]
+    report, peak_kib = subprocess.check_output(between, text=True).rsplit(maxsplit=1)
+    stats, made = json.loads(report), store.requests
     rows = [(path, size) for _, path, size in made if ".part" in path]
     assert len(set(rows)) == len(rows), "a range was fetched twice"
     # The first window is three ranges. Whatever else is in flight by then is read ahead.
@@ -35,7 +44,8 @@ def measure(
     fetched = sum(size for _, size in rows)
     delivered = stats["rows"] * store.entry["bytes"] / store.entry["rows"]
     mean = fetched / len(rows) / MIB
-    return RankCosts(stats["first_batch_seconds"], run.peak_mib, first, mean, fetched / delivered)
+    peak = int(peak_kib) / 1024
+    return RankCosts(stats["first_batch_seconds"], peak, first, mean, fetched / delivered)
 
 
 def main() -> None:

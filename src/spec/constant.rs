@@ -1,10 +1,10 @@
 //! Constants, between the syntax tree and [`Value`].
 
-use super::syntax::number;
 use sqlparser::ast::{self, Array, DictionaryField, Expr, UnaryOperator};
 
+use super::arguments::{parts, plain_arguments};
 use super::params::Params;
-use super::syntax::span_of;
+use super::syntax::{called_name, number, span_of};
 use crate::error::{Error, Result};
 use crate::value::Value;
 
@@ -46,6 +46,11 @@ impl Params {
             }
             Expr::Array(Array { elem, .. }) => {
                 Value::List(elem.iter().map(|item| self.constant(item)).collect::<Result<_>>()?)
+            }
+            // What most lists are rewritten to.
+            Expr::Function(list) if called_name(expr).is_some_and(|it| it == "make_array") => {
+                let items = plain_arguments("a list", list)?.iter();
+                Value::List(items.map(|item| self.constant(parts(item)?.1)).collect::<Result<_>>()?)
             }
             Expr::Dictionary(fields) => {
                 let field = |field: &DictionaryField| {

@@ -14,7 +14,7 @@ EXAMPLES = re.findall(r"^## (\w+)$.*?```sql\n(.*?)```", PAGE, re.MULTILINE | re.
 
 def test_the_reference_is_what_the_code_gives(reader):
     assert reader.run("functions").decode() == PAGE, "run: loader functions > docs/functions.md"
-    assert len(EXAMPLES) == PAGE.count("\n## ") > 0
+    assert len(EXAMPLES) == len(re.findall(r"^## \w+$", PAGE, re.MULTILINE)) > 0
 
 
 @pytest.mark.parametrize("example", [pytest.param(sql, id=name) for name, sql in EXAMPLES])
