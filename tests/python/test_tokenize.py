@@ -3,16 +3,19 @@
 import itertools
 import json
 import random
+import re
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import reference
+import tokenizers
 from reading import batches_in
 from reference import BERT, CHATML, GPT2, QUERIES, tokenizer_at
 
 OURS = QUERIES / "data/tokenizer/tokenizer.json"
+T5 = "google-t5/t5-small"
 PARTS = [
     *"the card IS late don't 's 12 3456 ... ! ? é e\u0301 \u0301 ΟΔΟΣ 中文 😀 \x00 \x1c".split(" "),
     *["<|endoftext|>", "[SEP]", "[MASK]", "<x>", "a b", "long" * 40],
@@ -94,11 +97,59 @@ def variant_of(pretrained, tmp_path):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_awkward_text_gets_the_package_s_ids(reader, variant_of, tmp_path, variant):
     model, changes = VARIANTS[variant]
-    tokenizer = variant_of(model, **changes)
-    rng = random.Random(variant)
-    texts = ["".join(rng.choices(parts, k=rng.randrange(30))) for parts in [PARTS, ASCII] * 1000]
-    pq.write_table(pa.table({"text": texts}), tmp_path / "texts.parquet")
+    texts = random_texts(variant, [PARTS, ASCII] * 1000)
+    check_ids(reader, tmp_path, variant_of(model, **changes), texts)
 
+
+# A mark, what a normalizer removes or makes a space, and what joins a space into a grapheme.
+PIECES = [*PARTS, *" " * 12, *"▁\x01\x7f\ufeff\ufffd\u0600\u0d4e\u200d\u093e´™ﬁ", "</s>", "да"]
+
+
+def metaspace(scheme, split=True):
+    return {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": split}
+
+
+def replace(kind, pattern, content):
+    return {"type": "Replace", "pattern": {kind: pattern}, "content": content}
+
+
+@pytest.mark.parametrize("scheme", [None, "always", "first", "never"])
+@pytest.mark.parametrize("joins_spaces", [False, True])
+def test_sentencepiece_s_unigram(reader, pretrained, variant_of, tmp_path, scheme, joins_spaces):
+    changes = {"pre_tokenizer": metaspace(scheme)} if scheme else {}
+    if joins_spaces:
+        steps = [json.loads(Path(pretrained(T5)).read_bytes())["normalizer"]]
+        steps.append(replace("Regex", " {2,}", " "))
+        changes["normalizer"] = {"type": "Sequence", "normalizers": steps}
+    check_ids(reader, tmp_path, variant_of(T5, **changes), random_texts(scheme, [PIECES] * 1000))
+
+
+@pytest.mark.parametrize("scheme", [None, "first", "always"])
+@pytest.mark.parametrize("within_words", [True, False])
+def test_sentencepiece_s_bpe(reader, tmp_path, scheme, within_words):
+    texts = random_texts(scheme, [PIECES] * 1000)
+    trained = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>", fuse_unk=True))
+    marked = [text.replace(" ", "▁") for text in texts]
+    if within_words:
+        marked = [word for text in marked for word in re.findall("▁*[^▁]*", text)]
+    options = {"special_tokens": ["<unk>", "</s>"], "limit_alphabet": 40, "show_progress": False}
+    trained.train_from_iterator(marked, tokenizers.trainers.BpeTrainer(vocab_size=600, **options))
+    changes = json.loads(trained.to_str())
+    changes["pre_tokenizer"] = scheme and metaspace(scheme, split=False)
+    if not scheme:
+        steps = [{"type": "Prepend", "prepend": "▁"}, replace("String", " ", "▁")]
+        changes["normalizer"] = {"type": "Sequence", "normalizers": steps}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(changes))
+    check_ids(reader, tmp_path, tokenizer_at(tmp_path / "tokenizer.json"), texts)
+
+
+def random_texts(seed, alphabets):
+    rng = random.Random(str(seed))
+    return ["".join(rng.choices(parts, k=rng.randrange(30))) for parts in alphabets]
+
+
+def check_ids(reader, folder, tokenizer, texts):
+    pq.write_table(pa.table({"text": texts}), folder / "texts.parquet")
     sql = """SELECT ragged(tokenize(text, '.')) AS framed,
         ragged(tokenize(text, '.', special => false)) AS bare FROM 'texts.parquet'"""
     # The small size makes the table of known words start afresh many times.
@@ -157,9 +208,6 @@ def test_a_file_that_is_no_tokenizer_is_named(reader):
     assert "'config.json' cannot be read" in reader.error(
         "SELECT tokenize('a', 'config.json') AS x"
     )
-
-
-T5 = "google-t5/t5-small"
 
 
 @pytest.mark.parametrize("model", [BERT, GPT2, T5])

@@ -139,19 +139,25 @@ impl<'a> TextEncoder<'a> {
 
     /// Appends the ids of `text`, with no special tokens.
     fn append(&mut self, text: &str, ids: &mut Vec<i64>) -> Result<()> {
-        let (loaded, Some(ByWord { ascii }), Some(cache)) =
+        let (loaded, Some(by_word), Some(cache)) =
             (self.loaded, &self.loaded.by_word, &mut self.cache)
         else {
             let encoded = self.loaded.encode(text, Offsets::None)?;
             ids.extend(encoded.get_ids().iter().copied().map(i64::from));
             return Ok(());
         };
+        let encode = |word| Ok(loaded.encode(word, Offsets::None)?.get_ids().into());
+        let ascii = match by_word {
+            ByWord::Everywhere(ascii) => ascii,
+            ByWord::SentencePiece(rule) => {
+                let mut words = rule.words(text);
+                return words.try_for_each(|it| cache.append(it.as_bytes(), ids, || encode(it)));
+            }
+        };
         for word in words(text).map(|word| &text[word]) {
             let mut rest = word.as_bytes();
             let Some(ascii) = ascii.as_ref().filter(|ascii| ascii.takes(word)) else {
-                cache.append(rest, ids, || {
-                    Ok(loaded.encode(word, Offsets::None)?.get_ids().into())
-                })?;
+                cache.append(rest, ids, || encode(word))?;
                 continue;
             };
             while let Some(piece) = ascii.next_piece(&mut rest) {
@@ -175,8 +181,8 @@ impl<'a> TextEncoder<'a> {
             spans.iter().any(|span| part.start < span.end && part.end > span.start)
         };
         let parts = match self.loaded.by_word {
-            Some(_) => words(text).collect(),
-            None => vec![Range { start: 0, end: text.len() }],
+            Some(ByWord::Everywhere(_)) => words(text).collect(),
+            _ => vec![Range { start: 0, end: text.len() }],
         };
         for part in parts {
             let own = &text[part.clone()];

@@ -5,6 +5,7 @@ mod encoder;
 mod folder;
 mod frame;
 mod hub;
+mod sentencepiece;
 mod vocab;
 mod words;
 
@@ -218,10 +219,11 @@ impl Loadable for Tokenizer {
         };
         let frames = [[frame(1, false)?, frame(1, true)?], [frame(2, false)?, frame(2, true)?]];
         drop((file, built));
+        let by_word = ByWord::of(&tokenizer);
         system::trim_heap();
         memory.resize(FIXED_BYTES + bytes * LOADED_FACTOR, &label)?;
         let _ = self.loaded.set(LoadedTokenizer {
-            by_word: ByWord::of(&tokenizer),
+            by_word,
             frames,
             tokenizer,
             idle_caches: Mutex::default(),

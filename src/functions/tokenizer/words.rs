@@ -12,6 +12,7 @@ use tokenizers::{
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::ascii::{Ascii, AsciiRule};
+use super::sentencepiece::SentencePiece;
 use crate::error::Result;
 use crate::memory::{Kind, MIB, Reservation};
 use crate::task::Threads;
@@ -33,30 +34,54 @@ pub(super) fn words(text: &str) -> impl Iterator<Item = Range<usize>> {
 }
 
 /// What it takes to go word by word.
-pub(super) struct ByWord {
-    pub ascii: Option<Ascii>,
+pub(super) enum ByWord {
+    /// At the start of each of [`words`].
+    Everywhere(Option<Box<Ascii>>),
+    SentencePiece(Box<SentencePiece>),
 }
 
 impl ByWord {
     /// `None` unless `tokenizer` is known to treat each word alone.
     pub fn of(tokenizer: &Tokenizer) -> Option<Self> {
-        let ascii = word_rule(tokenizer)?.and_then(|rule| Ascii::new(rule, tokenizer));
-        Some(Self { ascii })
+        let normalizers = match tokenizer.get_normalizer() {
+            Some(NormalizerWrapper::Sequence(steps)) => steps.as_ref(),
+            only => only.map_or(&[][..], std::slice::from_ref),
+        };
+        let splitters = match tokenizer.get_pre_tokenizer() {
+            Some(PreTokenizerWrapper::Sequence(steps)) => steps.as_ref(),
+            only => only.map_or(&[][..], std::slice::from_ref),
+        };
+        // Added tokens are found before the text is split, so none may reach over a space.
+        let reaches = tokenizer.get_added_tokens_decoder().into_values().any(|token| {
+            let may_change =
+                token.normalized && !normalizers.is_empty() && !token.content.is_ascii();
+            token.rstrip || may_change || token.content.contains(char::is_whitespace)
+        });
+        let draws = matches!(
+            tokenizer.get_model(),
+            ModelWrapper::BPE(model) if model.dropout.is_some_and(|chance| chance > 0.0)
+        );
+        if reaches || draws {
+            return None;
+        }
+        Some(match word_rule(normalizers, splitters) {
+            Some(rule) => {
+                Self::Everywhere(rule.and_then(|rule| Ascii::new(rule, tokenizer)).map(Box::new))
+            }
+            None => {
+                Self::SentencePiece(SentencePiece::of(tokenizer, normalizers, splitters)?.into())
+            }
+        })
     }
 }
 
-/// Something if `tokenizer` keeps words apart: how it splits a word, if that is known too.
-fn word_rule(tokenizer: &Tokenizer) -> Option<Option<AsciiRule>> {
+/// Something if these steps keep words apart: how they split a word, if that is known too.
+fn word_rule(
+    normalizers: &[NormalizerWrapper],
+    splitters: &[PreTokenizerWrapper],
+) -> Option<Option<AsciiRule>> {
     use NormalizerWrapper as N;
     use PreTokenizerWrapper as P;
-    let normalizers = match tokenizer.get_normalizer() {
-        Some(N::Sequence(steps)) => steps.as_ref(),
-        only => only.map_or(&[][..], std::slice::from_ref),
-    };
-    let splitters = match tokenizer.get_pre_tokenizer() {
-        Some(P::Sequence(steps)) => steps.as_ref(),
-        only => only.map_or(&[][..], std::slice::from_ref),
-    };
     let keeps_whitespace = normalizers.iter().all(|step| matches!(step, N::NFC(_)));
     let lowercase = normalizers.iter().any(|step| {
         matches!(step, N::Lowercase(_)) || matches!(step, N::BertNormalizer(bert) if bert.lowercase)
@@ -94,16 +119,7 @@ fn word_rule(tokenizer: &Tokenizer) -> Option<Option<AsciiRule>> {
         }
         _ => false,
     };
-    // Added tokens are found before the text is split, so none may reach over a space.
-    let added = tokenizer.get_added_tokens_decoder().into_values().all(|token| {
-        let may_change = token.normalized && !normalizers.is_empty() && !token.content.is_ascii();
-        !(token.rstrip || may_change || token.content.contains(char::is_whitespace))
-    });
-    let draws = matches!(
-        tokenizer.get_model(),
-        ModelWrapper::BPE(model) if model.dropout.is_some_and(|chance| chance > 0.0)
-    );
-    (splits && added && !draws).then_some(rule)
+    splits.then_some(rule)
 }
 
 /// The digits in a piece, if `pattern` is one of [`PATTERNS`].
