@@ -53,7 +53,7 @@ def table(name: str, scale: float = 1) -> Path:
 
 
 def tables_of(query: str) -> list[str]:
-    names = ("clicks", "sessions", "events", "users", "documents")
+    names = ("clicks", "sessions", "events", "users", "versions", "documents")
     return [name for name in names if f"{{{name}}}" in query]
 
 

@@ -78,10 +78,10 @@ def sql_loader(workload: str) -> Callable[[], Batches]:
     return lambda: iter(loader)
 
 
-def tokenizer() -> Callable[[list[str]], Any]:
+def tokenizer(folder: Path) -> Callable[[list[str]], Any]:
     from tokenizers import Tokenizer
 
-    loaded = Tokenizer.from_file(str(folder_of("text") / "tokenizer.json")).compile()
+    loaded = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
     return lambda texts: np.concatenate(
         [np.from_dlpack(encoding.ids_dlpack) for encoding in loaded.encode_batch(texts)]
     )
@@ -113,7 +113,7 @@ def torch(workload: str) -> Callable[[], Batches]:
     import torch.utils.data as data
 
     rows = pq.read_table(files(workload)).combine_chunks()
-    encode = tokenizer() if workload == "text" else None
+    encode = tokenizer(folder_of("text")) if workload == "text" else None
 
     def collate(numbers: list[int]) -> Any:
         chosen = rows.take(numbers).to_pydict()
@@ -136,7 +136,7 @@ def datasets(workload: str) -> Callable[[], Batches]:
         stream = datasets.load_dataset("parquet", data_files=files(workload), streaming=True)
         shuffled = stream["train"].shuffle(seed=0, buffer_size=10_000)
         if workload == "text":
-            encode = tokenizer()
+            encode = tokenizer(folder_of("text"))
             return packed(encode(rows["text"]) for rows in shuffled.iter(1000))
         chunks = shuffled.iter(BATCH[workload])
         return ThreadPoolExecutor(2).map(lambda rows: decoded(rows["id"], rows["jpeg"]), chunks)

@@ -1,6 +1,6 @@
 //! Random numbers that are the same on every machine and in every release: SplitMix64.
 
-const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
+pub(crate) const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// Scrambles 64 bits. No two inputs give the same output.
 pub(crate) fn mix(mut bits: u64) -> u64 {

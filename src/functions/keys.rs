@@ -77,24 +77,29 @@ impl KeyType {
         if self == Self::Nothing {
             return Ok(BinaryArray::new_null(values.len()));
         }
-        let options = CastOptions { safe: !values.data_type().is_decimal(), ..Default::default() };
-        let values = cast_with_options(values, &self.data_type(), &options)?;
-        let bits: Vec<u64> = match self {
-            Self::Signed => {
-                let numbers = values.as_primitive::<Int64Type>().values();
-                numbers.iter().map(|&number| (number as u64 ^ SIGN).to_be()).collect()
-            }
-            Self::Unsigned => {
-                values.as_primitive::<UInt64Type>().values().iter().map(|n| n.to_be()).collect()
-            }
-            Self::Float => {
-                let numbers = values.as_primitive::<Float64Type>().values();
-                numbers.iter().map(|&number| u64::from_ne_bytes(float_key(number))).collect()
-            }
-            _ => return Ok(cast(&values, &DataType::Binary)?.as_binary().clone()),
+        let Some(numbers) = self.as_numbers(values)? else {
+            return Ok(cast(&self.convert(values)?, &DataType::Binary)?.as_binary().clone());
         };
+        let bits = Vec::from_iter(numbers.values().iter().map(|bits| bits.to_be()));
         let offsets = OffsetBuffer::from_repeated_length(size_of::<u64>(), bits.len());
-        Ok(BinaryArray::try_new(offsets, Buffer::from_vec(bits), values.nulls().cloned())?)
+        Ok(BinaryArray::try_new(offsets, Buffer::from_vec(bits), numbers.nulls().cloned())?)
+    }
+
+    /// If its keys have eight bytes: what [`Self::encode`] gives, read as big-endian numbers.
+    pub fn as_numbers(self, values: &dyn Array) -> Result<Option<UInt64Array>> {
+        let converted = || self.convert(values);
+        Ok(Some(match self {
+            Self::Signed => converted()?.as_primitive::<Int64Type>().unary(|it| it as u64 ^ SIGN),
+            Self::Unsigned => converted()?.as_primitive::<UInt64Type>().clone(),
+            Self::Float => (converted()?.as_primitive::<Float64Type>())
+                .unary(|it| u64::from_be_bytes(float_key(it))),
+            Self::Text | Self::Bytes | Self::Nothing => return Ok(None),
+        }))
+    }
+
+    fn convert(self, values: &dyn Array) -> Result<ArrayRef> {
+        let options = CastOptions { safe: !values.data_type().is_decimal(), ..Default::default() };
+        Ok(cast_with_options(values, &self.data_type(), &options)?)
     }
 
     /// The values that `keys`, none of them null, were made from.

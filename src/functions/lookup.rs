@@ -258,8 +258,10 @@ impl Lookup {
         match *addresses {
             Addresses::ByKey(ref index) => {
                 let mut found = vec![None; keys.len()];
-                let keys = self.table.key_type.unwrap_or(KeyType::Nothing).encode(keys)?;
-                index.find(&keys, |row, address| found[row] = Some(RecordAddress(address)))?;
+                let key_type = self.table.key_type.unwrap_or(KeyType::Nothing);
+                index.find(key_type, keys, |row, address| {
+                    found[row] = Some(RecordAddress(address))
+                })?;
                 Ok(found)
             }
             Addresses::ByNumber { rows, row_bytes } => {

@@ -408,7 +408,9 @@ impl Plan {
         let once = view.map_or(&self.once, |view| &view.once);
         let mut rows =
             Lowering::new(&self.compiler, driver, self.partitioning, reuse).relation(once)?;
-        rows.widths = view.map_or_else(|| widths::widths(once), |view| view.widths.clone());
+        // The sizes of rows decide their order, and format 1 stored all ids in full.
+        let own_widths = || widths::widths(once, self.format > 1);
+        rows.widths = view.map_or_else(own_widths, |view| view.widths.clone());
         match (&self.packed_once, &self.packing) {
             (Some(once), _) if self.is_progressive => once.run(rows, true, are_stored, driver),
             (Some(once), _) => once.run(reuse(rows)?, false, are_stored, driver),

@@ -28,7 +28,7 @@ impl View {
     ) -> Result<Vec<Self>> {
         let view = |(plan, (name, _)): (LogicalPlan, &(String, f64))| {
             let (key, once) = (plan_key(&plan, how)?, catalog.optimize(plan)?);
-            Ok(Self { name: name.clone(), widths: widths::widths(&once), once, key })
+            Ok(Self { name: name.clone(), widths: widths::widths(&once, false), once, key })
         };
         let views = interleave::split(once, call)?.into_iter().zip(&call.views).map(view);
         let mut views = views.collect::<Result<Vec<_>>>()?;

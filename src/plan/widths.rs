@@ -4,15 +4,16 @@
 use datafusion::common::JoinType;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 
-use crate::functions::Call;
+use crate::functions::{Call, Need};
 use crate::query::{Input, InputKind, builtin_name};
 
 /// For each column of `plan`, the bytes that hold any of its numbers unsigned, or 0 if unknown.
-pub(super) fn widths(plan: &LogicalPlan) -> Vec<u8> {
+/// With `ids`, the sizes of vocabularies count too, so they must have been learned.
+pub(super) fn widths(plan: &LogicalPlan, ids: bool) -> Vec<u8> {
     let of_exprs = |exprs: &[Expr], input: &LogicalPlan| {
-        let known = widths(input);
+        let known = widths(input, ids);
         let place = |column| input.schema().maybe_index_of_column(column);
-        exprs.iter().map(|expr| width(expr, &|column| Some(known[place(column)?]))).collect()
+        exprs.iter().map(|expr| width(expr, ids, &|column| Some(known[place(column)?]))).collect()
     };
     let mut found: Vec<u8> = match plan {
         LogicalPlan::TableScan(scan) => match Input::of(&scan.source).map(|input| &input.kind) {
@@ -30,17 +31,19 @@ pub(super) fn widths(plan: &LogicalPlan) -> Vec<u8> {
         }
         LogicalPlan::Join(join) => match join.join_type {
             JoinType::Inner | JoinType::Left | JoinType::Right | JoinType::Full => {
-                [widths(&join.left), widths(&join.right)].concat()
+                [widths(&join.left, ids), widths(&join.right, ids)].concat()
             }
-            JoinType::LeftSemi | JoinType::LeftAnti | JoinType::LeftMark => widths(&join.left),
-            JoinType::RightSemi | JoinType::RightAnti | JoinType::RightMark => widths(&join.right),
+            JoinType::LeftSemi | JoinType::LeftAnti | JoinType::LeftMark => widths(&join.left, ids),
+            JoinType::RightSemi | JoinType::RightAnti | JoinType::RightMark => {
+                widths(&join.right, ids)
+            }
         },
         LogicalPlan::Extension(_)
         | LogicalPlan::Filter(_)
         | LogicalPlan::Limit(_)
         | LogicalPlan::Sort(_)
         | LogicalPlan::SubqueryAlias(_)
-        | LogicalPlan::Window(_) => widths(plan.inputs()[0]),
+        | LogicalPlan::Window(_) => widths(plan.inputs()[0], ids),
         _ => Vec::new(),
     };
     found.resize(plan.schema().fields().len(), 0);
@@ -49,22 +52,31 @@ pub(super) fn widths(plan: &LogicalPlan) -> Vec<u8> {
 
 fn width<'a>(
     expr: &'a Expr,
+    ids: bool,
     of_column: &dyn Fn(&'a datafusion::common::Column) -> Option<u8>,
 ) -> u8 {
     match expr {
         Expr::Column(column) => of_column(column).unwrap_or(0),
-        Expr::Alias(alias) => width(&alias.expr, of_column),
+        Expr::Alias(alias) => width(&alias.expr, ids, of_column),
         Expr::AggregateFunction(call) if builtin_name(&*call.func) == "array_agg" => {
-            width(&call.params.args[0], of_column)
+            width(&call.params.args[0], ids, of_column)
         }
-        _ => match Call::of(expr).map(|(call, arguments)| (call.definition.name, arguments)) {
-            // A tokenizer's ids are 32 bits.
-            Some(("tokenize", _)) => 4,
-            Some(("stack", arguments)) => {
-                let mut widths = arguments.iter().map(|each| width(each, of_column));
-                widths.try_fold(0, |most, own| (own > 0).then(|| own.max(most))).unwrap_or(0)
+        _ => {
+            match Call::of(expr).map(|(call, arguments)| (call.definition.name, call, arguments)) {
+                // A tokenizer's ids are 32 bits.
+                Some(("tokenize", ..)) => 4,
+                Some(("categorify", call, _)) if ids => {
+                    let Some(Need::Fitted(state)) = call.need() else { return 0 };
+                    let holds =
+                        |bytes: &u8| state.size().is_some_and(|size| size <= 1 << (8 * bytes));
+                    [1, 2, 4].into_iter().find(holds).unwrap_or(0)
+                }
+                Some(("stack", _, arguments)) => {
+                    let mut widths = arguments.iter().map(|each| width(each, ids, of_column));
+                    widths.try_fold(0, |most, own| (own > 0).then(|| own.max(most))).unwrap_or(0)
+                }
+                _ => 0,
             }
-            _ => 0,
-        },
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, RecordBatch};
+use arrow::array::{Array, ArrayData, ArrayRef, RecordBatch};
 use arrow::compute::{LexicographicalComparator, SortColumn};
 use arrow::datatypes::{DataType, Field, Schema};
 use datafusion::logical_expr::EmitTo;
@@ -56,6 +56,12 @@ pub(super) fn sort_by_group(
     (order, bounds)
 }
 
+/// The values of `data`, if they are of 64 bits with a sign, and none is null.
+fn whole_numbers(data: &ArrayData) -> Option<&[i64]> {
+    let is_whole = matches!(data.data_type(), DataType::Int64 | DataType::Timestamp(..));
+    (is_whole && data.null_count() == 0).then(|| &data.buffer(0)[..data.len()])
+}
+
 /// Row numbers, group after group.
 #[derive(Clone)]
 pub(super) struct Groups {
@@ -90,26 +96,30 @@ impl Groups {
             Ok(SortColumn { values: canonical(&column.values)?, ..column })
         });
         let columns = columns.collect::<Result<Vec<_>>>()?;
-        if let [SortColumn { values, options }] = &columns[..]
-            && matches!(values.data_type(), DataType::Int64 | DataType::Timestamp(..))
-            && values.null_count() == 0
-        {
-            // The usual key, a time or a serial number, needs no comparator.
-            let (data, flip) =
-                (values.to_data(), -i64::from(options.is_some_and(|it| it.descending)));
-            let keys = data.buffer::<i64>(0);
-            for pair in self.bounds.windows(2) {
-                self.order[pair[0] as usize..pair[1] as usize]
-                    .sort_by_key(|&row| keys[row as usize] ^ flip);
+        // The usual keys, times and serial numbers, need no comparator.
+        let data = Vec::from_iter(columns.iter().map(|column| column.values.to_data()));
+        let numbers = columns.iter().zip(&data).map(|(column, data)| {
+            let flip = -i64::from(column.options.is_some_and(|it| it.descending));
+            whole_numbers(data).map(|keys| move |row: u32| keys[row as usize] ^ flip)
+        });
+        match numbers.collect::<Option<Vec<_>>>().as_deref() {
+            Some([key]) => self.sort_each(|rows| rows.sort_by_key(|&row| key(row))),
+            Some([first, second]) => {
+                self.sort_each(|rows| rows.sort_by_key(|&row| (first(row), second(row))))
             }
-            return Ok(());
-        }
-        let comparator = LexicographicalComparator::try_new(&columns)?;
-        for pair in self.bounds.windows(2) {
-            self.order[pair[0] as usize..pair[1] as usize]
-                .sort_by(|&a, &b| comparator.compare(a as usize, b as usize));
+            _ => {
+                let comparator = LexicographicalComparator::try_new(&columns)?;
+                let compare = |a: &u32, b: &u32| comparator.compare(*a as usize, *b as usize);
+                self.sort_each(|rows| rows.sort_by(compare));
+            }
         }
         Ok(())
+    }
+
+    fn sort_each(&mut self, sort: impl Fn(&mut [u32])) {
+        for pair in self.bounds.windows(2) {
+            sort(&mut self.order[pair[0] as usize..pair[1] as usize]);
+        }
     }
 
     /// Keeps the rows for which `keep(group, row)` holds. It sees them in order.

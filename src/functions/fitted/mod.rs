@@ -1,8 +1,12 @@
 //! What the fitted functions learn: in one pass over the rows, or from the files of an earlier run.
 
+mod counter;
+mod counts;
 mod learn;
 mod manifest;
 mod method;
+mod moments;
+mod observe;
 mod save;
 mod saved;
 mod state;
@@ -20,8 +24,10 @@ use super::lists;
 use super::signature::{Parameter, Takes, parameter};
 use super::site::CallSite;
 use crate::error::{Error, Result};
-pub(crate) use learn::{adopt, learned_schema, observe, reduce_states, summing_step};
+pub(crate) use counts::learned_schema;
+pub(crate) use learn::{adopt, reduce_states, summing_step};
 pub(super) use method::FitMethod;
+pub(crate) use observe::observe;
 pub(crate) use save::{TrainedOn, save};
 pub(crate) use saved::Saved;
 pub(crate) use state::{FittedState, Learned};

@@ -195,7 +195,7 @@ impl FittedState {
         };
         let mut ids = vec![otherwise; values.len()];
         if len > 0 {
-            index.find(&key_type.encode(values)?, |row, id| ids[row] = id as i64)?;
+            index.find(key_type, values, |row, id| ids[row] = id as i64)?;
         }
         Ok((ids, values.logical_nulls()))
     }

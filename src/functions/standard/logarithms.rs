@@ -1,6 +1,6 @@
 //! `log1p` and `expm1`, which stay exact near 0.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use arrow::array::{ArrayRef, AsArray};
 use arrow::compute::cast;
@@ -12,6 +12,7 @@ use crate::functions::kernel::Kernel;
 use crate::functions::signature::{Parameter, Takes, Timing, parameter};
 use crate::functions::{fitted, lists};
 
+const COUNTS: u32 = 4096;
 const NUMBER: &[Parameter] = &[parameter("x", Takes::Expression, "A number, or lists of numbers.")];
 
 pub(crate) const LOG1P: Definition = Definition {
@@ -20,7 +21,7 @@ pub(crate) const LOG1P: Definition = Definition {
     parameters: NUMBER,
     about: "ln(1 + x), as float64. It is −∞ at −1, and NaN below that.",
     example: "SELECT log1p(0) AS y;\n-- y: [0.0]",
-    build: |_| Ok(Arc::new(OfFloat(f64::ln_1p))),
+    build: |_| Ok(Arc::new(OfFloat::new(f64::ln_1p))),
 };
 
 pub(crate) const EXPM1: Definition = Definition {
@@ -29,10 +30,20 @@ pub(crate) const EXPM1: Definition = Definition {
     parameters: NUMBER,
     about: "exp(x) − 1, as float64. It undoes `log1p`.",
     example: "SELECT round(expm1(log1p(7))) AS y;\n-- y: [7.0]",
-    build: |_| Ok(Arc::new(OfFloat(f64::exp_m1))),
+    build: |_| Ok(Arc::new(OfFloat::new(f64::exp_m1))),
 };
 
-struct OfFloat(fn(f64) -> f64);
+struct OfFloat {
+    function: fn(f64) -> f64,
+    /// Its results for the counts from 0, which are most of what it is given.
+    of_counts: OnceLock<Vec<f64>>,
+}
+
+impl OfFloat {
+    fn new(function: fn(f64) -> f64) -> Self {
+        Self { function, of_counts: OnceLock::new() }
+    }
+}
 
 impl Kernel for OfFloat {
     fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
@@ -41,9 +52,20 @@ impl Kernel for OfFloat {
     }
 
     fn invoke(&self, arguments: &[ArrayRef]) -> Result<ArrayRef> {
+        let of_counts = &self
+            .of_counts
+            .get_or_init(|| (0..COUNTS).map(f64::from).map(self.function).collect())[..];
         lists::map(&arguments[0], &mut |values| {
             let numbers = cast(values, &DataType::Float64)?;
-            Ok(Arc::new(numbers.as_primitive::<Float64Type>().unary::<_, Float64Type>(self.0)))
+            let results = numbers.as_primitive::<Float64Type>().unary::<_, Float64Type>(|number| {
+                let count = number as u32;
+                // By their bits, since the result for -0.0 has its sign.
+                match of_counts.get(count as usize) {
+                    Some(&result) if f64::from(count).to_bits() == number.to_bits() => result,
+                    _ => (self.function)(number),
+                }
+            });
+            Ok(Arc::new(results))
         })
     }
 }

@@ -5,9 +5,11 @@
 //!
 //! Otherwise a key is known by 128 bits: itself if it has eight bytes, and else its XXH3.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, RecordBatch, UInt64Array};
+use arrow::buffer::NullBuffer;
 use arrow::compute::SortOptions;
 use arrow::datatypes::{DataType, UInt64Type};
 use serde::{Deserialize, Serialize};
@@ -16,6 +18,7 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::MemoryBudget;
 use super::record_log::{RecordAddress, RecordLog};
 use crate::error::{Error, Result};
+use crate::functions::keys::KeyType;
 use crate::memory::{Kind, Reservation};
 use crate::query::{KeySource, Relation};
 use crate::random::mix;
@@ -37,20 +40,26 @@ fn integer(key: &[u8]) -> Option<u64> {
 
 #[inline]
 fn hash(key: &[u8]) -> KeyHash {
-    match integer(key) {
-        Some(bits) => [mix(bits), 0],
-        None => bytemuck::cast(xxh3_128(key)),
-    }
+    integer(key).map_or_else(|| bytemuck::cast(xxh3_128(key)), hash_integer)
+}
+
+#[inline]
+fn hash_integer(key: u64) -> KeyHash {
+    [mix(key), 0]
 }
 
 pub(crate) enum KeyIndex {
-    /// The number of each key from `least` on.
-    Dense {
-        least: u64,
-        numbers: Vec<u64>,
-        _memory: Reservation,
-    },
+    /// For numbers that fit in 32 bits, as ids do, so that more of it stays in the processor's cache.
+    Narrow(Dense<u32>),
+    Wide(Dense<u64>),
     Hashed(Hashed),
+}
+
+/// The number of each key from `least` on, plus 1, or 0 if there is no such key.
+pub(crate) struct Dense<T> {
+    least: u64,
+    numbers: Vec<T>,
+    _memory: Reservation,
 }
 
 pub(crate) struct Hashed {
@@ -72,57 +81,101 @@ impl KeyIndex {
         driver: &Driver,
     ) -> Result<Self> {
         let context = &driver.context;
-        // No larger than the hash table would be.
-        let most_keys = (4 * count).min(budget.left() / size_of::<u64>());
-        let range = if count <= most_keys { integer_range(entries, context)? } else { None };
-        let Some((least, greatest)) =
-            range.filter(|(least, greatest)| greatest - least < most_keys as u64)
-        else {
-            return Hashed::build(entries, count, &repeated, budget, driver).map(Self::Hashed);
-        };
-        let len = (greatest - least) as usize + 1;
-        let _memory =
-            context.pool.reserve(Kind::Query, budget.take(len * size_of::<u64>()), WHAT)?;
-        let mut numbers = vec![EMPTY; len];
-        entries.read_all(context, |batch| {
-            add_each(&batch, &repeated, &mut |key, number| {
-                let at = integer(key).unwrap_or(least) - least;
-                Ok(std::mem::replace(&mut numbers[at as usize], number) == EMPTY)
-            })
-        })?;
-        Ok(Self::Dense { least, numbers, _memory })
+        let could_fit = count <= budget.left() / size_of::<u32>();
+        if could_fit && let Some((keys, greatest)) = integer_range(entries, context)? {
+            // No larger than the hash table would be.
+            let most_bytes = (32 * count).min(budget.left()) as u64;
+            let fits = |width: usize| keys.end() - keys.start() < most_bytes / width as u64;
+            if greatest < u32::MAX.into() && fits(size_of::<u32>()) {
+                return Dense::build(entries, keys, &repeated, budget, context).map(Self::Narrow);
+            } else if fits(size_of::<u64>()) {
+                return Dense::build(entries, keys, &repeated, budget, context).map(Self::Wide);
+            }
+        }
+        Hashed::build(entries, count, &repeated, budget, driver).map(Self::Hashed)
     }
 
-    /// Gives `found` each row of `keys` whose key is here, with its number, in no fixed order.
-    pub fn find(&self, keys: &BinaryArray, mut found: impl FnMut(usize, u64)) -> Result<()> {
-        let (least, numbers) = match self {
-            Self::Dense { least, numbers, .. } => (*least, numbers),
-            Self::Hashed(hashed) => return hashed.find(keys, found),
+    /// Gives `found` each row of `values` that is here, with its number, in no fixed order.
+    pub fn find(
+        &self,
+        key_type: KeyType,
+        values: &dyn Array,
+        found: impl FnMut(usize, u64),
+    ) -> Result<()> {
+        let keys = match (key_type.as_numbers(values)?, self) {
+            (Some(keys), _) => keys,
+            (None, Self::Hashed(hashed)) => {
+                let keys = key_type.encode(values)?;
+                return hashed.find(keys.len(), keys.nulls(), |row| hash(keys.value(row)), found);
+            }
+            (None, _) => key_type.encode(values)?.iter().map(|key| integer(key?)).collect(),
         };
-        for (row, key) in keys.iter().enumerate() {
-            let number = key
-                .and_then(integer)
-                .and_then(|key| numbers.get(usize::try_from(key.wrapping_sub(least)).ok()?));
-            if let Some(&number) = number.filter(|&&number| number != EMPTY) {
-                found(row, number);
+        match self {
+            Self::Narrow(dense) => dense.find(&keys, found),
+            Self::Wide(dense) => dense.find(&keys, found),
+            Self::Hashed(hashed) => {
+                hashed.find(keys.len(), keys.nulls(), |row| hash_integer(keys.value(row)), found)?
             }
         }
         Ok(())
     }
 }
 
-/// The least key and the greatest, if there are keys and all are integers.
-fn integer_range(entries: &Relation, context: &TaskContext) -> Result<Option<(u64, u64)>> {
-    let mut range = Some((u64::MAX, 0));
+impl<T: Copy + Default + Into<u64> + TryFrom<u64>> Dense<T> {
+    fn build(
+        entries: &Relation,
+        keys: RangeInclusive<u64>,
+        repeated: &dyn Fn(BinaryArray) -> Error,
+        budget: &MemoryBudget,
+        context: &TaskContext,
+    ) -> Result<Self> {
+        let (least, len) = (*keys.start(), (keys.end() - keys.start()) as usize + 1);
+        let _memory = context.pool.reserve(Kind::Query, budget.take(len * size_of::<T>()), WHAT)?;
+        let mut numbers = vec![T::default(); len];
+        entries.read_all(context, |batch| {
+            add_each(&batch, repeated, &mut |key, number| {
+                let slot = &mut numbers[(integer(key).unwrap_or(least) - least) as usize];
+                let own = T::try_from(number.wrapping_add(1)).unwrap_or_default();
+                Ok(std::mem::replace(slot, own).into() == 0)
+            })
+        })?;
+        Ok(Self { least, numbers, _memory })
+    }
+
+    fn find(&self, keys: &UInt64Array, mut found: impl FnMut(usize, u64)) {
+        let (least, numbers) = (self.least, &self.numbers[..]);
+        let find = |(row, key): (usize, u64)| {
+            let number =
+                usize::try_from(key.wrapping_sub(least)).ok().and_then(|at| numbers.get(at));
+            if let Some(number) = number.and_then(|&number| number.into().checked_sub(1)) {
+                found(row, number);
+            }
+        };
+        match keys.nulls() {
+            None => keys.values().iter().copied().enumerate().for_each(find),
+            Some(nulls) => nulls.valid_indices().map(|row| (row, keys.value(row))).for_each(find),
+        }
+    }
+}
+
+/// The range of the keys, and the greatest number, if there are keys and all are integers.
+fn integer_range(
+    entries: &Relation,
+    context: &TaskContext,
+) -> Result<Option<(RangeInclusive<u64>, u64)>> {
+    let (mut range, mut number) = (Some((u64::MAX, 0)), 0);
     entries.read_all(context, |batch| {
         range = range.and_then(|range| {
             batch.column(0).as_binary::<i32>().iter().try_fold(range, |(least, greatest), key| {
                 integer(key?).map(|key| (key.min(least), key.max(greatest)))
             })
         });
+        let numbers = batch.column(1).as_primitive::<UInt64Type>().values();
+        number = numbers.iter().copied().fold(number, u64::max);
         Ok(())
     })?;
-    Ok(range.filter(|(least, greatest)| least <= greatest))
+    let range = range.map(|(least, greatest)| least..=greatest);
+    Ok(range.filter(|range| !range.is_empty()).map(|range| (range, number)))
 }
 
 /// Gives `add` each key and its number. It tells whether the key is new.
@@ -213,23 +266,32 @@ impl Hashed {
     #[inline]
     fn slot(&self, hash: KeyHash) -> usize {
         let mut slot = self.home(hash);
-        while self.slots[slot][2] != EMPTY && self.slots[slot][..2] != hash {
+        let is_another = |[high, low, number]: IndexEntry| number != EMPTY && [high, low] != hash;
+        while is_another(self.slots[slot]) {
             slot = if slot + 1 == self.slots.len() { 0 } else { slot + 1 };
         }
         slot
     }
 
-    fn find(&self, keys: &BinaryArray, mut found: impl FnMut(usize, u64)) -> Result<()> {
+    fn find(
+        &self,
+        len: usize,
+        nulls: Option<&NullBuffer>,
+        hash: impl Fn(usize) -> KeyHash,
+        mut found: impl FnMut(usize, u64),
+    ) -> Result<()> {
         const TILE_KEYS: usize = 32;
         let (mut elsewhere, mut tile) = (Vec::new(), [[0; 2]; TILE_KEYS]);
-        for start in (0..keys.len()).step_by(TILE_KEYS) {
-            let rows = start..keys.len().min(start + TILE_KEYS);
+        for start in (0..len).step_by(TILE_KEYS) {
+            let rows = start..len.min(start + TILE_KEYS);
             // So that the cache misses of a large table overlap.
             for (row, own) in rows.clone().zip(&mut tile) {
-                *own = hash(keys.value(row));
+                *own = hash(row);
                 prefetch(bytemuck::bytes_of(&self.slots[self.home(*own)]));
             }
-            for (row, hash) in rows.zip(tile).filter(|&(row, _)| keys.is_valid(row)) {
+            for (row, hash) in
+                rows.zip(tile).filter(|it| nulls.is_none_or(|nulls| nulls.is_valid(it.0)))
+            {
                 match self.slots[self.slot(hash)][2] {
                     EMPTY if self.pages.is_empty() => {}
                     EMPTY => elsewhere.push((hash, row)),
