@@ -102,8 +102,8 @@ def waiting_scan(repeats: int) -> None:
 
 def large_job() -> None:
     """A job as large as any that a build submits, of tasks that are each next to nothing."""
-    sql = "SELECT value AS id FROM range(4096 * 128) GROUP BY id HAVING id < 0"
-    with Cluster(LOADER).add(2, *EXECUTOR) as cluster:
+    sql = "SELECT sum(value) AS total FROM range(524288)"
+    with Cluster(LOADER).add(4, "--threads", 64, "--memory", "8GiB") as cluster:
         before = cluster.scheduler.peak_mib()
         run = prepare(sql, "--cluster", cluster.address, "--tuning", "partition_bytes=1024")
         tasks, after = sum(it.tasks() for it in cluster.executors), cluster.scheduler.peak_mib()

@@ -95,7 +95,8 @@ def dlrm_in_duckdb(connection: Any) -> str:
     connection.execute(with_tables("CREATE VIEW t AS FROM {clicks}"))
     logs = [f"ln(1 + coalesce({name}, 0))" for name in COUNTS]
     moments = ", ".join(f"[avg({it}), stddev_pop({it})]" for it in logs)
-    learned = zip(COUNTS, logs, connection.sql(f"SELECT {moments} FROM t").fetchone(), strict=True)
+    [found] = connection.sql(f"SELECT {moments} FROM t").fetchall()
+    learned = zip(COUNTS, logs, found, strict=True)
     columns = [f"(({log} - {mean}) / {sd})::FLOAT AS {name}" for name, log, (mean, sd) in learned]
     joins = []
     for name in IDS:

@@ -49,7 +49,8 @@ fn hash_integer(key: u64) -> KeyHash {
 }
 
 pub(crate) enum KeyIndex {
-    /// For numbers that fit in 32 bits, as ids do, so that more of it stays in the processor's cache.
+    /// For numbers that fit in 32 bits, as ids do, so that more of it stays in the processor's
+    /// cache.
     Narrow(Dense<u32>),
     Wide(Dense<u64>),
     Hashed(Hashed),
