@@ -100,5 +100,5 @@ def test_sides_that_are_larger_than_the_limit(keys):
         FROM range(150000)"""
     query = f"""SELECT 1 AS one FROM ({rows}) a ASOF JOIN ({rows}) b ON a.k = b.k AND a.t > b.t
                 WHERE a.t - b.t = {keys} AND a.text <> b.text"""
-    # It fills the pool, and the tests' unoptimised build runs more code than users'.
-    assert within(query, code_mib=32) == 150000 - keys
+    # It fills the pool, and the tests' unoptimised build runs 40 MiB more code than users'.
+    assert within(query, code_mib=40) == 150000 - keys
