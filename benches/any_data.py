@@ -1,22 +1,15 @@
-"""Tar shards against WebDataset, a NumPy function against `datasets.map`, and a stream of 2 GB.
+"""Tar shards against WebDataset, a NumPy function against `datasets.map`, and a stream of 2 GB."""
 
-Each loader runs in a process of its own, through `entrant.py`, and is timed from its start.
-"""
-
-import argparse
 import io
-import json
-import sys
 import tarfile
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import ROOT, generated, medians, print_heading, print_row, table, timed, warm
-from media_entrants import BATCH, SIDE, files
+from common import generated, table
+from media import BATCH, SIDE, files
 from table_entrants import Batches, Entrant
 
 COLUMNS = ["id", "label", "c1", "c2", "c3"]
@@ -24,13 +17,12 @@ STREAM_ROWS, STREAM_BATCH, WIDTH = 500_000, 2000, 1024
 
 
 def write_shards(folder: Path) -> None:
-    import pyarrow.parquet as pq
-
-    for number, file in enumerate(files("images")):
+    paths = files("small")
+    for number, ids in enumerate(np.array_split(range(len(paths)), 8)):
         with tarfile.open(folder / f"{number:03}.tar", "w") as tar:
-            for row in pq.read_table(file).to_pylist():
-                for extension, contents in [("cls", b"%d" % row["id"]), ("jpg", row["jpeg"])]:
-                    member = tarfile.TarInfo(f"{row['id']:06}.{extension}")
+            for row in ids:
+                for extension, contents in [("cls", b"%d" % row), ("jpg", paths[row].read_bytes())]:
+                    member = tarfile.TarInfo(f"{row:06}.{extension}")
                     member.size = len(contents)
                     tar.addfile(member, io.BytesIO(contents))
 
@@ -56,7 +48,7 @@ def ours(workload: str) -> Callable[[], Batches]:
     options: dict[str, Any] = {"tables": {"t": embeddings}}
     columns = "id, x"
     if workload == "tar":
-        options = {"tables": {"t": generated("shards", write_shards)}, "batch": BATCH["images"]}
+        options = {"tables": {"t": generated("shards", write_shards)}, "batch": BATCH["small"]}
         columns = f"cls AS id, decode_image(jpg, {SIDE}, resize => {SIDE}) AS image"
     elif workload == "function":
         options = {"tables": {"t": table("clicks")}, "functions": {"crossed": crossed}}
@@ -76,7 +68,7 @@ def webdataset(workload: str) -> Callable[[], Batches]:
     shards = sorted(map(str, generated("shards", write_shards).iterdir()))
     samples = wds.WebDataset(shards, shardshuffle=len(shards)).shuffle(1000).decode("pil")
     samples = samples.to_tuple("cls", "jpg").map_tuple(None, transforms.Compose(steps))
-    batches = samples.batched(BATCH["images"])
+    batches = samples.batched(BATCH["small"])
     loader = torch.utils.data.DataLoader(batches, batch_size=None, num_workers=2)
     return lambda: ({"id": ids, "image": images} for ids, images in loader)
 
@@ -111,41 +103,25 @@ def no_loader(workload: str) -> Callable[[], Batches]:
 ENTRANTS: dict[str, Entrant] = {
     "sql-loader": ours,
     "WebDataset, 2 workers": webdataset,
-    "datasets.map, not shuffled": datasets_map,
+    "datasets map, not shuffled": datasets_map,
     "the stream alone": no_loader,
 }
 RIVALS = {
     "tar": ["WebDataset, 2 workers"],
-    "function": ["datasets.map, not shuffled"],
+    "function": ["datasets map, not shuffled"],
     "stream": ["the stream alone"],
 }
 
 
-def run(name: str, workload: str) -> dict[str, float]:
-    arguments = [Path(__file__).stem, name, workload, 2, time.time(), 600]
-    result = json.loads(timed([sys.executable, ROOT / "benches/entrant.py", *arguments]).output)
-    first, second = result["ends"]
-    return {"first": first, "later": second - first, "peak": result["peak_mib"]}
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(RIVALS))
-    parser.add_argument("--repeats", type=int, default=3)
-    args = parser.parse_args()
-    print_heading(
-        "Workload", "Loader", "First epoch", "Against ours", "Later epoch", "Against ours", "Peak"
-    )
-    for workload in args.workloads:
-        warm([generated("shards", write_shards), table("clicks")])
+    from contest import Entry, options, report
+
+    def entries(workload: str) -> list[Entry]:
+        folders = [generated("shards", write_shards), table("clicks")]
         names = ["sql-loader", *RIVALS[workload]]
-        runs = [[run(name, workload) for name in names] for _ in range(args.repeats)]
-        results = [medians(own) for own in zip(*runs, strict=True)]
-        for name, own in zip(names, results, strict=True):
-            times = [
-                (f"{own[it]:.2f} s", f"{own[it] / results[0][it]:.2f}") for it in ("first", "later")
-            ]
-            print_row(f"`{workload}`", name, *times[0], *times[1], f"{own['peak']:.0f} MiB")
+        return [Entry("any_data", name, workload, folders, 2) for name in names]
+
+    report(entries, options(__doc__, RIVALS).parse_args())
 
 
 if __name__ == "__main__":

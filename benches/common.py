@@ -16,6 +16,14 @@ ROOT = Path(__file__).resolve().parents[1]
 LOADER = Path(os.environ.get("LOADER", ROOT / "target/release/loader"))
 MIB = 1 << 20
 
+# Runs its arguments, and ends its own errors with their peak in MiB. A child's peak starts at its
+# parent's size, so this small process stands in between.
+PRINT_PEAK = """import resource, subprocess, sys
+code = subprocess.call(sys.argv[1:])
+peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+print(peak / (1 << (20 if sys.platform == "darwin" else 10)), file=sys.stderr)
+sys.exit(code)"""
+
 COUNTS = [f"i{n}" for n in range(1, 14)]
 IDS = [f"c{n}" for n in range(1, 27)]
 LOGARITHMS = [f"cast(ln(1 + coalesce({name}, 0)) AS float) AS {name}" for name in COUNTS]
@@ -59,7 +67,7 @@ def tables_of(query: str) -> list[str]:
 
 def warm(folders: Iterable[Path]) -> None:
     """Reads the files into the page cache, from which some virtual machines soon drop them."""
-    for path in (path for folder in folders for path in folder.iterdir()):
+    for path in (path for folder in folders for path in folder.rglob("*") if path.is_file()):
         with path.open("rb", buffering=0) as file:
             while file.read(MIB):
                 pass

@@ -1,4 +1,4 @@
-"""Runs one loader on one workload in this process, for `peers.py`.
+"""Runs one loader on one workload in this process, for `contest.py`.
 
 usage: entrant.py MODULE ENTRANT WORKLOAD EPOCHS STARTED LIMIT [FILE FOR THE FIRST EPOCH'S IDS]
 """

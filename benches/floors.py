@@ -1,12 +1,13 @@
-"""How far each workload is from what the machine allows, warm and cold."""
+"""How far each workload is from what the machine allows."""
 
 import argparse
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+import numpy as np
 from common import (
     LOADER,
     MIB,
@@ -17,9 +18,6 @@ from common import (
     print_row,
     run_loader,
     shuffled,
-    table,
-    tables_of,
-    timed,
 )
 
 # What each workload has to decode, with nothing computed.
@@ -34,45 +32,52 @@ DECODING = {
 }
 
 
-def forget(*folders: Path) -> None:
-    """Drops the files' pages from the page cache."""
-    for path in (path for folder in folders for path in folder.iterdir()):
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def seconds_to_read(path: Path) -> float:
-    """On two threads, in order, each into one buffer that stays in the processor's cache."""
-
-    def read(half: int) -> None:
-        buffer, size = bytearray(MIB // 4), path.stat().st_size
-        with path.open("rb", buffering=0) as file:
-            for offset in range(half * size // 2, (half + 1) * size // 2, len(buffer)):
-                os.preadv(file.fileno(), [buffer], offset)
-
+def seconds_on_two_threads(job: Callable[[int], None]) -> float:
     started = time.perf_counter()
-    list(ThreadPoolExecutor(2).map(read, (0, 1)))
+    list(ThreadPoolExecutor(2).map(job, (0, 1)))
     return time.perf_counter() - started
 
 
-def measure(name: str) -> dict[str, float]:
-    sql, limit = shuffled(name), ["--memory", "256MiB"]
+def seconds_to_read(size: int) -> float:
+    """In order, from the page cache, into a buffer that stays in the processor's."""
+    with tempfile.TemporaryFile(dir=LOADER.parent, buffering=0) as file:
+        for _ in range(size // MIB):
+            file.write(bytes(MIB))
+
+        def read(half: int) -> None:
+            buffer = bytearray(MIB // 4)
+            for offset in range(half * size // 2, (half + 1) * size // 2, len(buffer)):
+                os.preadv(file.fileno(), [buffer], offset)
+
+        return seconds_on_two_threads(read)
+
+
+def seconds_to_write(size: int) -> float:
+    """With `memset`, into as much memory as the batches that wait for a caller take."""
+    buffers = np.ones((2, 4 * MIB), np.uint8)
+
+    def write(half: int) -> None:
+        for _ in range(size // buffers.size):
+            buffers[half].fill(0)
+
+    return seconds_on_two_threads(write)
+
+
+def tensor_bytes(name: str) -> int:
+    import sql_loader
+
+    with sql_loader.Loader(shuffled(name), memory="256MiB") as loader:
+        return sum(tensor.nbytes for batch in loader for tensor in batch.values())
+
+
+def measure(name: str, delivered: int) -> dict[str, float]:
+    sql = shuffled(name)
     run = {"decoding": plain_datafusion_seconds(*DECODING[name])}
-    stats = run_loader(sql, *limit, "--epochs", 2)
+    stats = run_loader(sql, "--memory", "256MiB", "--epochs", 2)
     run["later"] = stats["epoch_seconds"][1]
     run["first"] = stats["seconds"] - run["later"]
-    forget(*map(table, tables_of(QUERIES[name])))
-    run["cold first"] = run_loader(sql, *limit)["seconds"]
-    with tempfile.TemporaryDirectory(dir=LOADER.parent) as folder:
-        timed([LOADER, "prepare", "-c", sql, *limit, "--cache", folder])
-        (snapshot,) = Path(folder).iterdir()
-        run["reading"] = seconds_to_read(snapshot)
-        forget(Path(folder))
-        run["cold reading"] = seconds_to_read(snapshot)
-        forget(Path(folder))
-        run["cold later"] = run_loader(sql, *limit, "--cache", folder)["seconds"]
-    return run
+    run["reading"] = seconds_to_read(stats["snapshot_bytes"])
+    return run | {"writing": seconds_to_write(delivered), "peak": stats["peak_mib"]}
 
 
 def main() -> None:
@@ -81,14 +86,17 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     print_heading(
-        *("Workload", "First epoch / decoding", "Later epoch / reading"),
-        *("Cold: first epoch", "later epoch / reading"),
+        *("Workload", "Peak", "First epoch", "Decoding", "Ratio"),
+        *("Later epoch", "Reading", "Writing", "Ratio"),
     )
     for name in args.names:
-        run = medians(measure(name) for _ in range(args.repeats))
-        pairs = [("first", "decoding"), ("later", "reading"), ("cold later", "cold reading")]
-        cells = [f"{run[a]:.2f} / {run[b]:.2f} s = {run[a] / run[b]:.1f}" for a, b in pairs]
-        print_row(name, *cells[:2], f"{run['cold first']:.2f} s", cells[2])
+        delivered = tensor_bytes(name)
+        run = medians(measure(name, delivered) for _ in range(args.repeats))
+        cells = [f"`{name}`", f"{run['peak']:.0f} MiB"]
+        for ours, *floors in [("first", "decoding"), ("later", "reading", "writing")]:
+            cells += [f"{run[key]:.2f} s" for key in (ours, *floors)]
+            cells.append(f"{run[ours] / sum(run[key] for key in floors):.1f}")
+        print_row(*cells)
 
 
 if __name__ == "__main__":

@@ -1,30 +1,10 @@
 """Jobs with real preprocessing: sql-loader at 256MiB, beside peers with no limit."""
 
-import argparse
-import json
-import sys
-import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
-import media_entrants
 import numpy as np
-from common import (
-    COUNTS,
-    IDS,
-    QUERIES,
-    ROOT,
-    generated,
-    medians,
-    print_heading,
-    print_row,
-    table,
-    tables_of,
-    timed,
-    warm,
-    with_tables,
-)
+from common import COUNTS, IDS, QUERIES, table, tables_of, with_tables
 from table_entrants import Batches, Entrant, files
 
 MIN_COUNT = 5
@@ -46,39 +26,15 @@ OURS = SHARED | {
     SELECT id, label, stack(standardize(log1p(coalesce(COLUMNS('i[0-9]+'), 0)))) AS dense,
         stack(categorify(COLUMNS('c[0-9]+'), min_count => {MIN_COUNT})) AS sparse
     FROM {{clicks}} ORDER BY random()""",
-    "t5": "SELECT tokenize(text, $tokenizer) AS ids FROM $data ORDER BY random()",
 }
 # A peer's batches are this large, which is less work than ours of 1,024.
 PEER_ROWS = 1 << 17
 
 
-def write_corpus(folder: Path) -> None:
-    """The documents of `text`, five times, as JSON Lines, with T5's tokenizer."""
-    import pyarrow.parquet as pq
-    from huggingface_hub import hf_hub_download
-
-    saved = Path(hf_hub_download("google-t5/t5-small", "tokenizer.json"))
-    (folder / "tokenizer.json").write_bytes(saved.read_bytes())
-    for part, path in enumerate(media_entrants.files("text") * 5):
-        lines = (json.dumps(row) + "\n" for row in pq.read_table(path).to_pylist())
-        (folder / f"part-{part}.jsonl").write_text("".join(lines))
-
-
-def folders_of(job: str) -> list[Path]:
-    if job == "t5":
-        return [generated("corpus", write_corpus)]
-    return [table(name) for name in tables_of(OURS[job])]
-
-
 def ours(job: str) -> Callable[[], Batches]:
     import sql_loader
 
-    options: dict[str, Any] = {}
-    if job == "t5":
-        [folder] = folders_of(job)
-        options = {"pack": media_entrants.LENGTH, "pack_mode": "concat", "batch": 32}
-        options["params"] = {"tokenizer": str(folder), "data": str(folder / "*.jsonl")}
-    loader = sql_loader.Loader(with_tables(OURS[job]), memory="256MiB", **options)
+    loader = sql_loader.Loader(with_tables(OURS[job]), memory="256MiB")
     return lambda: iter(loader)
 
 
@@ -138,54 +94,22 @@ def with_polars(_: str) -> Callable[[], Batches]:
     return epoch
 
 
-def with_tokenizers(job: str) -> Callable[[], Batches]:
-    """The texts are held in memory, and the tokenizer has threads of its own."""
-    import pyarrow as pa
-    import pyarrow.json
-
-    [folder] = folders_of(job)
-    texts = pa.concat_tables(map(pyarrow.json.read_json, folder.glob("*.jsonl")))["text"]
-    texts, encode = texts.combine_chunks(), media_entrants.tokenizer(folder)
-
-    def chunks() -> Iterator[Any]:
-        order = np.random.default_rng().permutation(len(texts))
-        for rows in np.array_split(order, len(texts) // 1000):
-            yield encode(texts.take(rows).to_pylist())
-
-    return lambda: media_entrants.packed(chunks())
-
-
 ENTRANTS: dict[str, Entrant] = {
     "sql-loader": ours,
     "DuckDB": with_duckdb,
     "Polars": with_polars,
-    "tokenizers": with_tokenizers,
 }
-PEERS = {"clicks": [], "dlrm": ["DuckDB", "Polars"], "t5": ["tokenizers"]}
-
-
-def run(name: str, job: str) -> dict[str, float]:
-    warm(folders_of(job))
-    arguments = [Path(__file__).stem, name, job, 1, time.time(), 600]
-    result = json.loads(timed([sys.executable, ROOT / "benches/entrant.py", *arguments]).output)
-    return {"seconds": result["ends"][0], "peak": result["peak_mib"], "rows": result["rows"]}
+PEERS = {"clicks": [], "dlrm": ["DuckDB", "Polars"]} | {job: ["DuckDB"] for job in SHARED}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", default=["clicks", "dlrm", *SHARED, "t5"])
-    parser.add_argument("--repeats", type=int, default=3)
-    args = parser.parse_args()
-    print_heading("Job", "Engine", "Rows", "First epoch", "Against ours", "Peak")
-    for job in args.jobs:
-        names = ["sql-loader", *PEERS.get(job, ["DuckDB"])]
-        runs = [[run(name, job) for name in names] for _ in range(args.repeats)]
-        results = [medians(own) for own in zip(*runs, strict=True)]
-        for name, own in zip(names, results, strict=True):
-            print_row(
-                *(f"`{job}`", name, f"{own['rows']:,.0f}", f"{own['seconds']:.2f} s"),
-                *(f"{own['seconds'] / results[0]['seconds']:.2f}", f"{own['peak']:,.0f} MiB"),
-            )
+    from contest import Entry, options, report
+
+    def entries(job: str) -> list[Entry]:
+        folders = [table(name) for name in tables_of(OURS[job])]
+        return [Entry("jobs", name, job, folders) for name in ["sql-loader", *PEERS[job]]]
+
+    report(entries, options(__doc__, PEERS).parse_args())
 
 
 if __name__ == "__main__":

@@ -6,13 +6,8 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
-from common import LOADER, MIB, print_heading, print_row
+from common import LOADER, MIB, PRINT_PEAK, print_heading, print_row
 from synthetic_snapshot import FLAGS, SyntheticStore
-
-# A child's peak starts at its parent's size, so a small process stands in between.
-PRINT_PEAK = """import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 @dataclass
@@ -35,8 +30,9 @@ def measure(
     command += ["--world", 1024, "--rank", 700, "--memory", "256MiB", "--tensors", "id"]
     command += ["--steps", steps, "--stats", "/dev/stdout", *flags]
     between = [sys.executable, "-c", PRINT_PEAK, *map(str, command)]
-    report, peak_kib = subprocess.check_output(between, text=True).rsplit(maxsplit=1)
-    stats, made = json.loads(report), store.requests
+    done = subprocess.run(between, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    stats, made = json.loads(done.stdout), store.requests
     rows = [(path, size) for _, path, size in made if ".part" in path]
     assert len(set(rows)) == len(rows), "a range was fetched twice"
     # The first window is three ranges. Whatever else is in flight by then is read ahead.
@@ -44,7 +40,7 @@ def measure(
     fetched = sum(size for _, size in rows)
     delivered = stats["rows"] * store.entry["bytes"] / store.entry["rows"]
     mean = fetched / len(rows) / MIB
-    peak = int(peak_kib) / 1024
+    peak = float(done.stderr.split()[-1])
     return RankCosts(stats["first_batch_seconds"], peak, first, mean, fetched / delivered)
 
 

@@ -5,10 +5,11 @@ that its own documentation gives. Imports are inside the functions, so that star
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import COUNTS, IDS, QUERIES, table, with_tables
+from common import COUNTS, IDS, QUERIES, generated, table, with_tables
 
 BATCH = 1024
 Batches = Iterator[dict[str, Any]]
@@ -174,6 +175,59 @@ def datasets(workload: str) -> Callable[[], Batches]:
     return epoch
 
 
+def lance_table(workload: str) -> Path:
+    def write(folder: Path) -> None:
+        import lancedb
+        import pyarrow.dataset
+
+        lancedb.connect(folder).create_table("t", pyarrow.dataset.dataset(files(workload)))
+
+    return generated(f"{workload}-lance", write)
+
+
+def lance(workload: str) -> Callable[[], Batches]:
+    """A permutation of its table. Converting the data to its own format is not timed."""
+    import lancedb
+    from lancedb.permutation import Permutation, permutation_builder
+
+    stored = lancedb.connect(lance_table(workload)).open_table("t")
+
+    def epoch() -> Batches:
+        order = permutation_builder(stored).shuffle().execute()
+        chunks = Permutation.from_tables(stored, order).with_format("arrow").iter(64 * BATCH)
+        return from_arrow(map(featured, chunks))
+
+    return epoch
+
+
+def indexed_files(workload: str) -> Path:
+    """Links to the Parquet files, with LitData's index of them."""
+
+    def write(folder: Path) -> None:
+        import litdata
+
+        for path in map(Path, files(workload)):
+            (folder / path.name).hardlink_to(path)
+        litdata.index_parquet_dataset(str(folder))
+
+    return generated(f"{workload}-litdata", write)
+
+
+def litdata(workload: str) -> Callable[[], Batches]:
+    """It gives a row at a time, so two workers gather them into Arrow again."""
+    import litdata
+    import pyarrow as pa
+    from litdata.streaming.item_loader import ParquetLoader
+
+    def collate(rows: list[dict[str, Any]]) -> dict[str, Any]:
+        return next(from_arrow([featured(pa.RecordBatch.from_pylist(rows))]))
+
+    folder, reader = str(indexed_files(workload)), ParquetLoader(low_memory=False)
+    rows = litdata.StreamingDataset(folder, item_loader=reader, shuffle=True)
+    loader = litdata.StreamingDataLoader(rows, batch_size=BATCH, num_workers=2, collate_fn=collate)
+    return lambda: iter(loader)
+
+
 ENTRANTS: dict[str, Entrant] = {
     "sql-loader": sql_loader,
     "DuckDB": duckdb,
@@ -181,6 +235,8 @@ ENTRANTS: dict[str, Entrant] = {
     "DataFusion": datafusion,
     "torch DataLoader": torch,
     "datasets": datasets,
+    "LanceDB": lance,
+    "LitData": litdata,
     "pyarrow, not shuffled": pyarrow,
     "arrays in memory": in_memory,
 }

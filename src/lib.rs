@@ -7,6 +7,7 @@ compile_error!("sql-loader needs a 64-bit, little-endian Unix");
 mod bad_rows;
 mod batch;
 mod build;
+mod byte_mask;
 #[cfg(feature = "candle")]
 mod candle;
 mod chunking;

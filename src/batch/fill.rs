@@ -54,6 +54,7 @@ impl Fill<'_> {
                     (1, 8) => write_items::<1, 8>,
                     (2, 8) => write_items::<2, 8>,
                     (4, 8) => write_items::<4, 8>,
+                    (8, 4) => write_items::<8, 4>,
                     (_, 1) => write_items::<1, 1>,
                     (_, 2) => write_items::<2, 2>,
                     (_, 4) => write_items::<4, 4>,
@@ -80,7 +81,7 @@ impl Fill<'_> {
     }
 }
 
-/// Items that are stored narrow are unsigned, so zeros extend them.
+/// Items that are stored narrow are unsigned, so zeros extend them. Wider ones are doubles.
 fn write_items<const STORED: usize, const WIDTH: usize>(
     rows: &[&[u8]],
     stretches: &[FillSpan],
@@ -109,6 +110,9 @@ fn write_items<const STORED: usize, const WIDTH: usize>(
         for (slot, item) in slots.iter_mut().zip(items.as_chunks::<STORED>().0) {
             let mut number = [0; 8];
             number[..STORED].copy_from_slice(item);
+            if STORED > WIDTH {
+                number = u64::from((f64::from_le_bytes(number) as f32).to_bits()).to_le_bytes();
+            }
             slot.copy_from_slice(&u64::from_le_bytes(number).to_le_bytes()[..WIDTH]);
         }
     }

@@ -9,7 +9,8 @@ use super::Nulls;
 use super::batcher::Batcher;
 use super::convert::needs_no_conversion;
 use super::draft::Draft;
-use super::leaf::{Leaf, Level};
+use super::dtype::DType;
+use super::leaf::{Leaf, Level, TensorRole};
 use super::tally::Tally;
 use super::tensor::Batch;
 use super::walk::walk_items;
@@ -22,7 +23,11 @@ impl Batcher {
         !self.keeps_rows
             && self.leaves.iter().all(|(leaf, _)| {
                 let plain = &self.columns[leaf.column].1;
-                codec.plain_type(stored[leaf.column]) == plain && is_as_stored(leaf, plain)
+                let is_simple =
+                    |item| needs_no_conversion(item, leaf.dtype) || self.narrows_floats(leaf);
+                codec.plain_type(stored[leaf.column]) == plain
+                    && leaf.nulls == Nulls::Error
+                    && flat_item(leaf, plain).is_some_and(is_simple)
             })
     }
 
@@ -49,6 +54,19 @@ impl Batcher {
             }
         }
         let mut batch = draft.finish(real, &mut tally, pool).ok()?;
+        for (_, wanted) in self.leaves.iter().filter(|it| self.narrows_floats(&it.0)) {
+            let values = wanted.iter().filter(|it| it.0 == TensorRole::Values);
+            let mut floats = values.map(|it| batch.at(it.1).as_bytes());
+            // It may have been a double that is too large, which is an error.
+            let has_infinity = |bytes| {
+                bytemuck::cast_slice::<u8, f32>(bytes)
+                    .iter()
+                    .fold(false, |any, it| any | it.is_infinite())
+            };
+            if floats.any(has_infinity) {
+                return None;
+            }
+        }
         let (mut rest, mut end) = (batch.as_bytes_mut(), 0);
         let mut outs = Vec::with_capacity(scalars.len());
         for (column, bytes) in scalars {
@@ -57,15 +75,21 @@ impl Batcher {
         }
         (outs.is_empty() || codec.copy_columns(rows, &mut outs)).then_some((batch, tally))
     }
+
+    /// Whether it is lists of doubles that are delivered as float32.
+    fn narrows_floats(&self, leaf: &Leaf) -> bool {
+        let item = flat_item(leaf, &self.columns[leaf.column].1);
+        !leaf.levels.is_empty() && item == Some(&DataType::Float64) && leaf.dtype == DType::F32
+    }
 }
 
-fn is_as_stored(leaf: &Leaf, plain: &DataType) -> bool {
-    let item = match (&leaf.levels[..], plain) {
-        ([], _) => plain,
+/// The type of a column of single values, or of its items if it is one level of lists.
+fn flat_item<'a>(leaf: &Leaf, plain: &'a DataType) -> Option<&'a DataType> {
+    match (&leaf.levels[..], plain) {
+        ([], _) => Some(plain),
         ([Level::List], DataType::List(item)) | ([_], DataType::FixedSizeList(item, _)) => {
-            item.data_type()
+            Some(item.data_type())
         }
-        _ => return false,
-    };
-    leaf.nulls == Nulls::Error && needs_no_conversion(item, leaf.dtype)
+        _ => None,
+    }
 }

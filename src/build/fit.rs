@@ -160,9 +160,9 @@ impl Build {
                 let rows = reuse(self.lowering(driver, &reuse).relation(&pass.plan)?)?;
                 passes.push((rows, owners.collect()));
             }
-            let counts = self
-                .lowering(driver, &Ok)
-                .over(&needs.summing, fitted::observe(&states, passes))?;
+            let group = |counts| self.lowering(driver, &Ok).over(&needs.summing, counts);
+            let observed = fitted::observe(&states, passes);
+            let counts = fitted::sum_counts(&states, observed, group, driver)?;
             fitted::reduce_states(&states, counts, driver)
         };
         // In a cache, what was learned is a small snapshot of its own.

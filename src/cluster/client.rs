@@ -378,7 +378,8 @@ impl ClusterRunner {
         context: &TaskContext,
     ) -> Result<()> {
         let (scheduler, cancel) = (&self.scheduler, &context.cancel);
-        let groups = job_size(tasks.len(), self.client.wait_for_an_executor("", context)?.slots);
+        let groups =
+            job_size(tasks.len(), || Ok(self.client.wait_for_an_executor("", context)?.slots))?;
         let plan =
             job_plan(request, tasks, groups, &release_name(&context.tuning), &self.client.secret)?;
         let job = scheduler.submit(plan, cancel)?;

@@ -25,7 +25,7 @@ use crate::memory::{Reservation, show_bytes, system};
 use crate::monitor::Monitor;
 use crate::plan::Plan;
 use crate::random::mix;
-use crate::rows::{BlockEnd, PartId, Run};
+use crate::rows::{BlockEnd, PartId, Run, UnsyncedFiles};
 use crate::snapshot::{CacheFiles, random_number};
 use crate::task::{
     AnyStage, CancelToken, LocalRunner, Memo, Runner, TaskContext, Threads, guarded,
@@ -136,6 +136,7 @@ impl TaskServer {
         request: &JobRequest,
         task: usize,
         input: &[u8],
+        unsynced: &UnsyncedFiles,
         cancel: &CancelToken,
     ) -> Result<TaskReport> {
         let done = |result| TaskReport::Done(Box::new(result));
@@ -149,12 +150,18 @@ impl TaskServer {
                 let lost =
                     || self.shuffle.lost.lock().get(&request.id).cloned().map(TaskReport::Lost);
                 let run = || {
-                    self.alone_if_need_be(request.loader, || self.in_session(request, task, cancel))
+                    self.alone_if_need_be(request.loader, || {
+                        self.in_session(request, task, unsynced, cancel)
+                    })
                 };
                 lost().map_or_else(|| run().map(done).or_else(|error| lost().ok_or(error)), Ok)
             }
         };
-        report.map_err(|error| error.within(format_args!("on {}", self.name)))
+        report.map_err(|error| self.as_own(error))
+    }
+
+    pub(super) fn as_own(&self, error: Error) -> Error {
+        error.within(format_args!("on {}", self.name))
     }
 
     /// For work that belongs to no plan.
@@ -183,6 +190,7 @@ impl TaskServer {
         &self,
         request: &StageRequest,
         task: usize,
+        unsynced: &UnsyncedFiles,
         cancel: &CancelToken,
     ) -> Result<TaskResult> {
         self.shuffle.files.touch(request.build);
@@ -192,7 +200,7 @@ impl TaskServer {
                 &session.context.with_cancel(cancel.clone().watching(&session.context.monitor));
             let open = session.open_stage(request, &self.shuffle, context)?;
             is_loaded = true;
-            let outcome = self.compute(request, task, &session, &open, context);
+            let outcome = self.compute(request, task, &session, &open, unsynced, context);
             let said = match &outcome {
                 Ok((_, bytes)) => format!("wrote {}", show_bytes(*bytes)),
                 Err(error) => error.message().into(),
@@ -220,6 +228,7 @@ impl TaskServer {
         task: usize,
         session: &PlanSession,
         open: &OpenStage,
+        unsynced: &UnsyncedFiles,
         context: &TaskContext,
     ) -> Result<(TaskResult, u64)> {
         let _scratch = reserve_scratch(&context.pool)?;
@@ -235,7 +244,7 @@ impl TaskServer {
         let digest = runs.iter().fold(bytes, |digest, run| mix(digest ^ run.digest));
         let mut shuffled = None;
         if is_final {
-            session.cache.of_key(request.key).store_runs(number, runs, context)?;
+            session.cache.of_key(request.key).store_runs(number, runs, unsynced, context)?;
         } else if !runs.is_empty() {
             let location =
                 self.shuffle.files.append_runs((request.build, request.stage), runs, context)?;

@@ -29,6 +29,7 @@ use super::request::{JobRequest, PIECE_BYTES};
 use super::secret::{Secret, refusal};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::MIB;
+use crate::rows::UnsyncedFiles;
 use crate::task::{CancelToken, on_own_thread};
 
 /// A job with more of our tasks gives several to each of Ballista's, which each take milliseconds
@@ -51,9 +52,10 @@ enum JobStep {
     Gather,
 }
 
-/// How many of Ballista's tasks run so many of ours.
-pub(super) fn job_size(tasks: usize, slots: usize) -> usize {
-    tasks.min(TASKS_FOR_A_SLOT * slots.max(1)).min(MOST_TASKS)
+/// How many of Ballista's tasks run so many of ours. `slots` asks the scheduler.
+pub(super) fn job_size(tasks: usize, slots: impl FnOnce() -> Result<usize>) -> Result<usize> {
+    let slots = if tasks > TASKS_FOR_A_SLOT { slots()?.max(1) } else { 1 };
+    Ok(tasks.min(TASKS_FOR_A_SLOT * slots).min(MOST_TASKS))
 }
 
 fn schema() -> SchemaRef {
@@ -153,11 +155,13 @@ fn run(
 ) -> Result<RecordBatch> {
     server.check_release(&message.release)?;
     let request = serde_json::from_str(&message.request).map_err(Error::internal)?;
+    let unsynced = UnsyncedFiles::default();
     let run = |(task, input)| {
-        let report = server.run_task(&request, task, input, cancel)?;
+        let report = server.run_task(&request, task, input, &unsynced, cancel)?;
         Ok((task, postcard::to_stdvec(&report).map_err(Error::internal)?))
     };
     let reports = input.iter().flat_map(entries).map(run).collect::<Result<Vec<_>>>()?;
+    unsynced.sync().map_err(|error| server.as_own(error))?;
     let rows = (reports.iter())
         .flat_map(|(task, report)| report.chunks(PIECE_BYTES).map(|piece| (*task, piece)));
     batch(&Vec::from_iter(rows))

@@ -33,7 +33,8 @@ pub(super) struct SentStage {
 }
 
 struct StageRecord {
-    recipe: Arc<Recipe>,
+    /// `None` once no other stage can come to need it.
+    recipe: Option<Arc<Recipe>>,
     tasks: usize,
     /// For each task with rows in the shuffle: a hash of them, and where they are, if anywhere.
     outputs: BTreeMap<u32, (u64, Option<Location>)>,
@@ -56,7 +57,7 @@ impl ShuffleLineage {
     }
 
     pub fn add(&mut self, stage: u32, recipe: Recipe, tasks: usize) -> Arc<()> {
-        let (recipe, outputs, lease) = (Arc::new(recipe), BTreeMap::new(), Weak::new());
+        let (recipe, outputs, lease) = (Some(Arc::new(recipe)), BTreeMap::new(), Weak::new());
         self.stages.insert(stage, StageRecord { recipe, tasks, outputs, lease, has_files: false });
         self.lease(stage)
     }
@@ -72,11 +73,11 @@ impl ShuffleLineage {
     pub fn start(&mut self, stage: u32) -> Result<Arc<Recipe>> {
         let record = self.record(stage)?;
         record.has_files = true;
-        Ok(Arc::clone(&record.recipe))
+        record.recipe.clone().ok_or_else(forgotten)
     }
 
     fn record(&mut self, stage: u32) -> Result<&mut StageRecord> {
-        self.stages.get_mut(&stage).ok_or_else(|| Error::internal("a stage has been forgotten"))
+        self.stages.get_mut(&stage).ok_or_else(forgotten)
     }
 
     pub fn note_output(
@@ -149,12 +150,16 @@ impl ShuffleLineage {
 
     /// For a stage that no other can come to need.
     pub fn forget_recipe(&mut self, stage: u32) {
-        self.stages.entry(stage).and_modify(|it| it.recipe = Arc::new(Recipe::Upload(Vec::new())));
+        self.stages.entry(stage).and_modify(|it| it.recipe = None);
     }
 
     pub fn has_outputs(&self, stage: u32) -> bool {
         self.stages.get(&stage).is_some_and(|it| !it.outputs.is_empty())
     }
+}
+
+fn forgotten() -> Error {
+    Error::internal("a stage has been forgotten")
 }
 
 /// A part of the shuffle, as the client has it, which never reads one.

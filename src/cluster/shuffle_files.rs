@@ -15,8 +15,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::memory::{Buffer, Extent, Kind, MIB};
-use crate::rows::{Run, RunReader};
+use crate::memory::Extent;
+use crate::rows::Run;
 use crate::snapshot::random_number;
 use crate::task::TaskContext;
 
@@ -134,19 +134,10 @@ impl ShuffleFiles {
         runs: Vec<Arc<Run>>,
         context: &TaskContext,
     ) -> Result<Location> {
-        let len: usize = runs.iter().map(|run| run.bytes()).sum();
-        let mut buffer = Buffer::new(&context.pool, Kind::Query, MIB, "rows for the shuffle")?;
-        let ((file, location), mut reader) =
-            (self.reserve(stage, len, context)?, RunReader::new(runs));
-        for offset in (0..len).step_by(MIB) {
-            context.cancel.check()?;
-            let bytes = &mut buffer[..MIB.min(len - offset)];
-            reader.fill(bytes, context)?;
-            file.write_all_at(bytes, location.start + offset as u64)
-                .map_err(|it| self.failure(it))?;
-        }
-        context.pool.spill.write_through(&file, location.start..location.start + len as u64)?;
-        Ok(location)
+        let len = runs.iter().map(|run| run.bytes()).sum();
+        self.append_with(stage, len, context, |write| {
+            runs.into_iter().try_for_each(|run| run.in_pieces(context, write))
+        })
     }
 
     pub fn append(
@@ -155,8 +146,25 @@ impl ShuffleFiles {
         bytes: &[u8],
         context: &TaskContext,
     ) -> Result<Location> {
-        let (file, location) = self.reserve(stage, bytes.len(), context)?;
-        file.write_all_at(bytes, location.start).map_err(|it| self.failure(it))?;
+        self.append_with(stage, bytes.len(), context, |write| write(bytes))
+    }
+
+    /// `fill` writes `len` bytes, in order.
+    fn append_with(
+        &self,
+        stage: (u64, u32),
+        len: usize,
+        context: &TaskContext,
+        fill: impl FnOnce(&mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>,
+    ) -> Result<Location> {
+        let (file, location) = self.reserve(stage, len, context)?;
+        let mut end = location.start;
+        fill(&mut |bytes| {
+            file.write_all_at(bytes, end).map_err(|cause| self.failure(cause))?;
+            end += bytes.len() as u64;
+            Ok(())
+        })?;
+        context.pool.spill.write_through(&file, location.start..end)?;
         Ok(location)
     }
 

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{Receiver, sync_channel};
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
 
 use arrow::array::{RecordBatch, UInt32Array};
@@ -34,8 +34,15 @@ pub(crate) struct StreamedRows {
 
 type Chunk = (RecordBatch, Arc<Reservation>);
 
+/// A chunk of few rows holds more than their bytes, so only so many of those may wait.
+fn weight(chunk: &Reservation) -> usize {
+    chunk.bytes().max(CHUNK_BYTES / 8)
+}
+
 struct ReaderThread {
     chunks: Receiver<Result<Chunk>>,
+    /// Told the [`weight`] of each chunk that is taken.
+    taken: Sender<usize>,
     thread: JoinHandle<()>,
 }
 
@@ -49,7 +56,8 @@ pub(crate) struct PartitionFeed {
     /// One for the cursor's partition, and for each of the next few.
     readers: VecDeque<ReaderThread>,
     max_readers: usize,
-    chunks_ahead: usize,
+    /// What each reader may have waiting.
+    bytes_ahead: usize,
     empty_partitions: usize,
     scope: TaskContext,
 }
@@ -62,7 +70,7 @@ impl PartitionFeed {
         context: &TaskContext,
     ) -> Self {
         let max_readers = context.threads(effort.threads).affordable();
-        let share = context.pool.budget().pool_bytes / 4 / max_readers / CHUNK_BYTES;
+        let share = context.pool.budget().pool_bytes / 4 / max_readers;
         Self {
             partitions: partitions.clone(),
             cursor: start,
@@ -70,10 +78,10 @@ impl PartitionFeed {
             rest: None,
             readers: VecDeque::new(),
             max_readers,
-            chunks_ahead: if max_readers > 1 {
-                share.clamp(2, 64)
+            bytes_ahead: if max_readers > 1 {
+                share.clamp(2 * CHUNK_BYTES, 64 * CHUNK_BYTES)
             } else {
-                usize::from(effort.reads_ahead)
+                usize::from(effort.reads_ahead) * CHUNK_BYTES
             },
             empty_partitions: 0,
             scope: context.child(),
@@ -85,7 +93,8 @@ impl PartitionFeed {
         for partition in first + self.readers.len()
             ..(first + self.max_readers).min(self.partitions.rows.partitions)
         {
-            let (sender, chunks) = sync_channel(self.chunks_ahead);
+            let ((sender, chunks), (taken, sizes)) = (channel(), channel());
+            let (bytes_ahead, mut waiting) = (self.bytes_ahead, 0);
             let (rows, context) = (self.partitions.rows.clone(), self.scope.clone());
             let read = move || {
                 let outcome = guarded(|| {
@@ -96,7 +105,13 @@ impl PartitionFeed {
                             batch_bytes(&chunk),
                             "rows that wait for a batch",
                         )?;
-                        sender.send(Ok((chunk, Arc::new(memory)))).map_err(|_| Halt::Enough)
+                        waiting += weight(&memory);
+                        sender.send(Ok((chunk, Arc::new(memory)))).map_err(|_| Halt::Enough)?;
+                        waiting -= sizes.try_iter().sum::<usize>();
+                        while waiting > bytes_ahead {
+                            waiting -= sizes.recv().map_err(|_| Halt::Enough)?;
+                        }
+                        Ok(())
                     }))
                 });
                 if let Err(error) = outcome {
@@ -105,7 +120,7 @@ impl PartitionFeed {
             };
             let thread =
                 thread().spawn(read).map_err(|cause| Error::io("start a thread", cause))?;
-            self.readers.push_back(ReaderThread { chunks, thread });
+            self.readers.push_back(ReaderThread { chunks, taken, thread });
         }
         Ok(())
     }
@@ -116,6 +131,7 @@ impl PartitionFeed {
             let Some(reader) = self.readers.front() else { break };
             if let Ok(chunk) = reader.chunks.recv() {
                 let (chunk, memory) = chunk?;
+                let _ = reader.taken.send(weight(&memory));
                 let skipped = self.skip.min(chunk.num_rows() as u64) as usize;
                 self.skip -= skipped as u64;
                 self.rest = (skipped < chunk.num_rows())
@@ -201,8 +217,8 @@ impl Feed for PartitionFeed {
 impl Drop for PartitionFeed {
     fn drop(&mut self) {
         self.scope.cancel.cancel();
-        for ReaderThread { chunks, thread } in self.readers.drain(..) {
-            drop(chunks);
+        for ReaderThread { chunks, taken, thread } in self.readers.drain(..) {
+            drop((chunks, taken));
             let _ = thread.join();
         }
     }

@@ -171,7 +171,7 @@ impl WindowRows {
 
     pub fn rows(&self) -> Vec<&[u8]> {
         let mut rows = Vec::with_capacity(self.count);
-        self.loaded().for_each(|(_, window, own)| rows.extend(window.rows.rows(own)));
+        self.loaded().for_each(|(_, window, own)| window.rows.append_rows(own, &mut rows));
         for repeated in 0..self.count.saturating_sub(rows.len()) {
             rows.push(rows[repeated]);
         }

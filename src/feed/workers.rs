@@ -140,7 +140,7 @@ impl Attempt<'_> {
         lap(&mut since, &self.timers.reading);
         let (mut batch, mut tally) = match self.make_from_stored(&rows, real, context) {
             Some(made) => {
-                drop(rows);
+                drop((rows, memory));
                 made
             }
             None => {
@@ -158,15 +158,17 @@ impl Attempt<'_> {
                     memory.grow(batch_bytes(&columns), "the late columns of a batch")?;
                 }
                 lap(&mut since, &self.timers.computing);
-                match self.batcher.keeps_rows {
+                let made = match self.batcher.keeps_rows {
                     true => {
                         self.batcher.make_unpadded(&columns, (real, &skipped), &context.pool)?
                     }
                     false => self.batcher.make(&columns, real, &context.pool)?,
-                }
+                };
+                // First, or a buffer of the columns would count twice, and so not be kept.
+                drop(memory);
+                made
             }
         };
-        drop(memory);
         self.batcher.take_census(&batch, &mut tally);
         self.batcher.mark_skipped(&mut batch, &skipped);
         self.callers_batch.lock().cover(batch.bytes(), "the batch that the caller holds")?;

@@ -70,10 +70,13 @@ impl Keys {
 }
 
 fn fold(hashes: &mut [u64], column: &dyn Array, bits: impl Fn(usize) -> u64) {
-    let nulls = column.nulls();
-    for (row, hash) in hashes.iter_mut().enumerate() {
-        let bits =
-            if nulls.is_some_and(|nulls| nulls.is_null(row)) { NULL_BITS } else { bits(row) };
-        *hash = mix(hash.rotate_left(1) ^ bits);
+    let nulls = column.nulls().filter(|nulls| nulls.null_count() > 0);
+    let add = |hash: &mut u64, bits: u64| *hash = mix(hash.rotate_left(1) ^ bits);
+    let hashes = hashes.iter_mut().enumerate();
+    match nulls {
+        None => hashes.for_each(|(row, hash)| add(hash, bits(row))),
+        Some(nulls) => hashes.for_each(|(row, hash)| {
+            add(hash, if nulls.is_null(row) { NULL_BITS } else { bits(row) })
+        }),
     }
 }

@@ -73,8 +73,13 @@ impl Join {
             if !used.is_empty() {
                 build.values().iter().for_each(|&row| used[row as usize] = true);
             }
-            let mut sides =
-                [take_rows(batch.columns(), &probe)?, take_rows(table.rows.columns(), &build)?];
+            // As where each row has a key of the other table.
+            let is_each_once = probe.values().iter().copied().eq(0..batch.num_rows() as u32);
+            let own = match is_each_once {
+                true => batch.columns().to_vec(),
+                false => take_rows(batch.columns(), &probe)?,
+            };
+            let mut sides = [own, take_rows(table.rows.columns(), &build)?];
             if self.build_first {
                 sides.reverse();
             }

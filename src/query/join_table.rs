@@ -1,5 +1,7 @@
 //! A hash table over one side of a join, and the pairs of rows that it matches.
 
+use std::hint::select_unpredictable;
+
 use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
 use arrow::buffer::NullBuffer;
 use arrow::compute::{cast, take};
@@ -61,6 +63,10 @@ pub(super) struct JoinTable {
     /// The first row of each slot, and for each row the next in its slot.
     heads: Vec<u32>,
     next: Vec<u32>,
+    /// Eight bits for each slot, of which each row sets one. It tells most keys that are not here.
+    filter: Vec<u8>,
+    /// No two rows that can match have one hash.
+    is_unique: bool,
     sizes: Vec<u32>,
     ranges: Option<RangeIndex>,
     _memory: Reservation,
@@ -70,15 +76,20 @@ impl JoinTable {
     pub fn new(rows: RecordBatch, mut memory: Reservation, condition: &Condition) -> Result<Self> {
         let count = rows.num_rows();
         let slots = (2 * count).next_power_of_two();
-        memory.grow(slots * size_of::<u32>(), "the table of a join")?;
+        memory.grow(slots * (size_of::<u32>() + 1), "the table of a join")?;
         let keys = Keys::new(condition.build_keys.columns(&rows, 0..)?)?;
         let (hashes, usable) = (keys.hashes(count)?, condition.usable(&keys));
         let (mut heads, mut next) = (vec![NONE; slots], vec![NONE; count]);
         let usable = || (0..count).filter(|&row| usable.as_ref().is_none_or(|it| it.is_valid(row)));
+        let (mut filter, mut is_unique) = (vec![0; slots], true);
         // From the end, so that matches come in the order of their rows.
         for row in usable().rev() {
-            next[row] =
-                std::mem::replace(&mut heads[hashes[row] as usize & (slots - 1)], row as u32);
+            let (hash, slot) = (hashes[row], hashes[row] as usize & (slots - 1));
+            if is_unique && filter[slot] & filter_bit(hash) != 0 {
+                is_unique = chain(&next, heads[slot]).all(|other| hashes[other as usize] != hash);
+            }
+            filter[slot] |= filter_bit(hash);
+            next[row] = std::mem::replace(&mut heads[slot], row as u32);
         }
         let is_long = |&head: &u32| chain(&next, head).nth(SHORT_CHAIN).is_some();
         let mut ranges = None;
@@ -88,11 +99,49 @@ impl JoinTable {
             ranges = Some(RangeIndex::new(&own.tests, encoded, usable(), &hashes));
         }
         let sizes = row_bytes(rows.columns(), count);
-        Ok(Self { rows, keys, hashes, heads, next, sizes, ranges, _memory: memory })
+        Ok(Self {
+            rows,
+            keys,
+            hashes,
+            heads,
+            next,
+            filter,
+            is_unique,
+            sizes,
+            ranges,
+            _memory: memory,
+        })
     }
 
     pub fn matches_nothing(&self) -> bool {
         self.heads.iter().all(|&head| head == NONE)
+    }
+
+    /// For each of `hashes`, the first row that has it, or [`NONE`].
+    ///
+    /// All go down their chains in step. No branch depends on what is read, so that the cache
+    /// misses overlap, and a key that is not here costs no misprediction.
+    fn first_rows(&self, hashes: &[u64]) -> Vec<u32> {
+        let (mask, mut firsts) = (self.heads.len() - 1, vec![NONE; hashes.len()]);
+        let (mut open, mut count) = (vec![(0, NONE); hashes.len()], 0);
+        for (row, &hash) in (0u32..).zip(hashes) {
+            open[count].0 = row;
+            count += usize::from(self.filter[hash as usize & mask] & filter_bit(hash) != 0);
+        }
+        for (row, other) in &mut open[..count] {
+            *other = self.heads[hashes[*row as usize] as usize & mask];
+        }
+        while count > 0 {
+            for place in 0..std::mem::take(&mut count) {
+                let (row, other) = open[place];
+                let is_same = self.hashes[other as usize] == hashes[row as usize];
+                firsts[row as usize] = select_unpredictable(is_same, other, NONE);
+                let next = self.next[other as usize];
+                open[count] = (row, next);
+                count += usize::from(!is_same & (next != NONE));
+            }
+        }
+        firsts
     }
 
     /// Gives `found` the matching pairs of probe and build rows, about a chunk's worth at a time,
@@ -108,7 +157,9 @@ impl JoinTable {
     ) -> Flow {
         let keys = Keys::new(condition.probe_keys.columns(batch, 0..)?)?;
         let (hashes, usable) = (keys.hashes(batch.num_rows())?, condition.usable(&keys));
-        let equal = keys.equality(&self.keys)?;
+        let is_exact = keys.have_distinct_hashes() && self.keys.have_distinct_hashes();
+        let compare = keys.equality(&self.keys)?;
+        let equal = |row: usize, other: u32| is_exact || compare(row, other as usize);
         let sizes = row_bytes(batch.columns(), batch.num_rows());
         let mut flush = |pairs: &mut Vec<(u32, u32)>, matched: &mut [bool]| -> Flow {
             cancel.check()?;
@@ -124,11 +175,32 @@ impl JoinTable {
             (Some(index), Some(own)) => Some((index, own.encode(&own.probe, batch)?)),
             _ => None,
         };
-        let is_open = |&row: &usize| {
-            usable.as_ref().is_none_or(|usable| usable.is_valid(row)) && !(once && matched[row])
+        let firsts = if ranges.is_none() { self.first_rows(&hashes) } else { Vec::new() };
+        let (mut open, mut count) = (vec![0; hashes.len()], 0);
+        for (row, &is_matched) in matched.iter().enumerate() {
+            open[count] = row;
+            let is_usable = usable.as_ref().is_none_or(|usable| usable.is_valid(row));
+            let may_match = firsts.get(row).is_none_or(|&first| first != NONE);
+            count += usize::from(is_usable & may_match & !(once & is_matched));
+        }
+        open.truncate(count);
+        let (mut pairs, mut bytes, mut others) = (Vec::with_capacity(count), 0, Vec::new());
+        // Says whether the pairs are now to be given.
+        let mut add = |row: usize, other: u32, pairs: &mut Vec<_>| {
+            pairs.push((row as u32, other));
+            bytes += sizes[row] as usize + self.sizes[other as usize] as usize;
+            let is_full = bytes >= CHUNK_BYTES || pairs.len() == CHUNK_ROWS;
+            bytes *= usize::from(!is_full);
+            is_full
         };
-        let mut open: Vec<usize> = (0..hashes.len()).filter(is_open).collect();
-        let (mut pairs, mut bytes, mut others) = (Vec::new(), 0, Vec::new());
+        if self.is_unique && ranges.is_none() {
+            for row in open.into_iter().filter(|&row| equal(row, firsts[row])) {
+                if add(row, firsts[row], &mut pairs) {
+                    flush(&mut pairs, matched)?;
+                }
+            }
+            return flush(&mut pairs, matched);
+        }
         // Where one match is enough, each round tries more for the rows that still have none.
         let (mut tried, mut most) = (0, if once { 1 } else { usize::MAX });
         while !open.is_empty() {
@@ -136,7 +208,7 @@ impl JoinTable {
             for &row in &open {
                 others.clear();
                 let mut visit = |other: u32| {
-                    if self.hashes[other as usize] == hashes[row] && equal(row, other as usize) {
+                    if self.hashes[other as usize] == hashes[row] && equal(row, other) {
                         others.push(other);
                     }
                     others.len() < most
@@ -145,10 +217,7 @@ impl JoinTable {
                     Some((index, keys)) => {
                         index.search((keys, row, hashes[row]), &self.hashes, &mut visit)
                     }
-                    None => {
-                        let head = self.heads[hashes[row] as usize & (self.heads.len() - 1)];
-                        chain(&self.next, head).all(visit);
-                    }
+                    None => _ = chain(&self.next, firsts[row]).all(visit),
                 }
                 if others.len() == most {
                     unfinished.push(row);
@@ -156,11 +225,8 @@ impl JoinTable {
                     others.sort_unstable();
                 }
                 for &other in others.iter().skip(tried) {
-                    pairs.push((row as u32, other));
-                    bytes += sizes[row] as usize + self.sizes[other as usize] as usize;
-                    if bytes >= CHUNK_BYTES || pairs.len() == CHUNK_ROWS {
+                    if add(row, other, &mut pairs) {
                         flush(&mut pairs, matched)?;
-                        bytes = 0;
                     }
                 }
             }
@@ -189,6 +255,10 @@ impl JoinTable {
         pairs.retain(|_| passes.next() == Some(Some(true)));
         Ok(())
     }
+}
+
+fn filter_bit(hash: u64) -> u8 {
+    1 << (hash >> 61)
 }
 
 /// The rows of one slot, from its first.

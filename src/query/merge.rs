@@ -1,13 +1,11 @@
 //! Sorted runs, and merging them.
 
-use std::cmp::Ordering;
-use std::collections::BinaryHeap;
-use std::collections::binary_heap::PeekMut;
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::loser_tree::LoserTree;
 use crate::error::{Error, Result};
 use crate::memory::{Kind, Reservation};
 use crate::rows::{Codec, LoadedRows, Run, sent};
@@ -71,8 +69,9 @@ pub(super) fn merge_chains<E: From<Error>>(
 ) -> Result<(), E> {
     let low = if let Bound::Included(low) = range.0 { low } else { 0 };
     let below_end = |prefix: &Prefix| (Bound::Unbounded, range.1).contains(prefix);
-    let mut heap = BinaryHeap::new();
-    for (rank, chain) in chains.iter().enumerate() {
+    let read = |span| LoadedRows::read(codec, &[span], Kind::Query, "a sort", context);
+    let mut cursors = Vec::new();
+    for chain in chains {
         let mut blocks =
             Box::new(chain.iter().filter(move |each| each.last >= low).flat_map(move |each| {
                 let first = each.firsts.partition_point(|&first| first < low).saturating_sub(1);
@@ -80,66 +79,70 @@ pub(super) fn merge_chains<E: From<Error>>(
                     .map(|block| (&*each.run, block..block + 1))
             }));
         if let Some(span) = blocks.next() {
-            let loaded = LoadedRows::read(codec, &[span], Kind::Query, "a sort", context)?;
-            let prefix = prefix(Codec::key(loaded.row_at(loaded.starts[0])));
-            heap.push(Box::new(MergeCursor { prefix, loaded, index: 0, rank, blocks }));
+            cursors.push(MergeCursor {
+                loaded: read(span)?,
+                index: 0,
+                is_whole_key: false,
+                blocks,
+            });
         }
     }
-    while let Some(mut cursor) = heap.peek_mut() {
-        if !below_end(&cursor.prefix) {
-            break;
-        }
-        if cursor.prefix >= low {
-            take(cursor.row())?;
+    if cursors.is_empty() {
+        return Ok(());
+    }
+    let prefixes = Vec::from_iter(cursors.iter_mut().map(MergeCursor::look));
+    let mut tree = LoserTree::new(&prefixes, |a, b| break_tie(a, b, &cursors));
+    loop {
+        let (prefix, winner) = tree.winner();
+        let cursor = &mut cursors[winner];
+        let Some(row) = cursor.row().filter(|_| below_end(&prefix)) else { return Ok(()) };
+        if prefix >= low {
+            take(row)?;
         }
         cursor.index += 1;
-        if cursor.index == cursor.loaded.starts.len() {
-            let Some(span) = cursor.blocks.next() else {
-                // Popping compares the cursors that stay, never this one.
-                PeekMut::pop(cursor);
-                continue;
-            };
-            cursor.loaded = LoadedRows::read(codec, &[span], Kind::Query, "a sort", context)?;
-            cursor.index = 0;
+        if cursor.index == cursor.loaded.starts.len()
+            && let Some(span) = cursor.blocks.next()
+        {
+            (cursor.loaded, cursor.index) = (read(span)?, 0);
         }
-        cursor.prefix = prefix(Codec::key(cursor.row()));
+        let prefix = cursor.look();
+        tree.replay(prefix, |a, b| break_tie(a, b, &cursors));
     }
-    Ok(())
 }
 
 struct MergeCursor<'a> {
-    prefix: Prefix,
     loaded: LoadedRows,
     index: usize,
-    rank: usize,
-    blocks: Box<dyn Iterator<Item = (&'a Run, std::ops::Range<usize>)> + 'a>,
+    /// The prefix of its row is all of the key.
+    is_whole_key: bool,
+    blocks: Box<dyn Iterator<Item = (&'a Run, Range<usize>)> + 'a>,
 }
 
 impl MergeCursor<'_> {
-    fn row(&self) -> &[u8] {
-        self.loaded.row_at(self.loaded.starts[self.index])
+    /// `None` at the end of its chain.
+    #[inline(always)]
+    fn row(&self) -> Option<&[u8]> {
+        Some(self.loaded.row_at(*self.loaded.starts.get(self.index)?))
+    }
+
+    /// Gives the prefix of the row that it has moved to.
+    #[inline(always)]
+    fn look(&mut self) -> Prefix {
+        // There are too many cursors for the processor to see that each reads in order.
+        self.loaded.prefetch(self.index + 3);
+        let key = self.row().map(Codec::key);
+        let (prefix, len) = key.map_or((Prefix::MAX, usize::MAX), |key| (prefix(key), key.len()));
+        self.is_whole_key = len <= size_of::<Prefix>();
+        prefix
     }
 }
 
-/// Reversed, so that the heap's greatest is the least row.
-impl Ord for MergeCursor<'_> {
-    fn cmp(&self, other: &Self) -> Ordering {
-        (other.prefix.cmp(&self.prefix))
-            .then_with(|| Codec::key(other.row()).cmp(Codec::key(self.row())))
-            .then(other.rank.cmp(&self.rank))
-    }
+/// Whether the row of cursor `a` comes before that of `b`, which has the same prefix.
+#[inline(never)]
+fn break_tie(a: usize, b: usize, cursors: &[MergeCursor]) -> bool {
+    let order = |cursor: usize| {
+        let key = cursors[cursor].row().map(Codec::key);
+        (key.is_none(), key, cursor)
+    };
+    if cursors[a].is_whole_key && cursors[b].is_whole_key { a < b } else { order(a) < order(b) }
 }
-
-impl PartialOrd for MergeCursor<'_> {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl PartialEq for MergeCursor<'_> {
-    fn eq(&self, other: &Self) -> bool {
-        self.rank == other.rank
-    }
-}
-
-impl Eq for MergeCursor<'_> {}

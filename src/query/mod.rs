@@ -29,6 +29,7 @@ mod join_table;
 mod keys;
 mod large_group;
 mod lookup_table;
+mod loser_tree;
 mod lower;
 mod measure;
 mod merge;

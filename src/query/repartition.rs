@@ -39,6 +39,19 @@ pub(super) fn by_columns(
     repartition(vec![(input, Arc::new(ColumnKeys(keys.into())))], driver)
 }
 
+impl Relation {
+    /// In the first result, each partition has all the rows of some values of `column`, and fits
+    /// in memory. The second has the values with too many rows for that.
+    pub fn split_by(self, column: usize, driver: &Driver) -> Result<[Self; 2]> {
+        let (schema, mut parts) = (Arc::clone(&self.schema), [Vec::new(), Vec::new()]);
+        for KeySlice { parts: mut own, hot } in by_columns(self, &[column], driver)? {
+            let most_bytes = if hot { driver.tuning().partition_bytes } else { usize::MAX };
+            parts[usize::from(hot)].push(own.swap_remove(0).into_relation(most_bytes));
+        }
+        Ok(parts.map(|parts| Self::concat(&schema, parts)))
+    }
+}
+
 /// All the rows of some keys, from each input.
 pub(super) struct KeySlice {
     pub parts: Vec<StoredRows>,

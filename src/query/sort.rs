@@ -114,31 +114,61 @@ impl Stage for SortRuns {
     }
 }
 
+/// An entry has so many bytes of the key above the row's number, so that most rows are ordered
+/// with no look at the arena.
+const ENTRY_KEY_BYTES: usize = 12;
+
 fn sorted_order(arena: &Arena, pool: &Arc<Pool>) -> Result<Vec<u32>> {
+    /// Three keys of 64 bits.
+    const START_BYTES: usize = 32;
     let _memory = pool.reserve(Kind::Query, arena.rows() * size_of::<u128>(), "a sort")?;
-    let mut entries: Vec<u128> = (0..arena.rows() as u128).collect();
-    sort_from(0, &mut entries, arena);
+    let keys = (0..arena.rows()).map(|row| Codec::key(arena.row(row)));
+    let start = |key: &[u8]| [prefix(key), key.get(16..).map_or(0, prefix)];
+    let as_bytes =
+        |start: [u128; 2]| bytemuck::cast::<_, [u8; START_BYTES]>(start.map(u128::to_be));
+    // Most bytes are the same in all keys, such as the high ones of a number, and order nothing.
+    let (first, mut differing, mut longest) =
+        (keys.clone().next().map_or([0; 2], start), [0; 2], 0);
+    for key in keys.clone() {
+        let own = start(key);
+        differing = [0, 1].map(|half| differing[half] | (own[half] ^ first[half]));
+        longest = longest.max(key.len());
+    }
+    let differing = as_bytes(differing);
+    let mut places = (0..START_BYTES).filter(|&place| differing[place] != 0);
+    let chosen = Vec::from_iter(places.by_ref().take(ENTRY_KEY_BYTES));
+    let entry = |(row, key): (usize, &[u8])| {
+        let bytes = as_bytes(start(key));
+        let packed =
+            chosen.iter().fold(0, |all, &at| all << 8 | u128::from(bytes[at % START_BYTES]));
+        packed << 32 | row as u128
+    };
+    let mut entries = Vec::from_iter(keys.enumerate().map(entry));
+    entries.sort_unstable();
+    let rest = places.next().unwrap_or(START_BYTES);
+    if rest < longest {
+        sort_ties(rest, 2, &mut entries, arena);
+    }
     Ok(entries.iter().map(|&entry| entry as u32).collect())
 }
 
-/// Sorts rows whose keys agree before `offset`. An entry has twelve bytes of the key above the
-/// row's number, so most rows are ordered with no look at the arena.
-fn sort_from(offset: usize, entries: &mut [u128], arena: &Arena) {
-    const PREFIX_BYTES: usize = 12;
-    const MOST_PASSES: usize = 3;
+/// Sorts the rows whose entries tie, and whose keys so agree before `offset`. After so many more
+/// `passes` with entries, it compares whole keys.
+fn sort_ties(offset: usize, passes: usize, entries: &mut [u128], arena: &Arena) {
     let key = |entry: u128| Codec::key(arena.row(entry as u32 as usize));
-    if offset == MOST_PASSES * PREFIX_BYTES {
-        return entries.sort_unstable_by(|&a, &b| key(a).cmp(key(b)).then(a.cmp(&b)));
-    }
-    for entry in entries.iter_mut() {
-        *entry = prefix(&key(*entry)[offset..]) >> 32 << 32 | u128::from(*entry as u32);
-    }
-    entries.sort_unstable();
     for tied in entries.chunk_by_mut(|a, b| a >> 32 == b >> 32) {
         // No key is the start of another, so if one goes on, all do.
-        if tied.len() > 1 && key(tied[0]).len() > offset + PREFIX_BYTES {
-            sort_from(offset + PREFIX_BYTES, tied, arena);
+        if tied.len() == 1 || key(tied[0]).len() <= offset {
+            continue;
+        } else if passes == 0 {
+            tied.sort_unstable_by(|&a, &b| key(a).cmp(key(b)).then(a.cmp(&b)));
+            continue;
         }
+        for entry in tied.iter_mut() {
+            *entry = prefix(&key(*entry)[offset..]) >> 32 << 32 | u128::from(*entry as u32);
+        }
+        tied.sort_unstable();
+        sort_ties(offset + ENTRY_KEY_BYTES, passes - 1, tied, arena);
     }
 }
 

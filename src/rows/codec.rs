@@ -12,7 +12,7 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, SchemaRef};
 use arrow::row::Rows;
 
-use super::narrow::{narrow_type, resize};
+use super::narrow::{check_width, narrow_type, resize};
 use super::nested::{ColumnBuilder, ValueSource, fixed_array, fixed_values, fixed_width};
 use super::plain::plain_type;
 use super::{malformed, read_u32};
@@ -136,7 +136,7 @@ impl Codec {
         batch: &RecordBatch,
         keys: Option<&'a Rows>,
     ) -> Result<RowEncoder<'a>> {
-        let plain = |column: usize| {
+        let stored = |column: usize| {
             let array = convert(batch.column(column), &self.plain[column])?;
             if self.stored[column] == self.plain[column] {
                 Ok(array)
@@ -145,13 +145,17 @@ impl Codec {
             }
         };
         let fixed = self.slots.iter().map(|slot| {
-            let array = plain(slot.column)?;
+            let array = convert(batch.column(slot.column), &self.plain[slot.column])?;
+            // Writing the first bytes of each is what narrows it.
+            if slot.width < slot.full_width {
+                check_width(&array, slot.width)?;
+            }
             Ok((
                 fixed_values(&array),
                 array.nulls().filter(|nulls| nulls.null_count() > 0).cloned(),
             ))
         });
-        let varying = self.varying.iter().map(|&column| Ok(ValueSource::new(&plain(column)?)));
+        let varying = self.varying.iter().map(|&column| Ok(ValueSource::new(&stored(column)?)));
         Ok(RowEncoder {
             codec: self,
             fixed: fixed.collect::<Result<_>>()?,
@@ -276,7 +280,8 @@ impl RowEncoder<'_> {
                 );
             }
             for (slot, (values, _)) in codec.slots.iter().zip(&self.fixed) {
-                let values = &values[(first + from) * slot.width..(first + to) * slot.width];
+                let values =
+                    &values[(first + from) * slot.full_width..(first + to) * slot.full_width];
                 // SAFETY: `write_rest` has just split `head_bytes` off each of these rows of `out`,
                 // and `values` was sliced to one value for each.
                 unsafe { slot.scatter(values, &bounds[from..to], out) };

@@ -1,5 +1,6 @@
 //! A file of the cache, and what is said when one is damaged.
 
+use std::cell::RefCell;
 use std::fmt::Display;
 use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -29,10 +30,12 @@ impl StoredFile {
                 true => Ok(()),
                 false => system::write_behind(&self.file, earlier, true),
             })
-            .map_err(|cause| {
-                Error::io(format_args!("write {}", self.path.display()), cause)
-                    .with_help("free some space there, or name another folder with --cache")
-            })
+            .map_err(|cause| self.failure(cause))
+    }
+
+    fn failure(&self, cause: std::io::Error) -> Error {
+        Error::io(format_args!("write {}", self.path.display()), cause)
+            .with_help("free some space there, or name another folder with --cache")
     }
 
     /// Whether `path` still names this file.
@@ -47,6 +50,26 @@ impl StoredFile {
     pub fn damaged(&self, detail: impl Display) -> Error {
         let removed = !self.is_at(&self.path) || std::fs::remove_file(&self.path).is_ok();
         damaged(self.path.display(), detail, removed)
+    }
+}
+
+/// Files that are written, and must be synced before anything refers to them. The disk takes each
+/// while the next is made, and one commit of its journal serves many.
+#[derive(Default)]
+pub(crate) struct UnsyncedFiles(RefCell<Vec<StoredFile>>);
+
+impl UnsyncedFiles {
+    pub fn add(&self, file: StoredFile) -> Result<()> {
+        const MOST_OPEN: usize = 16;
+        self.0.borrow_mut().push(file);
+        if self.0.borrow().len() < MOST_OPEN { Ok(()) } else { self.sync() }
+    }
+
+    pub fn sync(&self) -> Result<()> {
+        self.0
+            .take()
+            .iter()
+            .try_for_each(|it| it.file.sync_data().map_err(|cause| it.failure(cause)))
     }
 }
 

@@ -8,7 +8,7 @@ use arrow::array::RecordBatch;
 use super::codec::Codec;
 use super::remote::fetch;
 use super::run::Run;
-use super::size::chunk_ranges;
+use super::size::{chunk_ranges, most_chunk_rows};
 use super::{PREFETCH_ROWS, malformed, prefetch_start};
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, Kind, Reservation};
@@ -96,28 +96,44 @@ impl LoadedRows {
         self.codec.first_row(&self.buffer[start as usize..]).unwrap_or_default()
     }
 
-    pub fn rows(&self, range: Range<usize>) -> impl Iterator<Item = &[u8]> {
-        let (bytes, starts, codec) = (&*self.buffer, &self.starts[range], &*self.codec);
-        let fixed_bytes = codec.fixed_bytes();
-        starts.iter().enumerate().map(move |(index, &start)| {
-            let rest = &bytes[start as usize..];
-            if let Some(len) = fixed_bytes {
-                return &rest[..len];
-            }
-            if let Some(&coming) = starts.get(index + PREFETCH_ROWS) {
+    /// Starts loading the row at this place of `starts`, if there is one.
+    #[inline]
+    pub fn prefetch(&self, place: usize) {
+        if let Some(&start) = self.starts.get(place) {
+            prefetch_start(&self.buffer[start as usize..]);
+        }
+    }
+
+    /// Appends the rows at these places of `starts`.
+    pub fn append_rows<'a>(&'a self, range: Range<usize>, rows: &mut Vec<&'a [u8]>) {
+        let (bytes, codec) = (&*self.buffer, &*self.codec);
+        let starts = self.starts[range.clone()].iter().map(|&start| start as usize);
+        if let Some(len) = codec.fixed_bytes() {
+            return rows.extend(starts.map(|start| &bytes[start..][..len]));
+        }
+        rows.extend(starts.zip(range).map(|(start, place)| {
+            if let Some(&coming) = self.starts.get(place + PREFETCH_ROWS) {
                 prefetch_start(&bytes[coming as usize..]);
             }
-            codec.first_row(rest).unwrap_or_default()
-        })
+            codec.first_row(&bytes[start..]).unwrap_or_default()
+        }));
     }
 
     pub fn decode(&self, range: Range<usize>) -> Result<RecordBatch> {
-        self.codec.decode(&self.rows(range).collect::<Vec<_>>())
+        let mut rows = Vec::new();
+        self.append_rows(range, &mut rows);
+        self.codec.decode(&rows)
     }
 
     /// Decodes all the rows, a chunk at a time.
     pub fn chunks(&self) -> impl Iterator<Item = Result<RecordBatch>> {
-        let ranges = chunk_ranges(self.rows(0..self.starts.len()).map(<[u8]>::len));
+        let ranges = match self.codec.fixed_bytes() {
+            Some(len) => {
+                let (rows, step) = (self.starts.len(), most_chunk_rows(len));
+                (0..rows).step_by(step).map(|start| start..rows.min(start + step)).collect()
+            }
+            None => chunk_ranges(self.starts.iter().map(|&start| self.row_at(start).len())),
+        };
         ranges.into_iter().map(|range| self.decode(range))
     }
 }

@@ -27,7 +27,7 @@ pub(crate) use batches::{
     appended, batch_of, compact, int64_lists, item_of, nullable, schema_of, untyped, with_columns,
 };
 pub(crate) use codec::Codec;
-pub(crate) use file::{StoredFile, damaged};
+pub(crate) use file::{StoredFile, UnsyncedFiles, damaged};
 pub(crate) use in_place::Items;
 pub(crate) use loaded::LoadedRows;
 pub(crate) use local_cache::LocalCache;
@@ -54,23 +54,33 @@ const PREFETCH_ROWS: usize = 24;
 /// Starts loading the line of the cache in which `bytes` start.
 #[inline(always)]
 fn prefetch_start(bytes: &[u8]) {
-    prefetch(&bytes[..bytes.len().min(1)]);
+    prefetch_line(bytes.as_ptr());
+}
+
+/// For an item that lies within one line of the cache.
+#[inline(always)]
+pub(crate) fn prefetch_item<T>(item: &T) {
+    prefetch_line(std::ptr::from_ref(item).cast());
+}
+
+#[inline(always)]
+fn prefetch_line(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch reads nothing and cannot fault, and every x86-64 processor has it.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T0)
+    };
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
 }
 
 /// Starts loading the first bytes of a row that is about to be read.
 #[inline(always)]
 pub(crate) fn prefetch(row: &[u8]) {
-    #[cfg(target_arch = "x86_64")]
-    {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        let (start, end) = (row.as_ptr().addr(), row.as_ptr().addr() + row.len().min(512));
-        let mut line = start & !63;
-        while line < end {
-            // SAFETY: a prefetch reads nothing and cannot fault, and every x86-64 processor has it.
-            unsafe { _mm_prefetch(row.as_ptr().with_addr(line).cast(), _MM_HINT_T0) };
-            line += 64;
-        }
+    let (start, end) = (row.as_ptr().addr(), row.as_ptr().addr() + row.len().min(512));
+    let mut line = start & !63;
+    while line < end {
+        prefetch_line(row.as_ptr().with_addr(line));
+        line += 64;
     }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = row;
 }

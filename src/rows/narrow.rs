@@ -34,7 +34,8 @@ pub(super) fn resize(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     macro_rules! among {
         ($($wide:ident $narrow:ident),*) => {$(
             if (array.data_type(), to) == (&$wide::DATA_TYPE, &$narrow::DATA_TYPE) {
-                return narrowed::<$wide, $narrow>(array.as_primitive());
+                check_width(array, size_of::<<$narrow as ArrowPrimitiveType>::Native>())?;
+                return Ok(converted::<$wide, $narrow>(array.as_primitive()));
             } else if (array.data_type(), to) == (&$narrow::DATA_TYPE, &$wide::DATA_TYPE) {
                 return Ok(converted::<$narrow, $wide>(array.as_primitive()));
             }
@@ -70,16 +71,23 @@ fn converted<From: ArrowPrimitiveType, To: ArrowPrimitiveType>(
     Arc::new(array.unary::<_, To>(|value| To::Native::usize_as(value.as_usize())))
 }
 
-fn narrowed<From: ArrowPrimitiveType, To: ArrowPrimitiveType>(
-    array: &PrimitiveArray<From>,
-) -> Result<ArrayRef> {
-    let fits = |bits: usize| bits >> (8 * size_of::<To::Native>()) == 0;
-    // What lies under a null is arbitrary, so only the slower second look can refuse.
-    if fits(array.values().iter().fold(0, |bits, value| bits | value.as_usize()))
-        || array.iter().flatten().all(|value| fits(value.as_usize()))
-    {
-        return Ok(converted::<From, To>(array));
+/// Fails unless every number of `array`, which is Int32 or Int64, fits in `bytes` unsigned.
+pub(super) fn check_width(array: &dyn Array, bytes: usize) -> Result<()> {
+    fn all_fit<T: ArrowPrimitiveType>(array: &PrimitiveArray<T>, bytes: usize) -> bool {
+        let fits = |bits: usize| bits >> (8 * bytes) == 0;
+        // What lies under a null is arbitrary, so only the slower second look can refuse.
+        fits(array.values().iter().fold(0, |bits, value| bits | value.as_usize()))
+            || array.iter().flatten().all(|value| fits(value.as_usize()))
     }
-    Err(Error::data("a Parquet file has a value outside the range that its own statistics give")
-        .with_help("write the file again, or select its whole numbers as x + 0, which trusts none"))
+    let fits = match array.as_primitive_opt::<Int32Type>() {
+        Some(array) => all_fit(array, bytes),
+        None => all_fit(array.as_primitive::<Int64Type>(), bytes),
+    };
+    // The widths of tokens and of a vocabulary's ids are ours, and cannot be wrong.
+    fits.then_some(()).ok_or_else(|| {
+        Error::data("a Parquet file has a value outside the range that its own statistics give")
+            .with_help(
+                "write the file again, or select its whole numbers as x + 0, which trusts none",
+            )
+    })
 }

@@ -341,6 +341,25 @@ impl Run {
         system::read_if_cached(file, start + range.start as u64, out)
     }
 
+    /// Gives `take` all its bytes in order, with no copy if they are in memory. It must not
+    /// reserve any, since that may wait to evict this run.
+    #[cfg(feature = "cluster")]
+    pub fn in_pieces(
+        &self,
+        context: &TaskContext,
+        take: &mut dyn FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        context.cancel.check()?;
+        if let RunLocation::Memory(buffer, _) = &*self.place.read() {
+            return take(buffer);
+        }
+        let mut buffer = Buffer::new(&context.pool, Kind::Query, STAGING_BYTES, "a block of rows")?;
+        (0..self.bytes()).step_by(STAGING_BYTES).try_for_each(|offset| {
+            let piece = &mut buffer[..STAGING_BYTES.min(self.bytes() - offset)];
+            self.read_at(offset, piece, context).and_then(|()| take(piece))
+        })
+    }
+
     /// The bytes that a run of one block was written from.
     #[cfg(feature = "cluster")]
     pub fn read_only_block(&self, context: &TaskContext) -> Result<(Vec<u8>, Reservation)> {

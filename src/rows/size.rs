@@ -54,6 +54,11 @@ pub(crate) fn row_bytes(columns: &[ArrayRef], rows: usize) -> Vec<u32> {
     let fixed: usize = columns.iter().filter_map(width).sum();
     let mut sizes = vec![u32::try_from(fixed).unwrap_or(u32::MAX); rows];
     for column in columns.iter().filter(|column| width(column).is_none()) {
+        if let Some(texts) = column.as_string_opt::<i32>() {
+            let lengths = texts.offsets().lengths().map(|len| 4 + len as u32);
+            sizes.iter_mut().zip(lengths).for_each(|(size, own)| *size = size.saturating_add(own));
+            continue;
+        }
         for (row, size) in sizes.iter_mut().enumerate() {
             let bytes = u32::try_from(range_bytes(column, row..row + 1)).unwrap_or(u32::MAX);
             *size = size.saturating_add(bytes);

@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 
 use super::codec::{Codec, Slot, TILE_ROWS};
-use super::prefetch;
+use super::{prefetch, prefetch_item};
 
 impl Codec {
     /// Fills each of `outs` with the fixed-width column that it names. Says false, having perhaps
@@ -51,7 +51,11 @@ impl Codec {
             for (slot, out) in outs.iter_mut() {
                 ahead.by_ref().take(rows_per_slot).for_each(prefetch);
                 let slot = &self.slots[*slot];
-                let out = out[number * TILE_ROWS * slot.full_width..].as_mut_ptr().cast();
+                let tile_bytes = TILE_ROWS * slot.full_width;
+                // There are too many columns for the processor to see that each is written in order.
+                let coming = out.get((number + 1) * tile_bytes..).unwrap_or_default();
+                coming.iter().take(tile_bytes).step_by(64).for_each(prefetch_item);
+                let out = out[number * tile_bytes..].as_mut_ptr().cast();
                 // SAFETY: no row is shorter than `head_bytes`, which covers every slot, and `out`
                 // has room for a value of each row.
                 unsafe {
@@ -118,18 +122,19 @@ unsafe fn gather_any(rows: &[&[u8]], slot: &Slot, out: *mut u8) {
 }
 
 impl Slot {
-    /// Copies one of `values` into the slot of each row.
+    /// Copies one of `values`, which have the full width, into the slot of each row.
     ///
     /// # Safety
     /// `out` holds the slot of a row at each of `starts`, and `values` has a value for each.
     #[inline(always)]
     pub unsafe fn scatter(&self, values: &[u8], starts: &[u32], out: &mut [u8]) {
         let (values, out) = (values.as_ptr(), out.as_mut_ptr().wrapping_add(self.offset));
+        let full = self.full_width;
         let copy = |width: usize| {
             for (index, &start) in starts.iter().enumerate() {
                 // SAFETY: the caller vouches for both ends.
                 unsafe {
-                    values.add(index * width).copy_to_nonoverlapping(out.add(start as usize), width)
+                    values.add(index * full).copy_to_nonoverlapping(out.add(start as usize), width)
                 };
             }
         };

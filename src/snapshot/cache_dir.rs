@@ -13,7 +13,7 @@ use bytes::Bytes;
 
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, Kind, MIB, Pool};
-use crate::rows::{Response, StoredFile};
+use crate::rows::{Response, StoredFile, UnsyncedFiles};
 use crate::store::{FileInfo, RemoteDir, is_url};
 use crate::task::CancelToken;
 
@@ -245,6 +245,19 @@ impl CacheDir {
         name: &str,
         len: u64,
         cancel: &CancelToken,
+        read: impl FnMut(&mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        let unsynced = UnsyncedFiles::default();
+        self.upload_unsynced(name, len, &unsynced, cancel, read).and_then(|()| unsynced.sync())
+    }
+
+    /// The same, but in a folder the file is left to `unsynced`.
+    pub(super) fn upload_unsynced(
+        &self,
+        name: &str,
+        len: u64,
+        unsynced: &UnsyncedFiles,
+        cancel: &CancelToken,
         mut read: impl FnMut(&mut [u8]) -> Result<()>,
     ) -> Result<()> {
         let path = match &self.location {
@@ -261,6 +274,6 @@ impl CacheDir {
             read(bytes)?;
             stored.write(start, bytes)?;
         }
-        stored.file.sync_data().map_err(self.failed("write", name))
+        unsynced.add(stored)
     }
 }

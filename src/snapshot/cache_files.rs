@@ -131,6 +131,7 @@ impl CacheFiles {
         &self,
         number: u64,
         runs: Vec<Arc<Run>>,
+        unsynced: &crate::rows::UnsyncedFiles,
         context: &TaskContext,
     ) -> Result<()> {
         if runs.is_empty() {
@@ -138,9 +139,11 @@ impl CacheFiles {
         }
         let (len, cancel) = (runs.iter().map(|run| run.bytes() as u64).sum(), &context.cancel);
         let mut reader = RunReader::new(runs);
-        self.write_part(number, len, cancel, |out| reader.fill(out, context).map(drop))?;
-        // That process may have given up, and tidied, meanwhile.
-        self.check_claimed(cancel).inspect_err(|_| self.remove_part(number))
+        let read = |out: &mut [u8]| reader.fill(out, context).map(drop);
+        (self.dir.upload_unsynced(&self.companion(number, PART), len, unsynced, cancel, read))
+            // That process may have given up, and tidied, meanwhile.
+            .and_then(|()| self.check_claimed(cancel))
+            .inspect_err(|_| self.remove_part(number))
     }
 
     /// Fails unless a process is seen to be building this snapshot.

@@ -313,7 +313,9 @@ impl Windows {
             self.rng("window", window).shuffle(&mut order);
         }
         if let Some(&offset) = self.offsets.get(window) {
-            let weights = rows.rows(0..count).map(|row| arrangement.weight_of(codec, row));
+            let weights = rows.starts[..count]
+                .iter()
+                .map(|&at| arrangement.weight_of(codec, rows.row_at(at)));
             let (weights, mut is_drawn) = (Vec::from_iter(weights), sample::drawing(offset));
             order.retain(|&row| is_drawn(weights[row as usize]));
         }

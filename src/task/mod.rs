@@ -2,6 +2,7 @@
 
 mod cancel;
 mod context;
+mod helpers;
 mod memo;
 mod runner;
 mod stage;
@@ -9,6 +10,7 @@ mod threads;
 
 pub(crate) use cancel::CancelToken;
 pub(crate) use context::TaskContext;
+pub(crate) use helpers::HelperThreads;
 pub(crate) use memo::Memo;
 pub(crate) use runner::{Driver, LocalRunner, Runner};
 pub(crate) use stage::{AnyStage, Stage, TaskOutput, register_stage};

@@ -14,17 +14,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from common import PRINT_PEAK
 from reading import batches_in
 
 FULL = os.environ.get("FULL_SIZE") == "1"
 LIMIT_MIB = 256 if FULL else 128
 # A child's peak starts at its parent's size, so a small process stands in between.
-MEASURE = """import resource as r, subprocess, sys
-r.setrlimit(r.RLIMIT_NOFILE, (64, 64))
-code = subprocess.call(sys.argv[1:])
-peak = r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss
-print(peak >> (20 if sys.platform == 'darwin' else 10), file=sys.stderr)
-sys.exit(code)"""
+MEASURE = f"import resource as r; r.setrlimit(r.RLIMIT_NOFILE, (64, 64))\n{PRINT_PEAK}"
 
 
 @pytest.fixture
@@ -38,7 +34,7 @@ def measured(program, tmp_path, request):
         done = subprocess.run(command, capture_output=True, cwd=tmp_path)
         *messages, peak = done.stderr.decode().splitlines()
         print(f"\n{request.node.name}: {peak} of {limit_mib} MiB, {time.monotonic() - start:.1f} s")
-        assert int(peak) <= limit_mib
+        assert float(peak) <= limit_mib
         if done.returncode != 0:
             return "\n".join(messages)
         [batch] = batches_in(done.stdout)

@@ -238,3 +238,63 @@ def test_streaming_keeps_each_dictionary_with_its_own_column_and_row_group(reade
     flags = ["--shuffle", "streaming", "--memory", "128MiB", "--tuning", "run_bytes=8000000"]
     found = reader.table("SELECT * FROM 't.parquet' ORDER BY random()", *flags)
     assert found.select(table.column_names).sort_by("id").equals(table)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_sort_whose_keys_share_most_of_their_bytes(reader, seed):
+    random = np.random.default_rng(seed)
+    start = "a common start " * random.integers(5)
+    columns = {
+        "constant": np.full(ROWS, -7),
+        "few": random.integers(-2, 2, ROWS),
+        "spread": random.integers(3, size=ROWS) * 0x0101_0101_0101_0101,
+        "also_spread": random.integers(3, size=ROWS) * 0x0203_0405_0607_0809,
+        "text": [f"{start}{'b' * (n % 40)}{n % 3}" for n in random.integers(120, size=ROWS)],
+        "holed": pa.array(random.integers(300, size=ROWS), mask=random.random(ROWS) < 0.1),
+    }
+    table = pa.table({"id": np.arange(ROWS), **columns})
+    pq.write_table(table, reader.folder / "t.parquet", 3000)
+    names = random.permutation(list(columns))[: 1 + seed % 6].tolist()
+    keys = [(name, ["ascending", "descending"][random.integers(2)]) for name in names]
+    by = ", ".join(f"{name} {way.removesuffix('ending')} NULLS LAST" for name, way in keys)
+    # pyarrow's sort is stable too.
+    expected = table.sort_by(keys)["id"].to_pylist()
+    for flags in [[], ["--tuning=run_bytes=60000,block_bytes=2000,partition_bytes=100000"]]:
+        found = reader.table(f"SELECT id FROM 't.parquet' ORDER BY {by}", *flags)
+        assert found["id"].to_pylist() == expected
+
+
+@pytest.mark.parametrize("odd", [1e-50, np.nan, -np.inf, 1e39])
+def test_shuffled_lists_of_doubles_as_float32(batches, reader, odd):
+    values = np.random.default_rng(0).standard_normal((3000, 3))
+    values[1234, 1] = odd
+    table = {"id": np.arange(3000), "xs": values.tolist(), "a": values[:, 0], "b": values[:, 1]}
+    pq.write_table(pa.table(table), reader.folder / "t.parquet")
+    sql = "SET loader.float = 'f32'; SELECT id, xs, stack(a, b) AS ab FROM 't.parquet'"
+    if odd == 1e39:
+        reader.finish(child := reader.start("-c", f"{sql} ORDER BY random()"))
+        assert child.returncode == 1 and "too large for float32" in reader.messages
+        return
+    for batch in batches("-c", f"{sql} ORDER BY random()"):
+        expected = values[batch["id"]].astype(np.float32)
+        assert batch["xs"].tobytes() == expected.tobytes()
+        assert batch["ab"].tobytes() == expected[:, :2].tobytes()
+
+
+@pytest.mark.parametrize(
+    ("kind", "constant", "number"),
+    [
+        (pa.int8(), "-3", -3),
+        (pa.uint64(), "7", 7),
+        (pa.float32(), "0.5", 0.5),
+        (pa.decimal128(9, 2), "2", 2),
+        (pa.date32(), "DATE '1970-01-03'", 2),
+        (pa.timestamp("ns", "UTC"), "TIMESTAMPTZ '1970-01-01 00:00:00Z'", 0),
+    ],
+)
+def test_a_constant_in_place_of_nulls(reader, kind, constant, number):
+    values = [None if n % 3 == 0 else n % 100 for n in range(ROWS)]
+    pq.write_table(pa.table({"x": pa.array(values, kind)}), reader.folder / "t.parquet")
+    # The offset makes the function see a slice.
+    found = reader.columns(f"SELECT coalesce(x, {constant}) AS y FROM (FROM 't.parquet' OFFSET 5)")
+    assert found["y"] == [number if it is None else it for it in values[5:]]

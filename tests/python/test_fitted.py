@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import reference
+from common import PRINT_PEAK
 from reading import batches_in
 from reference import QUERIES, joined
 
@@ -51,6 +52,46 @@ def test_fitting_equals_numpy_in_memory_on_disk_and_reloaded(batches, rows):
         assert (found["label"] == np.unique(rows["n"], return_inverse=True)[1]).all()
         assert (found["bucket"] == np.searchsorted(boundaries, x)).all()
         np.testing.assert_allclose(found["z"], (x - x.mean()) / x.std(), atol=1e-12)
+
+
+@pytest.mark.parametrize("tuning", ["optimizes=1", "part_bytes=2000,partition_bytes=20000"])
+def test_every_kind_of_key_is_counted_exactly(batches, tmp_path, tuning):
+    random = np.random.default_rng(0)
+    ranks = (300_000 ** random.random(150_000)).astype(np.int64)
+    columns = {
+        "ranked": ranks.tolist(),
+        "falling": (-ranks).tolist(),
+        "hashed": (ranks * 0x1E37_79B9_7F4A_7C15).tolist(),
+        "each_twice": (np.arange(len(ranks)) % 75_000 * 2**30).tolist(),
+        "hex": [f"{rank:x}" * (rank % 4) for rank in ranks],
+        # One key alone is larger than a small part.
+        "long": ["long " * 500 if rank == 1000 else f"category {rank % 9}" for rank in ranks],
+    }
+    pq.write_table(pa.table(columns), tmp_path / "t.parquet", row_group_size=75_000)
+    sql = "SELECT categorify(COLUMNS('.*'), min_count => 2) FROM 't.parquet'"
+    found = joined(batches("-c", sql, "--tuning", tuning, "--batch=50000"))
+    for name, values in columns.items():
+        ids = reference.vocabulary(values, min_count=2)
+        assert found[name].tolist() == [ids.get(value, 2) for value in values], name
+
+
+@pytest.mark.parametrize(
+    "rows_of",
+    [
+        "SELECT id, target_encode(id % 7, id % 3) AS x FROM range(900) t(id)",
+        "SELECT id, v.x FROM range(900) t(id) ASOF JOIN range(0, 900, 7) v(x) ON id >= v.x",
+    ],
+)
+def test_encodings_and_as_of_joins_are_the_same_across_ranks_and_resumes(batches, rows_of):
+    flags = ["-c", f"{rows_of} ORDER BY random()", "--batch=50", TINY]
+
+    def pairs(*more):
+        return [row for it in batches(*flags, *more) for row in zip(it["id"], it["x"], strict=True)]
+
+    whole = pairs()
+    assert pairs("--steps=7", "--save-state=s") + pairs("--resume=s") == whole
+    ranks = [pairs("--world=3", f"--rank={rank}") for rank in range(3)]
+    assert sorted(row for rank in ranks for row in rank) == sorted(whole)
 
 
 def test_the_streaming_shuffle_needs_saved_state(batches, reader, rows):
@@ -170,21 +211,15 @@ def test_a_run_does_not_resume_with_other_fitted_state(reader, rows):
 
 
 # A child's peak starts at its parent's size, so a small process stands in between.
-MEASURE = """import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True)
-peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-print(peak * (1 if sys.platform == "darwin" else 1024), file=sys.stderr)"""
-
-
 @pytest.fixture
 def within_128_mib(program, tmp_path):
     def run(sql, *flags):
         command = [program, "-c", sql, "--memory=128MiB", "--threads=8", "--out=-", *flags]
         done = subprocess.run(
-            [sys.executable, "-c", MEASURE, *command], cwd=tmp_path, capture_output=True
+            [sys.executable, "-c", PRINT_PEAK, *command], cwd=tmp_path, capture_output=True
         )
         assert done.returncode == 0, done.stderr.decode()
-        assert int(done.stderr.split()[-1]) <= 128 << 20
+        assert float(done.stderr.split()[-1]) <= 128
         return joined(list(batches_in(done.stdout)))
 
     return run

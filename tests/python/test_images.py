@@ -4,6 +4,8 @@ import hashlib
 import io
 import json
 import struct
+import subprocess
+import sys
 import zlib
 
 import numpy as np
@@ -11,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import reference
+from common import PRINT_PEAK
 from PIL import Image
 from reference import joined
 
@@ -74,6 +77,34 @@ def test_crops_and_flips_are_drawn_for_each_row_and_epoch(batches, tmp_path):
     assert np.abs(np.abs(widths) - heights).max() < 4
     assert 48 < heights.min() < 58 and 94 < heights.max() < 102
     assert red.min() < 12 and red.max() > 188
+
+
+def test_threads_that_share_a_batch_change_no_pixel_and_no_error(batches, reader):
+    sizes = [(120, 90), (33, 200), (16, 16)]
+    for number in range(24):
+        image = Image.open(io.BytesIO(encoded("PNG"))).resize(sizes[number % 3]).rotate(9 * number)
+        image.save(reader.write(f"t/{number:02}.jpg", b""), progressive=number % 5 == 0)
+    call = "decode_image(bytes, 24, crop => 'random', flip => true, std => 0.3, id => path)"
+    sql = f"SELECT {call} AS image FROM read_files('t/*')"
+    # Alone in its batch, an image meets nothing that an earlier one has left.
+    alone = joined(batches("-c", sql, "--batch=1", "--threads=1"))["image"]
+    for threads in (1, 4):
+        assert np.array_equal(joined(batches("-c", sql, f"--threads={threads}"))["image"], alone)
+    for name in ("07", "08", "20"):
+        reader.write(f"t/{name}.jpg", encoded("JPEG")[:900])
+    assert "07.jpg" in reader.error(sql, "--threads=4")
+
+
+def test_imagenet_s_recipe_on_large_images_keeps_the_limit(program, tmp_path):
+    Image.open(io.BytesIO(encoded("PNG"))).resize((2000, 1500)).save(file := io.BytesIO(), "JPEG")
+    pq.write_table(pa.table({"jpeg": [file.getvalue()] * 100}), tmp_path / "t.parquet")
+    call = "decode_image(jpeg, 224, crop => 'random', filter => 'nearest', mean => 0.5, std => 0.2)"
+    sql = f"SELECT {call} AS image FROM 't.parquet' ORDER BY random()"
+    flags = ["-c", sql, "--batch=40", "--memory=256MiB", "--threads=16", "--stats=/dev/stdout"]
+    command = [sys.executable, "-c", PRINT_PEAK, program, *flags]
+    done = subprocess.run(command, capture_output=True, cwd=tmp_path, text=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["rows"] == 100 and float(done.stderr.split()[-1]) <= 256
 
 
 def test_the_snapshot_holds_files_and_not_pixels(reader, tmp_path):

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BinaryBuilder, Int64Array, RecordBatch, UInt32Array};
+use arrow::array::{AsArray, BinaryBuilder, Int64Array, RecordBatch, UInt32Array};
 use arrow::datatypes::{DataType, Int64Type, SchemaRef, UInt32Type};
 
 use crate::error::Result;
@@ -39,15 +39,10 @@ impl KeyCounts {
 
     pub fn finish(&mut self) -> Result<RecordBatch> {
         let Self { states, mut keys, counts } = std::mem::take(self);
-        batch(states.into(), Arc::new(keys.finish()), counts.into())
+        let (rows, states, counts) =
+            (states.len(), UInt32Array::from(states), Int64Array::from(counts));
+        let columns =
+            vec![Arc::new(states) as _, Arc::new(keys.finish()) as _, Arc::new(counts) as _];
+        batch_of(&learned_schema(), columns, rows)
     }
-}
-
-pub(super) fn batch(
-    states: UInt32Array,
-    keys: ArrayRef,
-    counts: Int64Array,
-) -> Result<RecordBatch> {
-    let len = keys.len();
-    batch_of(&learned_schema(), vec![Arc::new(states), keys, Arc::new(counts)], len)
 }

@@ -1,18 +1,15 @@
 //! Learning, for all states at once and in bounded memory.
 //!
-//! Every state reports what it sees as rows of (state, key, count). One spilling `GROUP BY` sums
-//! the counts, one sort puts each state's keys in the order that it wants, and a last walk keeps
-//! what is to be remembered, in rows of the same form, which a cache can store.
+//! Every state reports what it sees as keys with counts, which are split by hash and summed. One
+//! sort puts each state's keys in the order that it wants, and a last walk keeps what is to be
+//! remembered, as rows of (state, key, count), which a cache can store.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BooleanArray, Int64Array, RecordBatch};
-use arrow::compute::{SortOptions, filter_record_batch};
+use arrow::array::{ArrayRef, Int64Array, RecordBatch};
+use arrow::compute::SortOptions;
 use arrow::datatypes::DataType;
-use datafusion::common::DFSchema;
-use datafusion::functions_aggregate::expr_fn::sum;
-use datafusion::logical_expr::{EmptyRelation, LogicalPlan, LogicalPlanBuilder, col};
 use serde::{Deserialize, Serialize};
 
 use super::counts::{KeyCounts, learned_schema, rows};
@@ -26,15 +23,6 @@ use crate::query::{Flow, KeySource, Operator, Relation, Sink};
 use crate::snapshot::Snapshot;
 use crate::task::{Driver, TaskContext};
 
-/// The step that sums the counts of each key. Its input only stands for the rows.
-pub(crate) fn summing_step() -> Result<LogicalPlan> {
-    let schema = Arc::new(DFSchema::try_from(learned_schema())?);
-    let input = LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: false, schema });
-    Ok(LogicalPlanBuilder::from(input)
-        .aggregate([col("state"), col("key")], [sum(col("count"))])?
-        .build()?)
-}
-
 /// What `states` are to remember of the summed counts.
 pub(crate) fn reduce_states(
     states: &[Arc<FittedState>],
@@ -44,30 +32,8 @@ pub(crate) fn reduce_states(
     let methods: Vec<_> = states.iter().map(|state| state.method).collect();
     let fields = [DataType::UInt32, DataType::Int64, DataType::Binary];
     let fields = fields.map(|data_type| (data_type, SortOptions::default())).to_vec();
-    let counts = counts.pipe(|input| DropRareKeys { input, methods: methods.clone() });
     let sorted = counts.sorted_by(fields, LearningOrder(methods.clone()), None, driver)?;
     Ok(sorted.into_one_partition().then(&learned_schema(), |input| ReduceStates { input, methods }))
-}
-
-/// Leaves out the keys that are too rare to keep, or known already, before they are sorted.
-#[derive(Deserialize, Serialize)]
-struct DropRareKeys {
-    input: Relation,
-    methods: Vec<FitMethod>,
-}
-
-#[typetag::serde]
-impl Operator for DropRareKeys {
-    fn run(&self, partition: usize, context: &TaskContext, sink: Sink) -> Flow {
-        self.input.run(partition, context, &mut |batch| {
-            let kept = rows(&batch).map(|(state, _, count)| match self.methods[state as usize] {
-                FitMethod::Categorify { min_count, .. } => count >= min_count as i64,
-                _ => count >= 0,
-            });
-            let kept = BooleanArray::from(Vec::from_iter(kept));
-            sink(filter_record_batch(&batch, &kept).map_err(Error::from)?)
-        })
-    }
 }
 
 /// By state, and then in the order that its method wants.

@@ -45,6 +45,11 @@ impl FitMethod {
         matches!(self, Self::Categorify { .. } | Self::LabelEncode)
     }
 
+    /// A key that is seen less often is not kept.
+    pub(super) fn least_count(self) -> i64 {
+        if let Self::Categorify { min_count, .. } = self { min_count as i64 } else { 0 }
+    }
+
     pub(super) fn has_moments(self) -> bool {
         matches!(self, Self::Standardize | Self::Mean)
     }

@@ -1,5 +1,6 @@
 //! What the fitted functions learn: in one pass over the rows, or from the files of an earlier run.
 
+mod buckets;
 mod counter;
 mod counts;
 mod learn;
@@ -10,6 +11,7 @@ mod observe;
 mod save;
 mod saved;
 mod state;
+mod sum;
 mod targets;
 
 use std::sync::Arc;
@@ -25,12 +27,13 @@ use super::signature::{Parameter, Takes, parameter};
 use super::site::CallSite;
 use crate::error::{Error, Result};
 pub(crate) use counts::learned_schema;
-pub(crate) use learn::{adopt, reduce_states, summing_step};
+pub(crate) use learn::{adopt, reduce_states};
 pub(super) use method::FitMethod;
 pub(crate) use observe::observe;
 pub(crate) use save::{TrainedOn, save};
 pub(crate) use saved::Saved;
 pub(crate) use state::{FittedState, Learned};
+pub(crate) use sum::{sum_counts, summing_step};
 pub(super) use targets::smoothed;
 
 pub(super) const NAME: Parameter = parameter(

@@ -193,10 +193,10 @@ impl FittedState {
         else {
             return Err(not_ready());
         };
-        let mut ids = vec![otherwise; values.len()];
-        if len > 0 {
-            index.find(key_type, values, |row, id| ids[row] = id as i64)?;
-        }
+        let ids = match len {
+            0 => vec![otherwise; values.len()],
+            _ => index.ids(key_type, values, otherwise)?,
+        };
         Ok((ids, values.logical_nulls()))
     }
 }

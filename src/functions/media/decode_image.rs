@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use arrow::array::{
-    Array, ArrayRef, AsArray, FixedSizeListArray, Float32Array, Int32Array, UInt8Array,
-};
+use arrow::array::{Array, ArrayData, ArrayRef, AsArray, FixedSizeListArray, make_array};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type};
-use fast_image_resize::images::{CroppedImage, Image};
+use bytes::Bytes;
+use fast_image_resize::images::{CroppedImage, Image, ImageRef};
 use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
 use image::DynamicImage;
 
@@ -20,9 +19,10 @@ use crate::functions::kernel::Kernel;
 use crate::functions::lists;
 use crate::functions::signature::{Takes, Timing, parameter};
 use crate::functions::site::CallSite;
-use crate::memory::{Kind, Pool};
+use crate::memory::{Buffer, Kind, Pool, Reservation};
 use crate::monitor::Monitor;
 use crate::random::Rng;
+use crate::task::HelperThreads;
 use crate::value::Value;
 use crate::warning::Warning;
 
@@ -117,6 +117,18 @@ struct DecodeImage {
     has_id: bool,
     pool: Arc<Pool>,
     monitor: Monitor,
+    helpers: HelperThreads,
+}
+
+/// What one thread keeps from image to image.
+#[derive(Default)]
+struct ImageScratch {
+    resizer: Resizer,
+    /// The last image's.
+    pixels: Vec<u8>,
+    /// Before they are normalized.
+    planes: Vec<u8>,
+    memory: Option<Reservation>,
 }
 
 enum PixelValues {
@@ -209,6 +221,7 @@ impl DecodeImage {
             has_id: site.expressions > 1,
             pool: Arc::clone(&site.shared.threads.pool),
             monitor: site.shared.monitor.clone(),
+            helpers: HelperThreads::new(&site.shared.threads),
         })
     }
 
@@ -220,21 +233,21 @@ impl DecodeImage {
         }
     }
 
-    /// Has `fill` write the planes of one image, from its pixels and the part that is kept.
-    fn decode<T>(
+    /// Writes the planes of one image.
+    fn decode(
         &self,
         bytes: &[u8],
         rng: Rng,
-        planes: &mut [T],
-        fill: impl FnOnce(DynamicImage, [AxisPart; 2], &mut [T]) -> Result<()>,
+        scratch: &mut ImageScratch,
+        out: &mut [u8],
     ) -> Result<()> {
         let (file, as_stored) =
             (ImageFile::open(bytes)?, matches!(self.values, PixelValues::AsStored));
-        let resizing = (self.height + self.height.max(file.height as usize))
+        let resizing = (2 * self.height + self.height.max(file.height as usize))
             * self.width.max(file.width as usize / 8)
             * self.channels;
-        let _memory =
-            file.reserve(if as_stored { 4 } else { self.channels }, resizing, &self.pool)?;
+        let memory = scratch.memory.get_or_insert_with(|| self.pool.nothing(Kind::Prefetch));
+        file.cover(if as_stored { 4 } else { self.channels }, resizing, memory)?;
         if file.has_deep_values() && !as_stored {
             self.monitor.warn(
                 Warning::ImageDepth,
@@ -242,23 +255,49 @@ impl DecodeImage {
                  steps merge, and values below 129 become 0; mode => 'index' keeps them",
             );
         }
-        let image = file.decode(as_stored, self.exif)?;
+        let image = file.decode(as_stored, self.exif, std::mem::take(&mut scratch.pixels))?;
         let parts =
             self.crop.parts([image.width(), image.height()], [self.width, self.height], rng);
-        fill(image, parts, planes)?;
-        if self.flip && rng.fraction_at(FLIP_DRAW) < 0.5 {
-            planes.chunks_exact_mut(self.width).for_each(<[T]>::reverse);
+        let (size, ImageScratch { resizer, pixels, planes, .. }) =
+            ([image.width(), image.height()], scratch);
+        match (&self.values, image) {
+            (PixelValues::Bytes, image) => *pixels = self.fill_bytes(image, parts, resizer, out)?,
+            (PixelValues::Normalized(levels), image) => {
+                let plane = self.height * self.width;
+                planes.resize(self.channels * plane, 0);
+                *pixels = self.fill_bytes(image, parts, resizer, planes)?;
+                let floats = bytemuck::cast_slice_mut::<u8, f32>(out).chunks_mut(plane);
+                for ((floats, bytes), levels) in floats.zip(planes.chunks(plane)).zip(levels) {
+                    floats
+                        .iter_mut()
+                        .zip(bytes)
+                        .for_each(|(it, &byte)| *it = levels[usize::from(byte)]);
+                }
+            }
+            (PixelValues::AsStored, DynamicImage::ImageLuma16(values)) => {
+                self.fill_nearest::<_, i32>(&values, size, parts, bytemuck::cast_slice_mut(out))
+            }
+            (PixelValues::AsStored, image) => {
+                let values = image.into_luma8();
+                self.fill_nearest::<_, i32>(&values, size, parts, bytemuck::cast_slice_mut(out))
+            }
+        }
+        match self.values {
+            _ if !self.flip || rng.fraction_at(FLIP_DRAW) >= 0.5 => {}
+            PixelValues::Bytes => mirror::<u8>(out, self.width),
+            _ => mirror::<u32>(out, self.width),
         }
         Ok(())
     }
 
+    /// Gives back the image's pixels, to be reused.
     fn fill_bytes(
         &self,
         image: DynamicImage,
         parts: [AxisPart; 2],
         resizer: &mut Resizer,
         planes: &mut [u8],
-    ) -> Result<()> {
+    ) -> Result<Vec<u8>> {
         let size = [image.width(), image.height()];
         let (values, pixel_type) = match self.channels {
             1 => (gray(image), PixelType::U8),
@@ -267,9 +306,9 @@ impl DecodeImage {
         };
         let Some(filter) = self.filter else {
             self.fill_nearest(&values, size, parts, planes);
-            return Ok(());
+            return Ok(values);
         };
-        let source = Image::from_vec_u8(size[0], size[1], values, pixel_type).map_err(damaged)?;
+        let source = ImageRef::new(size[0], size[1], &values, pixel_type).map_err(damaged)?;
         let mut resized = Image::new(self.width as u32, self.height as u32, pixel_type);
         let ([left, width], [top, height]) =
             (parts[0].shown(self.width), parts[1].shown(self.height));
@@ -297,7 +336,7 @@ impl DecodeImage {
             3 => separate::<3>(resized.buffer(), planes),
             _ => separate::<4>(resized.buffer(), planes),
         }
-        Ok(())
+        Ok(values)
     }
 
     fn fill_nearest<S: Copy, T: From<S>>(
@@ -320,80 +359,34 @@ impl DecodeImage {
         }
     }
 
-    /// The planes of all `files`. `rows` gives the row that each is in.
-    fn planes<T: Clone + Default>(
-        &self,
-        (files, rows): (&ArrayRef, &[usize]),
-        arguments: &[ArrayRef],
-        mut fill: impl FnMut(DynamicImage, [AxisPart; 2], &mut [T]) -> Result<()>,
-    ) -> Result<Vec<T>> {
-        let len = self.channels * self.height * self.width;
-        let mut values = vec![T::default(); files.len() * len];
+    /// `rows` gives the row that each of `files` is in.
+    fn images(&self, files: &ArrayRef, rows: &[usize], arguments: &[ArrayRef]) -> Result<ArrayRef> {
+        let (files, count) =
+            (cast(files, &DataType::Binary)?, self.channels * self.height * self.width);
+        let image_bytes = count * self.data_type().primitive_width().unwrap_or(1);
+        let what = format_args!("decoding {} images at once", files.len());
+        let mut values = Buffer::new(&self.pool, Kind::Prefetch, files.len() * image_bytes, what)?;
         let seeds =
             arguments.last().filter(|_| self.draws()).map(|it| it.as_primitive::<Float64Type>());
-        for (at, (file, planes)) in
-            files.as_binary::<i32>().iter().zip(values.chunks_exact_mut(len)).enumerate()
-        {
-            let (Some(file), row) = (file, rows[at]) else { continue };
+        let images = files.as_binary::<i32>().iter().zip(values.chunks_exact_mut(image_bytes));
+        let mut images = Vec::from_iter(images.enumerate());
+        self.helpers.for_each(&mut images, |&mut (at, (file, ref mut out)), scratch| {
+            let (Some(file), row) = (file, rows[at]) else {
+                out.fill(0);
+                return Ok(());
+            };
             let in_row =
                 if self.shares_draws { 0 } else { at - rows.partition_point(|&it| it < row) };
             let rng =
                 Rng::new("image", &[seeds.map_or(0, |it| it.value(row).to_bits()), in_row as u64]);
             let id = self.has_id.then(|| (&arguments[1], row));
-            files::guarded(|| self.decode(file, rng, planes, &mut fill))
-                .map_err(|error| files::in_file(error, "image", file, id))?;
-        }
-        Ok(values)
-    }
-
-    fn images(&self, files: &ArrayRef, rows: &[usize], arguments: &[ArrayRef]) -> Result<ArrayRef> {
-        let (files, plane) = (cast(files, &DataType::Binary)?, self.height * self.width);
-        let bytes =
-            files.len() * self.channels * plane * self.data_type().primitive_width().unwrap_or(1);
-        let what = format_args!("decoding {} images at once", files.len());
-        let (_memory, mut resizer) =
-            (self.pool.reserve(Kind::Prefetch, bytes, what)?, Resizer::new());
-        let all = (&files, rows);
-        let mut array: ArrayRef = match &self.values {
-            PixelValues::Bytes => Arc::new(UInt8Array::from(self.planes(
-                all,
-                arguments,
-                |image, parts, planes| self.fill_bytes(image, parts, &mut resizer, planes),
-            )?)),
-            PixelValues::Normalized(levels) => {
-                let mut bytes = vec![0; self.channels * plane];
-                Arc::new(Float32Array::from(self.planes(
-                    all,
-                    arguments,
-                    |image, parts, planes| {
-                        self.fill_bytes(image, parts, &mut resizer, &mut bytes)?;
-                        for ((floats, bytes), levels) in
-                            planes.chunks_mut(plane).zip(bytes.chunks(plane)).zip(levels)
-                        {
-                            floats
-                                .iter_mut()
-                                .zip(bytes)
-                                .for_each(|(it, &byte)| *it = levels[usize::from(byte)]);
-                        }
-                        Ok(())
-                    },
-                )?))
-            }
-            PixelValues::AsStored => Arc::new(Int32Array::from(self.planes::<i32>(
-                all,
-                arguments,
-                |image, parts, planes| {
-                    let size = [image.width(), image.height()];
-                    match image {
-                        DynamicImage::ImageLuma16(values) => {
-                            self.fill_nearest(&values, size, parts, planes)
-                        }
-                        other => self.fill_nearest(&other.into_luma8(), size, parts, planes),
-                    }
-                    Ok(())
-                },
-            )?)),
-        };
+            files::guarded(|| self.decode(file, rng, scratch, out))
+                .map_err(|error| files::in_file(error, "image", file, id))
+        })?;
+        // The caller counts what a function gives.
+        let values = Bytes::from_owner(values.uncounted()?).into();
+        let data = ArrayData::builder(self.data_type()).len(files.len() * count).add_buffer(values);
+        let mut array = make_array(data.align_buffers(true).build()?);
         for (size, nulls) in
             [(self.width, None), (self.height, None), (self.channels, files.nulls().cloned())]
         {
@@ -402,6 +395,10 @@ impl DecodeImage {
         }
         Ok(array)
     }
+}
+
+fn mirror<T: bytemuck::Pod>(planes: &mut [u8], width: usize) {
+    bytemuck::cast_slice_mut::<u8, T>(planes).chunks_exact_mut(width).for_each(<[T]>::reverse);
 }
 
 /// From pixels of `N` channels to a plane for each.

@@ -1,16 +1,16 @@
 //! One image's header, and then its pixels.
 
 use std::io::Cursor;
-use std::sync::Arc;
 
 use image::{ColorType, DynamicImage, ImageBuffer, ImageDecoder, ImageFormat, ImageReader};
+use zune_jpeg::JpegDecoder;
 use zune_jpeg::zune_core::bytestream::ZCursor;
 use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 
 use super::files::damaged;
 use crate::error::{Error, Result};
-use crate::memory::{Kind, Pool, Reservation};
+use crate::memory::Reservation;
 
 /// Above what cameras make, and refused from the header alone.
 const MAX_PIXELS: u64 = 1 << 28;
@@ -48,8 +48,8 @@ impl<'a> ImageFile<'a> {
         self.color.bytes_per_pixel() > self.color.channel_count()
     }
 
-    /// Covers decoding it, converting it to `channels` bytes a pixel, and `more`.
-    pub fn reserve(&self, channels: usize, more: usize, pool: &Arc<Pool>) -> Result<Reservation> {
+    /// Has `memory` cover decoding it, converting it to `channels` bytes a pixel, and `more`.
+    pub fn cover(&self, channels: usize, more: usize, memory: &mut Reservation) -> Result<()> {
         let (width, height) = (self.width, self.height);
         let pixels = u64::from(width) * u64::from(height);
         if !(1..=MAX_PIXELS).contains(&pixels) {
@@ -59,46 +59,59 @@ impl<'a> ImageFile<'a> {
         }
         // The pixels and, at other times, a progressive JPEG's coefficients or a converted copy.
         let decoded = self.decoder.total_bytes() as usize;
-        let needed =
-            self.bytes.len() + decoded + (2 * decoded).max(pixels as usize * channels) + more;
-        pool.reserve(Kind::Prefetch, needed, format_args!("decoding {width} × {height} pixels"))
+        let beside = if self.is_decoded_by_line() { decoded } else { 2 * decoded };
+        let needed = self.bytes.len() + decoded + beside.max(pixels as usize * channels) + more;
+        memory.cover(needed, format_args!("decoding {width} × {height} pixels"))
+    }
+
+    /// Whether it is a JPEG whose decoder holds the coefficients of only a few lines at a time.
+    fn is_decoded_by_line(&self) -> bool {
+        self.format == ImageFormat::Jpeg
+            && self.jpeg_decoder().is_ok_and(|it| it.buffers_all_coefficients() == Some(false))
     }
 
     /// With `as_stored`, it has one channel of the numbers in the file, which for a palette are
-    /// indexes. With `exif`, it is turned upright.
-    pub fn decode(mut self, as_stored: bool, exif: bool) -> Result<DynamicImage> {
+    /// indexes. With `exif`, it is turned upright. `spare` may be reused, which saves the faults of
+    /// fresh pages.
+    pub fn decode(mut self, as_stored: bool, exif: bool, spare: Vec<u8>) -> Result<DynamicImage> {
+        let spare = Some(spare).filter(|_| self.is_decoded_by_line()).unwrap_or_default();
         let orientation = exif.then(|| self.decoder.orientation()).transpose().map_err(damaged)?;
         let mut image = match self.format {
             ImageFormat::Png if as_stored => self.png_as_stored()?,
             _ if as_stored && self.color.channel_count() > 1 => return Err(has_colours()),
-            ImageFormat::Jpeg => self.jpeg()?,
+            ImageFormat::Jpeg => self.jpeg(spare)?,
             _ => DynamicImage::from_decoder(self.decoder).map_err(damaged)?,
         };
         orientation.into_iter().for_each(|orientation| image.apply_orientation(orientation));
         Ok(image)
     }
 
-    /// `image` has this decoder paint whatever follows a fault gray, and say nothing.
-    fn jpeg(&self) -> Result<DynamicImage> {
-        if !jpeg_is_whole(self.bytes) {
-            return Err(damaged("it is cut short"));
-        }
-        let is_gray = !self.color.has_color();
+    /// With its headers read. `image` has it paint whatever follows a fault gray, and say nothing.
+    fn jpeg_decoder(&self) -> Result<JpegDecoder<ZCursor<&'a [u8]>>> {
+        let colours = if self.color.has_color() { ColorSpace::RGB } else { ColorSpace::Luma };
         let options =
             DecoderOptions::default().set_max_width(usize::MAX).set_max_height(usize::MAX);
-        let options = options.jpeg_set_out_colorspace(if is_gray {
-            ColorSpace::Luma
-        } else {
-            ColorSpace::RGB
-        });
-        let mut decoder = zune_jpeg::JpegDecoder::new_with_options(
-            ZCursor::new(self.bytes),
-            options.set_strict_mode(false),
-        );
+        let options = options.jpeg_set_out_colorspace(colours);
+        let mut decoder =
+            JpegDecoder::new_with_options(ZCursor::new(self.bytes), options.set_strict_mode(false));
         // Stray bytes between the headers are common, and harm no pixel.
         decoder.decode_headers().map_err(damaged)?;
         decoder.set_options(options.set_strict_mode(true));
-        let (width, height, values) = (self.width, self.height, decoder.decode().map_err(damaged)?);
+        Ok(decoder)
+    }
+
+    fn jpeg(&self, mut values: Vec<u8>) -> Result<DynamicImage> {
+        if !jpeg_is_whole(self.bytes) {
+            return Err(damaged("it is cut short"));
+        }
+        let (mut decoder, is_gray) = (self.jpeg_decoder()?, !self.color.has_color());
+        let (width, height, len) =
+            (self.width, self.height, decoder.output_buffer_size().unwrap_or(0));
+        // Cleared, so that no pixel of an earlier image can show.
+        values.clear();
+        values.reserve_exact(len);
+        values.resize(len, 0);
+        decoder.decode_into(&mut values).map_err(damaged)?;
         let image = match is_gray {
             true => ImageBuffer::from_raw(width, height, values).map(DynamicImage::ImageLuma8),
             false => ImageBuffer::from_raw(width, height, values).map(DynamicImage::ImageRgb8),

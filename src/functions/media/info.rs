@@ -16,7 +16,7 @@ use crate::functions::kernel::Kernel;
 use crate::functions::lists;
 use crate::functions::signature::{Parameter, Takes, Timing, parameter};
 use crate::functions::site::CallSite;
-use crate::memory::Pool;
+use crate::memory::{Kind, Pool};
 
 /// The last field, and the only one that needs more than the header.
 pub(crate) const OK: &str = "ok";
@@ -71,8 +71,9 @@ fn of_image(
     );
     fields.push(file.format.to_mime_type().trim_start_matches("image/").into());
     if decodes {
-        let _memory = file.reserve(0, 0, pool)?;
-        file.decode(false, false)?;
+        let mut memory = pool.nothing(Kind::Prefetch);
+        file.cover(0, 0, &mut memory)?;
+        file.decode(false, false, Vec::new())?;
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use arrow::array::{ArrayRef, AsArray};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Float64Type};
+use arrow::datatypes::{DataType, Float64Type, Int32Type, Int64Type};
 
 use crate::error::Result;
 use crate::functions::definition::Definition;
@@ -56,6 +56,15 @@ impl Kernel for OfFloat {
             .of_counts
             .get_or_init(|| (0..COUNTS).map(f64::from).map(self.function).collect())[..];
         lists::map(&arguments[0], &mut |values| {
+            let of_count = |count: i64| {
+                let known = usize::try_from(count).ok().and_then(|count| of_counts.get(count));
+                known.copied().unwrap_or_else(|| (self.function)(count as f64))
+            };
+            if let Some(counts) = values.as_primitive_opt::<Int64Type>() {
+                return Ok(Arc::new(counts.unary::<_, Float64Type>(of_count)));
+            } else if let Some(counts) = values.as_primitive_opt::<Int32Type>() {
+                return Ok(Arc::new(counts.unary::<_, Float64Type>(|it| of_count(it.into()))));
+            }
             let numbers = cast(values, &DataType::Float64)?;
             let results = numbers.as_primitive::<Float64Type>().unary::<_, Float64Type>(|number| {
                 let count = number as u32;

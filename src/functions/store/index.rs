@@ -5,6 +5,7 @@
 //!
 //! Otherwise a key is known by 128 bits: itself if it has eight bytes, and else its XXH3.
 
+use std::hint::select_unpredictable;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
@@ -22,7 +23,7 @@ use crate::functions::keys::KeyType;
 use crate::memory::{Kind, Reservation};
 use crate::query::{KeySource, Relation};
 use crate::random::mix;
-use crate::rows::prefetch;
+use crate::rows::{prefetch, prefetch_item};
 use crate::task::{Driver, TaskContext};
 
 /// The hash, and the number.
@@ -48,6 +49,10 @@ fn hash_integer(key: u64) -> KeyHash {
     [mix(key), 0]
 }
 
+fn filter_bit(hash: KeyHash) -> u8 {
+    1 << (hash[0] % 8)
+}
+
 pub(crate) enum KeyIndex {
     /// For numbers that fit in 32 bits, as ids do, so that more of it stays in the processor's
     /// cache.
@@ -65,6 +70,9 @@ pub(crate) struct Dense<T> {
 
 pub(crate) struct Hashed {
     slots: Vec<IndexEntry>,
+    /// A byte for each slot, in which each key of `slots` sets a bit. The search for a key that is
+    /// not there is the longest, and this spares most of those.
+    filter: Vec<u8>,
     /// The first hash of each page on disk.
     pages: Vec<(KeyHash, RecordAddress)>,
     log: RecordLog,
@@ -94,6 +102,18 @@ impl KeyIndex {
             }
         }
         Hashed::build(entries, count, &repeated, budget, driver).map(Self::Hashed)
+    }
+
+    /// The number of each of `values`, or `otherwise` for one that is not here, or null.
+    pub fn ids(&self, key_type: KeyType, values: &dyn Array, otherwise: i64) -> Result<Vec<i64>> {
+        if let Self::Narrow(dense) = self
+            && let Some(keys) = key_type.as_numbers(values)?
+        {
+            return Ok(dense.ids(&keys, otherwise));
+        }
+        let mut ids = vec![otherwise; values.len()];
+        self.find(key_type, values, |row, id| ids[row] = id as i64)?;
+        Ok(ids)
     }
 
     /// Gives `found` each row of `values` that is here, with its number, in no fixed order.
@@ -159,6 +179,23 @@ impl<T: Copy + Default + Into<u64> + TryFrom<u64>> Dense<T> {
     }
 }
 
+impl Dense<u32> {
+    /// No branch depends on a key, so that the cache misses of many overlap.
+    fn ids(&self, keys: &UInt64Array, otherwise: i64) -> Vec<i64> {
+        let (least, numbers, last) = (self.least, &self.numbers[..], self.numbers.len() as u64 - 1);
+        let id = |key: &u64| {
+            let place = key.wrapping_sub(least);
+            let number = i64::from(numbers[place.min(last) as usize]);
+            select_unpredictable((place <= last) & (number > 0), number - 1, otherwise)
+        };
+        let mut ids = Vec::from_iter(keys.values().iter().map(id));
+        if let Some(nulls) = keys.nulls() {
+            (!nulls.inner()).set_indices().for_each(|row| ids[row] = otherwise);
+        }
+        ids
+    }
+}
+
 /// The range of the keys, and the greatest number, if there are keys and all are integers.
 fn integer_range(
     entries: &Relation,
@@ -205,14 +242,15 @@ impl Hashed {
     ) -> Result<Self> {
         let context = &driver.context;
         // Two slots in three are used.
-        let slots =
-            budget.take((count * 3 / 2 + 2) * size_of::<IndexEntry>()) / size_of::<IndexEntry>();
+        const SLOT_BYTES: usize = size_of::<IndexEntry>() + 1;
+        let slots = budget.take((count * 3 / 2 + 2) * SLOT_BYTES) / SLOT_BYTES;
         let resident = (slots.saturating_sub(1) * 2 / 3).min(count);
         let pages = (count - resident).div_ceil(PAGE_ENTRIES);
-        let bytes = slots * size_of::<IndexEntry>() + pages * size_of::<(KeyHash, RecordAddress)>();
+        let bytes = slots * SLOT_BYTES + pages * size_of::<(KeyHash, RecordAddress)>();
         let mut index = Self {
             _memory: context.pool.reserve(Kind::Query, bytes, WHAT)?,
             slots: vec![[0, 0, EMPTY]; slots.max(1)],
+            filter: vec![0; slots.max(1)],
             pages: Vec::with_capacity(pages),
             log: RecordLog::new(&context.pool),
         };
@@ -224,7 +262,9 @@ impl Hashed {
         };
         entries.clone().limit(0, Some(resident as u64)).read_all(context, |batch| {
             each(batch, &mut |entry| {
-                let slot = index.slot([entry[0], entry[1]]);
+                let hash = [entry[0], entry[1]];
+                let (home, slot) = (index.home(hash), index.slot(hash));
+                index.filter[home] |= filter_bit(hash);
                 Ok(std::mem::replace(&mut index.slots[slot], entry)[2] == EMPTY)
             })
         })?;
@@ -281,18 +321,30 @@ impl Hashed {
         hash: impl Fn(usize) -> KeyHash,
         mut found: impl FnMut(usize, u64),
     ) -> Result<()> {
-        const TILE_KEYS: usize = 32;
-        let (mut elsewhere, mut tile) = (Vec::new(), [[0; 2]; TILE_KEYS]);
+        const TILE_KEYS: usize = 64;
+        let (mut elsewhere, mut tile) = (Vec::new(), [([0; 2], 0); TILE_KEYS]);
         for start in (0..len).step_by(TILE_KEYS) {
             let rows = start..len.min(start + TILE_KEYS);
-            // So that the cache misses of a large table overlap.
-            for (row, own) in rows.clone().zip(&mut tile) {
-                *own = hash(row);
-                prefetch(bytemuck::bytes_of(&self.slots[self.home(*own)]));
+            // Each step is a loop of its own, so that the cache misses of a large table overlap.
+            let mut count = 0;
+            for row in rows.filter(|&row| nulls.is_none_or(|nulls| nulls.is_valid(row))) {
+                tile[count] = (hash(row), row);
+                prefetch_item(&self.filter[self.home(tile[count].0)]);
+                count += 1;
             }
-            for (row, hash) in
-                rows.zip(tile).filter(|it| nulls.is_none_or(|nulls| nulls.is_valid(it.0)))
-            {
+            for place in 0..std::mem::take(&mut count) {
+                let (hash, row) = tile[place];
+                let may_be_here = self.filter[self.home(hash)] & filter_bit(hash) != 0;
+                if !self.pages.is_empty() && !may_be_here {
+                    elsewhere.push((hash, row));
+                }
+                tile[count] = (hash, row);
+                count += usize::from(may_be_here);
+            }
+            for &(hash, _) in &tile[..count] {
+                prefetch(bytemuck::bytes_of(&self.slots[self.home(hash)]));
+            }
+            for &(hash, row) in &tile[..count] {
                 match self.slots[self.slot(hash)][2] {
                     EMPTY if self.pages.is_empty() => {}
                     EMPTY => elsewhere.push((hash, row)),

@@ -1,17 +1,17 @@
 //! One thread's use of a tokenizer.
 
 use std::ops::Range;
-use std::sync::atomic::AtomicUsize;
 
 use parking_lot::Mutex;
 use tokenizers::Encoding;
 
 use super::frame::{Frame, FrameItem, kept};
-use super::words::{ByWord, WordCache, words};
+use super::word_cache::{PieceCache, WordCache};
+use super::words::{ByWord, words};
 use crate::batch::IGNORED_LABEL;
 use crate::error::{Error, Result};
 use crate::memory::{KIB, Kind, Reservation};
-use crate::task::Threads;
+use crate::task::{HelperThreads, Threads};
 
 /// While it works on a text, the crate keeps the origin of each byte and a string for each token.
 const BYTES_PER_TEXT_BYTE: usize = 128;
@@ -146,28 +146,29 @@ impl<'a> TextEncoder<'a> {
             ids.extend(encoded.get_ids().iter().copied().map(i64::from));
             return Ok(());
         };
-        let encode = |word| Ok(loaded.encode(word, Offsets::None)?.get_ids().into());
+        let whole = |word: &str, pieces: &mut PieceCache, ids: &mut Vec<i64>| {
+            let encode = || Ok(loaded.encode(word, Offsets::None)?.get_ids().into());
+            pieces.append(word.as_bytes(), ids, encode)
+        };
         let ascii = match by_word {
             ByWord::Everywhere(ascii) => ascii,
             ByWord::SentencePiece(rule) => {
-                let mut words = rule.words(text);
-                return words.try_for_each(|it| cache.append(it.as_bytes(), ids, || encode(it)));
+                return cache.append_words(text, rule.words(text), ids, whole);
             }
         };
-        for word in words(text).map(|word| &text[word]) {
-            let mut rest = word.as_bytes();
+        cache.append_words(text, words(text), ids, |word, pieces, ids| {
             let Some(ascii) = ascii.as_ref().filter(|ascii| ascii.takes(word)) else {
-                cache.append(rest, ids, || encode(word))?;
-                continue;
+                return whole(word, pieces, ids);
             };
+            let mut rest = word.as_bytes();
             while let Some(piece) = ascii.next_piece(&mut rest) {
-                cache.append(piece, ids, || {
+                pieces.append(piece, ids, || {
                     let _memory = loaded.room_for(piece.len())?;
                     ascii.ids(piece, &loaded.tokenizer).map_err(|cause| failed(word, cause))
                 })?;
             }
-        }
-        Ok(())
+            Ok(())
+        })
     }
 
     /// Appends ids and labels. A token is trained on if it has a byte in one of `spans`.
@@ -243,8 +244,7 @@ pub(super) struct LoadedTokenizer {
     /// For one text and for a pair, without special tokens and with them.
     pub frames: [[Frame; 2]; 2],
     pub idle_caches: Mutex<Vec<WordCache>>,
-    /// The threads that are tokenizing.
-    pub busy: AtomicUsize,
+    pub helpers: HelperThreads,
     pub threads: Threads,
     /// The most that a cache of words may take.
     pub cache_bytes: usize,

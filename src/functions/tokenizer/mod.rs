@@ -7,11 +7,10 @@ mod frame;
 mod hub;
 mod sentencepiece;
 mod vocab;
+mod word_cache;
 mod words;
 
 use std::path::PathBuf;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -23,7 +22,7 @@ use super::store::MemoryBudget;
 use crate::error::{Error, Result};
 use crate::memory::{KIB, Kind, MIB, system};
 use crate::query::Relation;
-use crate::task::{Driver, Threads, thread};
+use crate::task::{Driver, HelperThreads, Threads};
 use encoder::LoadedTokenizer;
 pub(super) use encoder::{Detail, EncodeOptions, TextEncoder, Tokens};
 pub(super) use folder::{CONFIG, Folder};
@@ -135,62 +134,34 @@ impl Tokenizer {
     }
 
     /// Has `encode` append each of `rows` rows, which have about `bytes` of text together.
-    ///
-    /// A file of some tens of MiB is one partition, which would keep one thread busy for long. So
-    /// as many threads help as the loader has that are not tokenizing already.
     pub fn encode_rows(&self, rows: usize, bytes: usize, encode: EncodeRow) -> Result<Tokens> {
         let loaded = self.loaded.get().ok_or_else(not_ready)?;
         let count = (bytes / SLICE_BYTES).clamp(1, rows.max(1));
-        let append = |slice: usize, tokens: &mut Tokens| {
+        let bounds = (0..count).map(|slice| rows * slice / count..rows * (slice + 1) / count);
+        let mut slices = Vec::from_iter(bounds.map(|rows| (rows, Tokens::default())));
+        loaded.helpers.for_each(&mut slices, |(rows, tokens), (): &mut ()| {
             loaded.threads.cancel.check()?;
+            *tokens = Tokens::default();
             let mut encoder = TextEncoder::new(loaded);
-            (rows * slice / count..rows * (slice + 1) / count).try_for_each(|row| {
+            rows.clone().try_for_each(|row| {
                 let before = tokens.ids.len();
                 encode(&mut encoder, row, tokens)?;
                 tokens.lengths.push(tokens.ids.len() - before);
-                Ok::<_, Error>(())
+                Ok(())
             })
-        };
-        let (done, next) =
-            (Vec::from_iter((0..count).map(|_| OnceLock::new())), AtomicUsize::new(0));
-        let most = loaded.threads.affordable();
-        // A slice that fails is left for the last loop, which meets errors alone and in order.
-        let take_slices = |is_helper: bool| {
-            while !(is_helper && loaded.busy.load(Relaxed) > most) {
-                let (slice, mut tokens) = (next.fetch_add(1, Relaxed), Tokens::default());
-                if slice >= count || append(slice, &mut tokens).is_err() {
-                    break;
-                }
-                let _ = done[slice].set(tokens);
-            }
-        };
-        let helpers = most.saturating_sub(loaded.busy.fetch_add(1, Relaxed) + 1).min(count - 1);
-        std::thread::scope(|scope| {
-            for _ in 0..helpers {
-                let _ = thread().spawn_scoped(scope, || {
-                    loaded.busy.fetch_add(1, Relaxed);
-                    take_slices(true);
-                    loaded.busy.fetch_sub(1, Relaxed);
-                });
-            }
-            if helpers > 0 {
-                take_slices(false);
-            }
-        });
-        let mut all = Tokens::default();
-        let result = done.into_iter().enumerate().try_for_each(|(slice, done)| {
-            let Some(Tokens { ids, labels, details, lengths, cut }) = done.into_inner() else {
-                return append(slice, &mut all);
-            };
+        })?;
+        let all_ids: usize = slices.iter().map(|(_, tokens)| tokens.ids.len()).sum();
+        let mut slices = slices.into_iter().map(|(_, tokens)| tokens);
+        let mut all = slices.next().unwrap_or_default();
+        all.ids.reserve_exact(all_ids - all.ids.len());
+        for Tokens { ids, labels, details, lengths, cut } in slices {
             all.ids.extend(ids);
             all.labels.extend(labels);
             all.details.extend(details);
             all.lengths.extend(lengths);
             all.cut += cut;
-            Ok(())
-        });
-        loaded.busy.fetch_sub(1, Relaxed);
-        result.map(|()| all)
+        }
+        Ok(all)
     }
 }
 
@@ -227,7 +198,7 @@ impl Loadable for Tokenizer {
             frames,
             tokenizer,
             idle_caches: Mutex::default(),
-            busy: AtomicUsize::new(0),
+            helpers: HelperThreads::new(&self.threads),
             threads: self.threads.clone(),
             cache_bytes: driver.tuning().part_bytes,
             _memory: memory,

@@ -3,11 +3,15 @@
 //! Each part must give the ids that it has within the whole. A space that is in any doubt is no
 //! cut, which costs only time.
 
+use std::ops::Range;
+
 use serde_json::json;
 use tokenizers::normalizers::Precompiled;
 use tokenizers::pre_tokenizers::metaspace::PrependScheme;
 use tokenizers::{Model, ModelWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};
 use unicode_segmentation::UnicodeSegmentation;
+
+use crate::byte_mask::places_of;
 
 /// What a space becomes.
 const MARK: char = '▁';
@@ -71,12 +75,11 @@ impl SentencePiece {
     }
 
     /// The parts of `text`, to be encoded each alone.
-    pub fn words<'a>(&'a self, text: &'a str) -> impl Iterator<Item = &'a str> {
-        let cuts = memchr::memchr_iter(b' ', text.as_bytes()).filter(|&at| self.can_cut(text, at));
+    pub fn words(&self, text: &str) -> impl Iterator<Item = Range<usize>> {
+        let cuts = places_of(b' ', text.as_bytes()).filter(|&at| self.can_cut(text, at));
         // The mark that the normalizer adds then stands for the space.
         let (mut start, skipped) = (0, usize::from(self.marks_start.is_some()));
-        cuts.chain([text.len()])
-            .map(move |end| &text[std::mem::replace(&mut start, end + skipped)..end])
+        cuts.chain([text.len()]).map(move |end| std::mem::replace(&mut start, end + skipped)..end)
     }
 
     fn can_cut(&self, text: &str, space: usize) -> bool {

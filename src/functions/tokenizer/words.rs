@@ -9,26 +9,23 @@ use tokenizers::pre_tokenizers::split::SplitPattern;
 use tokenizers::{
     ModelWrapper, NormalizerWrapper, PreTokenizerWrapper, SplitDelimiterBehavior, Tokenizer,
 };
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::ascii::{Ascii, AsciiRule};
 use super::sentencepiece::SentencePiece;
-use crate::error::Result;
-use crate::memory::{Kind, MIB, Reservation};
-use crate::task::Threads;
+use crate::byte_mask::places_of;
 
 /// The patterns of Llama 3 and of Qwen. Like GPT-2's, no match runs into the start of a word.
 const PATTERNS: [&str; 2] = [
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 ];
-/// A longer word is unlikely to come again.
-const MAX_WORD_BYTES: usize = 256;
 
 /// The bytes of each word of `text`.
 pub(super) fn words(text: &str) -> impl Iterator<Item = Range<usize>> {
-    let starts = memchr::memchr_iter(b' ', text.as_bytes())
-        .filter(|&at| text[..at].ends_with(|before: char| !before.is_whitespace()));
+    let starts = places_of(b' ', text.as_bytes()).filter(|&at| {
+        text.as_bytes()[..at].last().is_some_and(u8::is_ascii_graphic)
+            || text[..at].ends_with(|before: char| !before.is_whitespace())
+    });
     let mut start = 0;
     starts.chain([text.len()]).map(move |end| std::mem::replace(&mut start, end)..end)
 }
@@ -128,68 +125,4 @@ fn most_digits(pattern: &SplitPattern) -> Option<usize> {
         .iter()
         .position(|known| matches!(pattern, SplitPattern::Regex(own) if own == known));
     known.map(|at| [3, 1][at])
-}
-
-/// One thread's words, and pieces of words, with their ids. It starts afresh when it is full.
-pub(super) struct WordCache {
-    /// Open addressing: where a record starts, or 0.
-    slots: Vec<u32>,
-    /// Each is a word's length in bytes, its number of ids, its bytes, and its ids.
-    records: Vec<u32>,
-    _memory: Reservation,
-}
-
-impl WordCache {
-    /// `None` if there is no room, which only costs time.
-    pub fn new(threads: &Threads, most_bytes: usize) -> Option<Self> {
-        let share = threads.pool.budget().pool_bytes / 16 / threads.affordable();
-        let bytes = share.min(16 * MIB).min(most_bytes).max(4096);
-        // A record is at least three numbers, so a third of the slots stay empty.
-        let slots = bytes / size_of::<u32>() / 3;
-        let _memory = threads.pool.reserve(Kind::Query, bytes, "a tokenizer's known words").ok()?;
-        let mut records = Vec::with_capacity(2 * slots);
-        records.push(0);
-        Some(Self { slots: vec![0; slots], records, _memory })
-    }
-
-    /// Appends the ids of `word`, from `encode` unless they are known.
-    #[inline]
-    pub fn append(
-        &mut self,
-        word: &[u8],
-        ids: &mut Vec<i64>,
-        encode: impl FnOnce() -> Result<Vec<u32>>,
-    ) -> Result<()> {
-        let padded = word.len().div_ceil(size_of::<u32>());
-        let mut slot = ((u128::from(xxh3_64(word)) * self.slots.len() as u128) >> 64) as usize;
-        while self.slots[slot] != 0 {
-            let (head, rest) = self.records[self.slots[slot] as usize..].split_at(2);
-            if head[0] as usize == word.len() && bytemuck::cast_slice(rest).starts_with(word) {
-                ids.extend(rest[padded..][..head[1] as usize].iter().copied().map(i64::from));
-                return Ok(());
-            }
-            slot = if slot + 1 == self.slots.len() { 0 } else { slot + 1 };
-        }
-        let encoded = encode()?;
-        ids.extend(encoded.iter().copied().map(i64::from));
-        if (1..=MAX_WORD_BYTES).contains(&word.len()) {
-            self.remember(slot, word, &encoded);
-        }
-        Ok(())
-    }
-
-    fn remember(&mut self, slot: usize, word: &[u8], ids: &[u32]) {
-        let start = self.records.len();
-        let word_end = start + 2 + word.len().div_ceil(size_of::<u32>());
-        if word_end + ids.len() > 2 * self.slots.len() {
-            self.slots.fill(0);
-            return self.records.truncate(1);
-        }
-        self.slots[slot] = start as u32;
-        self.records.extend([word.len() as u32, ids.len() as u32]);
-        self.records.resize(word_end, 0);
-        bytemuck::cast_slice_mut(&mut self.records[start + 2..])[..word.len()]
-            .copy_from_slice(word);
-        self.records.extend_from_slice(ids);
-    }
 }

@@ -9,17 +9,20 @@ mod text_list;
 
 use std::sync::Arc;
 
-use arrow::array::{Array, BooleanArray};
+use arrow::array::{
+    Array, ArrayRef, BooleanArray, PrimitiveArray, Scalar, downcast_primitive_array,
+};
 use arrow::compute::kernels::numeric;
 use arrow::compute::kernels::zip::zip;
 use arrow::compute::take;
-use arrow::datatypes::{DataType, Schema};
+use arrow::datatypes::{ArrowPrimitiveType, DataType, Schema};
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::functions::core::coalesce;
 use datafusion::logical_expr::{ColumnarValue, Operator};
 use datafusion::physical_expr::expressions::{
-    BinaryExpr, CaseExpr, CastExpr, Column, InListExpr, Literal, NegativeExpr, TryCastExpr, in_list,
+    BinaryExpr, CaseExpr, CastExpr, Column, InListExpr, IsNotNullExpr, Literal, NegativeExpr,
+    TryCastExpr, in_list,
 };
 use datafusion::physical_expr::{HigherOrderFunctionExpr, ScalarFunctionExpr};
 
@@ -104,6 +107,11 @@ fn correction(node: &ExprNode, schema: &Schema, draws: &[usize]) -> Result<Optio
         let case = CaseExpr::try_new(Some(comparable(subject)?), arms, case.else_expr().cloned())?;
         return Ok(Some(Arc::new(case)));
     }
+    if let Some(arguments) = node.downcast_ref::<CaseExpr>().and_then(coalesced)
+        && node.data_type(schema)?.is_primitive()
+    {
+        return first_valid(arguments, node, schema).map(Some);
+    }
     if node.is::<NegativeExpr>() && node.data_type(schema)?.is_signed_integer() {
         return ExprStep::unary("-", node, schema, |values| Ok(numeric::neg(values)?)).map(Some);
     }
@@ -119,7 +127,10 @@ fn correction(node: &ExprNode, schema: &Schema, draws: &[usize]) -> Result<Optio
     if let Some(call) = node.downcast_ref::<ScalarFunctionExpr>().filter(|it| is_builtin(it.fun()))
     {
         let node = match call.name() {
-            _ if *call.fun() == *coalesce() => return first_valid(node, schema).map(Some),
+            _ if *call.fun() == *coalesce() => {
+                let arguments = node.children().into_iter().cloned().collect();
+                return first_valid(arguments, node, schema).map(Some);
+            }
             "array_element" => match item_of_constant(node, schema)? {
                 Some(lookup) => return Ok(Some(lookup)),
                 None => Arc::clone(node),
@@ -157,10 +168,18 @@ fn for_each_row(item: ExprNode, schema: &Schema) -> Result<ExprNode> {
     }))
 }
 
+/// The arguments of `coalesce(x, constant)`, if `case` is what that is planned as.
+fn coalesced(case: &CaseExpr) -> Option<Vec<ExprNode>> {
+    let ([(when, then)], None) = (case.when_then_expr(), case.expr()) else { return None };
+    let constant = case.else_expr().filter(|it| it.is::<Literal>())?;
+    let is_same = then.is::<Column>() && when.downcast_ref::<IsNotNullExpr>()?.arg() == then;
+    is_same.then(|| vec![Arc::clone(then), Arc::clone(constant)])
+}
+
 /// `coalesce`, with each argument evaluated once, and only for the rows that need it.
-fn first_valid(call: &ExprNode, schema: &Schema) -> Result<ExprNode> {
+fn first_valid(arguments: Vec<ExprNode>, call: &ExprNode, schema: &Schema) -> Result<ExprNode> {
     let data_type = call.data_type(schema)?;
-    ExprStep::instead("coalesce", call, schema, move |arguments, batch| {
+    Ok(ExprStep::new("coalesce", arguments, call.return_field(schema)?, move |arguments, batch| {
         let rows = batch.num_rows();
         let typed = |value: ColumnarValue| value.cast_to(&data_type, None);
         let mut found = typed(arguments[0].evaluate(batch)?)?.into_array(rows)?;
@@ -172,12 +191,34 @@ fn first_valid(call: &ExprNode, schema: &Schema) -> Result<ExprNode> {
                 false => next.evaluate_selection(batch, &missing)?,
             };
             found = match typed(more)? {
+                ColumnarValue::Scalar(value) if data_type.is_primitive() && !value.is_null() => {
+                    filled(&found, &missing, &value.to_array()?)?
+                }
                 ColumnarValue::Scalar(value) => zip(&missing, &value.to_scalar()?, &found)?,
                 ColumnarValue::Array(values) => zip(&missing, &values, &found)?,
             };
         }
         Ok(ColumnarValue::Array(found))
-    })
+    }))
+}
+
+/// Numbers with the one value of `constant` where they are `missing`. Arrow's `zip` copies each
+/// stretch between two nulls by itself.
+fn filled(numbers: &ArrayRef, missing: &BooleanArray, constant: &ArrayRef) -> Result<ArrayRef> {
+    fn fill<T: ArrowPrimitiveType>(
+        numbers: &PrimitiveArray<T>,
+        missing: &BooleanArray,
+        constant: T::Native,
+    ) -> ArrayRef {
+        let mut values = numbers.values().to_vec();
+        missing.values().set_indices().for_each(|row| values[row] = constant);
+        let array = PrimitiveArray::<T>::new(values.into(), None);
+        Arc::new(array.with_data_type(numbers.data_type().clone()))
+    }
+    downcast_primitive_array!(
+        (numbers, constant) => { Ok(fill(numbers, missing, constant.value(0))) }
+        _ => Ok(zip(missing, &Scalar::new(constant), numbers)?)
+    )
 }
 
 /// `list[index]` for a large constant list, which DataFusion would copy for each row.

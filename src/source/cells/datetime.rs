@@ -79,6 +79,15 @@ impl DateTime {
     }
 }
 
+/// Days from 1970, for a text such as `2024-01-31` and no more.
+#[inline]
+pub(super) fn iso_date(text: &[u8]) -> Option<i32> {
+    let &[a, b, c, d, b'-', e, f, b'-', g, h] = text else { return None };
+    let digits = [a, b, c, d, e, f, g, h].map(|byte| u32::from(byte.wrapping_sub(b'0')));
+    let [a, b, c, d, e, f, g, h] = Some(digits).filter(|all| all.iter().all(|&it| it < 10))?;
+    days(1000 * a + 100 * b + 10 * c + d, 10 * e + f, 10 * g + h)
+}
+
 /// Nanoseconds from midnight, for a text that is a time of day and no more.
 pub(super) fn time_of_day(text: &[u8]) -> Option<i64> {
     let mut rest = text;
@@ -96,11 +105,12 @@ fn days(year: u32, month: u32, day: u32) -> Option<i32> {
 }
 
 fn month_name(rest: &mut &[u8]) -> Option<u32> {
+    // Every word of a column of text comes here, and its first letters turn most away.
+    let start = rest.first_chunk::<3>()?.map(|byte| byte.to_ascii_lowercase());
+    let month = MONTHS.iter().position(|month| month.as_bytes().first_chunk() == Some(&start))?;
     let len = rest.iter().take_while(|byte| byte.is_ascii_alphabetic()).count();
-    let name = rest.split_off(..len).filter(|name| name.len() >= 3)?;
-    let is_named =
-        |month: &&str| month.as_bytes().get(..len).is_some_and(|it| it.eq_ignore_ascii_case(name));
-    Some(MONTHS.iter().position(is_named)? as u32 + 1)
+    let (name, whole) = (rest.split_off(..len)?, MONTHS[month].as_bytes());
+    whole.get(..len)?.eq_ignore_ascii_case(name).then_some(month as u32 + 1)
 }
 
 /// The year, and whether it has only two digits.

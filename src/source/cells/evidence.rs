@@ -3,8 +3,9 @@
 
 use arrow::datatypes::{DataType, TimeUnit};
 
-use super::datetime::{DateTime, time_of_day};
+use super::datetime::{DateTime, iso_date, time_of_day};
 use super::number::{DecimalMark, Number, digits, take};
+use super::short_number::ShortNumber;
 use super::{Style, boolean, is_missing};
 use crate::source::schema::UTC;
 
@@ -95,25 +96,51 @@ impl Evidence {
 
     #[inline]
     pub fn of(value: &[u8], date_format: Option<&str>) -> Self {
-        if date_format.is_none() {
-            // The two common cases: a whole number, and digits around a point.
-            let mut rest = value;
-            let fits = if take(&mut rest, b"-") { FITS_SIGNED | FITS_FLOAT } else { FITS_ALL };
-            if let whole @ ([b'0'] | [b'1'..=b'9', ..]) = digits(&mut rest)
-                && whole.len() <= 15
-            {
-                if rest.is_empty() {
-                    return Self { possible: WHOLE | fits, shown: VALUE };
-                }
-                let fraction = if take(&mut rest, b".") { digits(&mut rest).len() } else { 0 };
-                if rest.is_empty() && fraction < 100 {
-                    let may_be_thousands = fraction == 3 && whole.len() <= 3 && whole != b"0";
-                    let other = if may_be_thousands { COMMA | WHOLE_BY_COMMA } else { 0 };
-                    return Self { possible: POINT | other | fits, shown: VALUE | HAS_POINT };
-                }
+        let plain = match ShortNumber::parse(value) {
+            _ if date_format.is_some() => None,
+            Some(it) => {
+                Self::of_digits(it.is_negative, it.first, it.whole_digits, it.fraction_digits)
             }
+            None => Self::of_plain(value),
+        };
+        plain.unwrap_or_else(|| Self::of_unusual(value, date_format))
+    }
+
+    /// The common cases: a whole number, digits around a point, and an ISO date.
+    #[inline]
+    fn of_plain(value: &[u8]) -> Option<Self> {
+        if iso_date(value).is_some() {
+            return Some(Self { possible: DAY_FIRST | MONTH_FIRST, shown: VALUE | NO_ZONE });
         }
-        Self::of_unusual(value, date_format)
+        let mut rest = value;
+        let (is_negative, whole) = (take(&mut rest, b"-"), digits(&mut rest));
+        let fraction = take(&mut rest, b".").then(|| digits(&mut rest).len());
+        Self::of_digits(
+            is_negative,
+            *whole.first().filter(|_| rest.is_empty())?,
+            whole.len(),
+            fraction,
+        )
+    }
+
+    /// From the first digit, and how many are before the point and after it.
+    #[inline]
+    fn of_digits(
+        is_negative: bool,
+        first: u8,
+        whole: usize,
+        fraction: Option<usize>,
+    ) -> Option<Self> {
+        if (first == b'0') & (whole > 1) || whole > 15 || fraction >= Some(100) {
+            return None;
+        }
+        let fits = if is_negative { FITS_SIGNED | FITS_FLOAT } else { FITS_ALL };
+        let Some(fraction) = fraction else {
+            return Some(Self { possible: WHOLE | fits, shown: VALUE });
+        };
+        let as_thousands =
+            flag(fraction == 3 && whole <= 3 && first != b'0', COMMA | WHOLE_BY_COMMA);
+        Some(Self { possible: POINT | as_thousands | fits, shown: VALUE | HAS_POINT })
     }
 
     fn of_unusual(value: &[u8], date_format: Option<&str>) -> Self {
@@ -138,8 +165,12 @@ impl Evidence {
     }
 
     fn of_number(value: &[u8]) -> Option<Self> {
-        if !matches!(value[0], b'0'..=b'9' | b'+' | b'-' | b'.' | b',' | b'i' | b'I' | 0xe2) {
-            return None;
+        match value {
+            // The year of a date.
+            [_, _, _, b'0'..=b'9', b'-', ..] => return None,
+            [b'0'..=b'9' | b'+' | b'-' | b'.' | b',' | 0xe2, ..]
+            | [b'i' | b'I', b'n' | b'N', ..] => {}
+            _ => return None,
         }
         let mut possible = FITS_ALL;
         for (mark, reading, whole) in [

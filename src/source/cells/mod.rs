@@ -3,6 +3,7 @@
 mod datetime;
 mod evidence;
 mod number;
+mod short_number;
 
 use std::sync::Arc;
 
@@ -17,10 +18,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::rows::CHUNK_BYTES;
-use datetime::{DAY_NANOSECONDS, DateTime, time_of_day};
+use datetime::{DAY_NANOSECONDS, DateTime, iso_date, time_of_day};
 pub(super) use evidence::{Context, Doubt, Evidence};
 pub(super) use number::DecimalMark;
 use number::{Number, small_int};
+use short_number::ShortNumber;
 
 /// How a column spells its numbers and dates.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
@@ -158,14 +160,20 @@ impl Cells {
     #[inline]
     pub fn push(&mut self, value: &[u8]) -> bool {
         let pushed = match &mut self.values {
-            Values::Int(values, least, most) => small_int(value)
+            Values::Int(values, least, most) => ShortNumber::parse(value)
+                .map_or_else(|| small_int(value), ShortNumber::to_int)
                 .filter(|it| (*least..=*most).contains(it))
                 .map(|it| values.push(it)),
             Values::Float64(values) => {
-                plain_float(value, self.style.mark).map(|it| values.push(it))
+                plain_float(value, self.style.mark, |a, b| f64::from(a) / f64::from(b))
+                    .map(|it| values.push(it))
             }
             Values::Float32(values) => {
-                plain_float(value, self.style.mark).map(|it| values.push(it))
+                plain_float(value, self.style.mark, |a, b| a as f32 / b as f32)
+                    .map(|it| values.push(it))
+            }
+            Values::DateTime(values, DAY_NANOSECONDS) if self.style.date_format.is_none() => {
+                iso_date(value).map(|days| values.push(days.into()))
             }
             Values::Text(offsets, bytes) => {
                 let end = i32::try_from(bytes.len() + value.len()).ok();
@@ -289,9 +297,14 @@ impl Style {
 fn plain_float<F: std::str::FromStr + Into<f64> + Copy>(
     value: &[u8],
     mark: DecimalMark,
+    divide: impl Fn(u32, i32) -> F,
 ) -> Option<F> {
-    let text = str::from_utf8(value).ok().filter(|_| mark != DecimalMark::Comma)?;
-    text.parse().ok().filter(|value: &F| (*value).into().is_finite())
+    if mark == DecimalMark::Comma {
+        return None;
+    } else if let Some((dividend, divisor)) = ShortNumber::parse(value).map(ShortNumber::to_ratio) {
+        return Some(divide(dividend, divisor));
+    }
+    str::from_utf8(value).ok()?.parse().ok().filter(|value: &F| (*value).into().is_finite())
 }
 
 pub(super) fn take_fitted<T>(values: &mut Vec<T>) -> Vec<T> {
