@@ -125,6 +125,6 @@ def test_the_settings_of_a_long_run_fit_the_least_limit(program, tmp_path, name)
     flags = ["-c", LONG_RUNS[name], "--memory", "128MiB", "--stats", tmp_path / "stats"]
     done = subprocess.run([sys.executable, "-c", MEASURE, program, *flags], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
-    assert int(done.stderr.split()[-1]) <= 128
+    assert float(done.stderr.split()[-1]) <= 128
     rows = {"lanes": [100_000], "a long row": [35157], "many copies": [40_000]}
     assert json.loads((tmp_path / "stats").read_text())["rows"] in rows.get(name, range(1368, 1372))

@@ -18,7 +18,8 @@ def test_a_row_wise_query_is_shown_without_reading_most_files(show, reader):
         path = reader.folder / f"data/{day:04}.parquet"
         path.write_bytes(b"PAR1" + bytes(path.stat().st_size - 4))
     assert SAMPLE in show(SQL)
-    assert "0001.parquet" in reader.error(SQL)
+    # Files are opened side by side, so any of the damaged ones may be named.
+    assert ".parquet is damaged" in reader.error(SQL)
 
 
 def test_a_text_file_is_not_read_to_its_end(show, reader):
