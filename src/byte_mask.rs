@@ -35,14 +35,24 @@ pub(crate) fn set_bits(mut mask: u64) -> impl Iterator<Item = usize> {
 /// The places of `byte` in `text`.
 #[inline]
 pub(crate) fn places_of(byte: u8, text: &[u8]) -> impl Iterator<Item = usize> {
-    text.chunks(MASK_BYTES).enumerate().flat_map(move |(number, bytes)| {
-        let mask = bytes.first_chunk().map(|block| byte_mask(block, [byte])).unwrap_or_else(|| {
-            let mut block = [!byte; MASK_BYTES];
-            block[..bytes.len()].copy_from_slice(bytes);
-            byte_mask(&block, [byte])
-        });
-        set_bits(mask).map(move |place| number * MASK_BYTES + place)
-    })
+    let (mut end, mut mask) = (0, 0u64);
+    std::iter::from_fn(
+        #[inline(always)]
+        move || {
+            while mask == 0 {
+                let rest = text.get(end..)?;
+                let block = rest.first_chunk().copied().unwrap_or_else(|| {
+                    let mut block = [!byte; MASK_BYTES];
+                    block[..rest.len()].copy_from_slice(rest);
+                    block
+                });
+                (end, mask) = (end + MASK_BYTES, byte_mask(&block, [byte]));
+            }
+            let place = end - MASK_BYTES + mask.trailing_zeros() as usize;
+            mask &= mask - 1;
+            Some(place)
+        },
+    )
 }
 
 #[cfg(test)]

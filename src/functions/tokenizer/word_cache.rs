@@ -14,15 +14,19 @@ use crate::task::Threads;
 const MAX_WORD_BYTES: usize = 256;
 
 pub(super) struct WordCache {
-    /// Direct-mapped, and looked at first.
-    short: Vec<ShortWord>,
+    /// Looked at first.
+    short: Vec<ShortWords>,
     pieces: PieceCache,
     _memory: Reservation,
 }
 
-/// A word of up to 15 bytes and 3 ids, which one miss of the processor's cache finds.
+/// The latest two with one hash, in one line of the processor's cache.
 #[derive(Clone, Copy, Default)]
-#[repr(align(32))]
+#[repr(align(64))]
+struct ShortWords([ShortWord; 2]);
+
+/// A word of up to 15 bytes and 3 ids.
+#[derive(Clone, Copy, Default)]
 struct ShortWord {
     /// From [`short_key`], or 0.
     key: u128,
@@ -30,14 +34,21 @@ struct ShortWord {
     count: u32,
 }
 
+/// The key of every longer word, which no slot has.
+const LONG: u128 = u128::MAX;
+
 /// The bytes of a word, below its length plus 1.
 #[inline(always)]
-fn short_key(text: &[u8], word: &Range<usize>) -> Option<u128> {
-    let len = Some(word.len()).filter(|&len| len < size_of::<u128>())?;
-    let bytes = text[word.start..].first_chunk().copied().unwrap_or_else(|| {
-        std::array::from_fn(|at| text.get(word.start + at).copied().unwrap_or(0))
+fn short_key(text: &[u8], start: usize, len: usize) -> u128 {
+    if len >= size_of::<u128>() {
+        return LONG;
+    }
+    let bytes = text[start..].first_chunk().copied().unwrap_or_else(|| {
+        let mut bytes = [0; size_of::<u128>()];
+        bytes[..len].copy_from_slice(&text[start..][..len]);
+        bytes
     });
-    Some(u128::from_le_bytes(bytes) & ((1 << (8 * len)) - 1) | (len as u128 + 1) << 120)
+    u128::from_le_bytes(bytes) & ((1 << (8 * len)) - 1) | (len as u128 + 1) << 120
 }
 
 impl WordCache {
@@ -46,7 +57,7 @@ impl WordCache {
         let share = threads.pool.budget().pool_bytes / 12 / threads.affordable();
         let bytes = share.min(24 * MIB).min(most_bytes).max(4096);
         let _memory = threads.pool.reserve(Kind::Query, bytes, "a tokenizer's known words").ok()?;
-        let short = vec![ShortWord::default(); bytes / 2 / size_of::<ShortWord>()];
+        let short = vec![ShortWords::default(); bytes / 2 / size_of::<ShortWords>()];
         Some(Self { short, pieces: PieceCache::new(bytes / 2), _memory })
     }
 
@@ -60,31 +71,36 @@ impl WordCache {
     ) -> Result<()> {
         /// So many slots are asked for before any is read.
         const TILE_WORDS: usize = 32;
-        let mut tile = Vec::with_capacity(TILE_WORDS);
+        let mut tile = [(0, 0, LONG, 0); TILE_WORDS];
         loop {
-            tile.extend(words.by_ref().take(TILE_WORDS).map(|word| {
-                let key = short_key(text.as_bytes(), &word);
-                let slot = self.slot_of(key.unwrap_or(0));
+            let mut count = 0;
+            while count < TILE_WORDS
+                && let Some(Range { start, end }) = words.next()
+            {
+                let key = short_key(text.as_bytes(), start, end - start);
+                let slot = self.slot_of(key);
                 prefetch_item(&self.short[slot]);
-                (word, key, slot)
-            }));
-            if tile.is_empty() {
-                return Ok(());
+                tile[count] = (start, end, key, slot);
+                count += 1;
             }
-            for (word, key, slot) in tile.drain(..) {
-                let (known, before) = (&mut self.short[slot], ids.len());
-                if key == Some(known.key) {
+            for &(start, end, key, slot) in &tile[..count] {
+                let (ShortWords(pair), before) = (&mut self.short[slot], ids.len());
+                let known = &pair[usize::from(pair[1].key == key)];
+                if known.key == key {
                     // All three, since a copy of a fixed length needs no branch.
-                    ids.extend(known.ids.map(i64::from));
+                    ids.extend_from_slice(&known.ids.map(i64::from));
                     ids.truncate(before + known.count as usize);
                     continue;
                 }
-                encode(&text[word], &mut self.pieces, ids)?;
+                encode(&text[start..end], &mut self.pieces, ids)?;
                 let own = &ids[before..];
-                if let Some(key) = key.filter(|_| own.len() <= known.ids.len()) {
+                if key != LONG && own.len() <= known.ids.len() {
                     let ids = std::array::from_fn(|at| own.get(at).map_or(0, |&id| id as u32));
-                    *known = ShortWord { key, ids, count: own.len() as u32 };
+                    *pair = [ShortWord { key, ids, count: own.len() as u32 }, pair[0]];
                 }
+            }
+            if count < TILE_WORDS {
+                return Ok(());
             }
         }
     }

@@ -22,12 +22,24 @@ const PATTERNS: [&str; 2] = [
 
 /// The bytes of each word of `text`.
 pub(super) fn words(text: &str) -> impl Iterator<Item = Range<usize>> {
-    let starts = places_of(b' ', text.as_bytes()).filter(|&at| {
+    let (mut spaces, mut next) = (places_of(b' ', text.as_bytes()), Some(0));
+    let starts_word = |at: usize| {
         text.as_bytes()[..at].last().is_some_and(u8::is_ascii_graphic)
             || text[..at].ends_with(|before: char| !before.is_whitespace())
-    });
-    let mut start = 0;
-    starts.chain([text.len()]).map(move |end| std::mem::replace(&mut start, end)..end)
+    };
+    // Not a chain of adapters, whose `next` is too large to be inlined.
+    std::iter::from_fn(
+        #[inline(always)]
+        move || {
+            let start = next?;
+            loop {
+                next = spaces.next();
+                if next.is_none_or(starts_word) {
+                    return Some(start..next.unwrap_or(text.len()));
+                }
+            }
+        },
+    )
 }
 
 /// What it takes to go word by word.

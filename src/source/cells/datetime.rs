@@ -79,13 +79,28 @@ impl DateTime {
     }
 }
 
-/// Days from 1970, for a text such as `2024-01-31` and no more.
-#[inline]
-pub(super) fn iso_date(text: &[u8]) -> Option<i32> {
+/// The numbers of a text such as `2024-01-31` and no more.
+#[inline(always)]
+fn iso_parts(text: &[u8]) -> Option<[u32; 3]> {
     let &[a, b, c, d, b'-', e, f, b'-', g, h] = text else { return None };
-    let digits = [a, b, c, d, e, f, g, h].map(|byte| u32::from(byte.wrapping_sub(b'0')));
-    let [a, b, c, d, e, f, g, h] = Some(digits).filter(|all| all.iter().all(|&it| it < 10))?;
-    days(1000 * a + 100 * b + 10 * c + d, 10 * e + f, 10 * g + h)
+    let digits = [a, b, c, d, e, f, g, h].map(|byte| byte.wrapping_sub(b'0'));
+    digits.iter().fold(true, |all, &it| all & (it < 10)).then_some(())?;
+    let [a, b, c, d, e, f, g, h] = digits.map(u32::from);
+    Some([1000 * a + 100 * b + 10 * c + d, 10 * e + f, 10 * g + h])
+}
+
+/// Its days from 1970.
+#[inline(always)]
+pub(super) fn iso_date(text: &[u8]) -> Option<i32> {
+    iso_parts(text).and_then(|[year, month, day]| days(year, month, day))
+}
+
+/// The calendar is asked only of the last days of a month.
+#[inline(always)]
+pub(super) fn is_iso_date(text: &[u8]) -> bool {
+    iso_parts(text).is_some_and(|[year, month, day]| {
+        (1..=12).contains(&month) & (1..=28).contains(&day) || days(year, month, day).is_some()
+    })
 }
 
 /// Nanoseconds from midnight, for a text that is a time of day and no more.
@@ -104,10 +119,15 @@ fn days(year: u32, month: u32, day: u32) -> Option<i32> {
     Some(NaiveDate::from_ymd_opt(year as i32, month, day)?.to_epoch_days())
 }
 
+/// The month, from 0, whose first three letters `text` starts with.
+#[inline]
+pub(super) fn month_begun(text: &[u8]) -> Option<usize> {
+    let start = text.first_chunk::<3>()?.map(|byte| byte.to_ascii_lowercase());
+    MONTHS.iter().position(|month| month.as_bytes().first_chunk() == Some(&start))
+}
+
 fn month_name(rest: &mut &[u8]) -> Option<u32> {
-    // Every word of a column of text comes here, and its first letters turn most away.
-    let start = rest.first_chunk::<3>()?.map(|byte| byte.to_ascii_lowercase());
-    let month = MONTHS.iter().position(|month| month.as_bytes().first_chunk() == Some(&start))?;
+    let month = month_begun(rest)?;
     let len = rest.iter().take_while(|byte| byte.is_ascii_alphabetic()).count();
     let (name, whole) = (rest.split_off(..len)?, MONTHS[month].as_bytes());
     whole.get(..len)?.eq_ignore_ascii_case(name).then_some(month as u32 + 1)

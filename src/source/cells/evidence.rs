@@ -3,9 +3,9 @@
 
 use arrow::datatypes::{DataType, TimeUnit};
 
-use super::datetime::{DateTime, iso_date, time_of_day};
+use super::datetime::{DateTime, is_iso_date, month_begun, time_of_day};
 use super::number::{DecimalMark, Number, digits, take};
-use super::short_number::ShortNumber;
+use super::short_number::{CellText, ShortNumber};
 use super::{Style, boolean, is_missing};
 use crate::source::schema::UTC;
 
@@ -44,7 +44,7 @@ const DOTTED_DATE: u16 = 1 << 14;
 /// A value this long with spaces in it is running text.
 const PROSE_BYTES: usize = 100;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::source) struct Evidence {
     possible: u16,
     shown: u16,
@@ -96,22 +96,33 @@ impl Evidence {
 
     #[inline]
     pub fn of(value: &[u8], date_format: Option<&str>) -> Self {
-        let plain = match ShortNumber::parse(value) {
-            _ if date_format.is_some() => None,
-            Some(it) => {
-                Self::of_digits(it.is_negative, it.first, it.whole_digits, it.fraction_digits)
-            }
-            None => Self::of_plain(value),
-        };
+        let plain =
+            || Self::of_usual(CellText::alone(value)).or_else(|| Self::of_long_number(value));
+        let plain = date_format.is_none().then(plain).flatten();
         plain.unwrap_or_else(|| Self::of_unusual(value, date_format))
     }
 
-    /// The common cases: a whole number, digits around a point, and an ISO date.
-    #[inline]
-    fn of_plain(value: &[u8]) -> Option<Self> {
-        if iso_date(value).is_some() {
-            return Some(Self { possible: DAY_FIRST | MONTH_FIRST, shown: VALUE | NO_ZONE });
+    /// Of a short number, an ISO date, or a word that can be nothing else and has no unit.
+    #[inline(always)]
+    pub fn of_usual(text: CellText) -> Option<Self> {
+        if let Some(it) = ShortNumber::parse(text) {
+            return Self::of_digits(it.is_negative, it.first, it.whole_digits, it.fraction_digits);
         }
+        let value = text.bytes();
+        let (first, last) = (value.first()?.to_ascii_lowercase(), value.last()?);
+        if !first.is_ascii_lowercase() {
+            let date = Self { possible: DAY_FIRST | MONTH_FIRST, shown: VALUE | NO_ZONE };
+            return is_iso_date(value).then_some(date);
+        }
+        // Booleans, infinity and the words for no value are short, and start with these.
+        let may_be_value =
+            (value.len() <= "infinity".len()) & matches!(first, b'f' | b'i' | b'n' | b't' | b'y');
+        let is_word = !may_be_value & !last.is_ascii_whitespace() & (value.len() <= PROSE_BYTES);
+        (is_word && month_begun(value).is_none()).then_some(Self::WORD)
+    }
+
+    /// Of a whole number, or digits around a point.
+    fn of_long_number(value: &[u8]) -> Option<Self> {
         let mut rest = value;
         let (is_negative, whole) = (take(&mut rest, b"-"), digits(&mut rest));
         let fraction = take(&mut rest, b".").then(|| digits(&mut rest).len());
@@ -123,8 +134,14 @@ impl Evidence {
         )
     }
 
+    /// Whether merging `other` would change nothing.
+    #[inline(always)]
+    pub fn includes(self, other: Self) -> bool {
+        (self.possible & !other.possible) | (other.shown & !self.shown) == 0
+    }
+
     /// From the first digit, and how many are before the point and after it.
-    #[inline]
+    #[inline(always)]
     fn of_digits(
         is_negative: bool,
         first: u8,
@@ -387,4 +404,30 @@ impl Evidence {
 
 fn flag(condition: bool, bits: u16) -> u16 {
     if condition { bits } else { 0 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::is_quantity;
+    use super::*;
+    use crate::random::Rng;
+
+    #[test]
+    fn the_short_way_finds_the_type_that_the_long_one_does() {
+        let parts = "0|7|12|305|2024|2023-02-|2024-|02-|13-|29|31|.|-|,| |e|kg|$|t|No|n/a|Inf|inity|\
+                     yes|False|May|sept|null|a word|#|:|PM";
+        let (parts, mut rng) = (Vec::from_iter(parts.split('|')), Rng::new("test", &[]));
+        let context = Context { has_commas: true, ..Context::default() };
+        for _ in 0..100_000 {
+            let value =
+                String::from_iter((0..=rng.below(5)).map(|_| parts[rng.below(parts.len())]));
+            let Some(found) = Evidence::of_usual(CellText::alone(value.as_bytes())) else {
+                continue;
+            };
+            let expected = Evidence::of_unusual(value.trim().as_bytes(), None);
+            assert_eq!(found.resolve(context), expected.resolve(context), "{value}");
+            assert_eq!(found.shown, expected.shown, "{value}");
+            assert!(found != Evidence::WORD || !is_quantity(value.as_bytes()), "{value}");
+        }
+    }
 }

@@ -22,6 +22,7 @@ use datetime::{DAY_NANOSECONDS, DateTime, iso_date, time_of_day};
 pub(super) use evidence::{Context, Doubt, Evidence};
 pub(super) use number::DecimalMark;
 use number::{Number, small_int};
+pub(super) use short_number::CellText;
 use short_number::ShortNumber;
 
 /// How a column spells its numbers and dates.
@@ -156,38 +157,60 @@ impl Cells {
         }
     }
 
-    /// Gives false, and adds nothing, if the type does not hold the value exactly.
-    #[inline]
-    pub fn push(&mut self, value: &[u8]) -> bool {
-        let pushed = match &mut self.values {
-            Values::Int(values, least, most) => ShortNumber::parse(value)
-                .map_or_else(|| small_int(value), ShortNumber::to_int)
-                .filter(|it| (*least..=*most).contains(it))
-                .map(|it| values.push(it)),
+    /// Adds `texts` up to the first that is null or unusual, and says how many that were. A column
+    /// of text takes all, so those must be UTF-8.
+    #[inline(always)]
+    pub fn push_usual<'a>(&mut self, texts: impl Iterator<Item = CellText<'a>>) -> usize {
+        #[inline(always)]
+        fn extend<T>(values: &mut Vec<T>, more: impl Iterator<Item = T>) -> usize {
+            let before = values.len();
+            more.for_each(|value| values.push(value));
+            values.len() - before
+        }
+        let mark = self.style.mark;
+        let count = match &mut self.values {
+            &mut Values::Int(ref mut values, least, most) => {
+                let parse = |text: CellText| {
+                    ShortNumber::parse(text)
+                        .map_or_else(|| small_int(text.bytes()), ShortNumber::to_int)
+                        .filter(|it| (least..=most).contains(it))
+                };
+                extend(values, texts.map_while(parse))
+            }
             Values::Float64(values) => {
-                plain_float(value, self.style.mark, |a, b| f64::from(a) / f64::from(b))
-                    .map(|it| values.push(it))
+                let divide = |a, b| f64::from(a) / f64::from(b);
+                extend(values, texts.map_while(|text| plain_float(text, mark, divide)))
             }
             Values::Float32(values) => {
-                plain_float(value, self.style.mark, |a, b| a as f32 / b as f32)
-                    .map(|it| values.push(it))
+                let divide = |a, b| a as f32 / b as f32;
+                extend(values, texts.map_while(|text| plain_float(text, mark, divide)))
             }
             Values::DateTime(values, DAY_NANOSECONDS) if self.style.date_format.is_none() => {
-                iso_date(value).map(|days| values.push(days.into()))
+                extend(values, texts.map_while(|text| iso_date(text.bytes()).map(i64::from)))
             }
             Values::Text(offsets, bytes) => {
-                let end = i32::try_from(bytes.len() + value.len()).ok();
-                let Some(end) = end.filter(|_| value.is_ascii() || str::from_utf8(value).is_ok())
-                else {
-                    return false;
+                let append = |text: CellText| {
+                    let end = i32::try_from(bytes.len() + text.len).ok()?;
+                    bytes.extend_from_slice(text.bytes());
+                    Some(end)
                 };
-                bytes.extend_from_slice(value);
-                offsets.push(end);
-                Some(())
+                extend(offsets, texts.map_while(append))
             }
-            _ => None,
+            _ => 0,
         };
-        if pushed.or_else(|| self.push_unusual(value.trim_ascii())).is_some() {
+        self.nulls.append_n_non_nulls(count);
+        count
+    }
+
+    /// Gives false, and adds nothing, if the type does not hold the value exactly.
+    pub fn push(&mut self, value: &[u8]) -> bool {
+        let is_sound = !self.is_text() || value.is_ascii() || str::from_utf8(value).is_ok();
+        if is_sound && self.push_usual(std::iter::once(CellText::alone(value))) == 1 {
+            return true;
+        } else if self.is_text() {
+            return false;
+        }
+        if self.push_unusual(value.trim_ascii()).is_some() {
             self.nulls.append_non_null();
         } else if value.trim_ascii().is_empty() || is_missing(value.trim_ascii()) {
             self.push_null();
@@ -293,18 +316,18 @@ impl Style {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn plain_float<F: std::str::FromStr + Into<f64> + Copy>(
-    value: &[u8],
+    text: CellText,
     mark: DecimalMark,
     divide: impl Fn(u32, i32) -> F,
 ) -> Option<F> {
     if mark == DecimalMark::Comma {
         return None;
-    } else if let Some((dividend, divisor)) = ShortNumber::parse(value).map(ShortNumber::to_ratio) {
+    } else if let Some((dividend, divisor)) = ShortNumber::parse(text).map(ShortNumber::to_ratio) {
         return Some(divide(dividend, divisor));
     }
-    str::from_utf8(value).ok()?.parse().ok().filter(|value: &F| (*value).into().is_finite())
+    str::from_utf8(text.bytes()).ok()?.parse().ok().filter(|value: &F| (*value).into().is_finite())
 }
 
 pub(super) fn take_fitted<T>(values: &mut Vec<T>) -> Vec<T> {

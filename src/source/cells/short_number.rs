@@ -3,6 +3,25 @@
 
 const ONES: u64 = u64::MAX / 255;
 
+/// A value, and whatever follows it in its buffer, which lets it be read a word at a time.
+#[derive(Clone, Copy)]
+pub(in crate::source) struct CellText<'a> {
+    pub rest: &'a [u8],
+    pub len: usize,
+}
+
+impl<'a> CellText<'a> {
+    #[inline(always)]
+    pub fn alone(value: &'a [u8]) -> Self {
+        Self { rest: value, len: value.len() }
+    }
+
+    #[inline(always)]
+    pub fn bytes(self) -> &'a [u8] {
+        &self.rest[..self.len]
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(super) struct ShortNumber {
     pub is_negative: bool,
@@ -17,21 +36,14 @@ pub(super) struct ShortNumber {
 impl ShortNumber {
     /// An optional minus, digits, and perhaps a point and more.
     #[inline(always)]
-    pub fn parse(text: &[u8]) -> Option<Self> {
-        let is_negative = *text.first()? == b'-';
-        let text = &text[usize::from(is_negative)..];
-        let (len, first) = (text.len(), *text.first().filter(|it| it.is_ascii_digit())?);
-        // Where the parts overlap, they have the same bytes.
-        let bytes = match (text.first_chunk(), text.last_chunk()) {
-            _ if len > 8 => return None,
-            (Some(&start), Some(&end)) => {
-                let [start, end] = [start, end].map(|it| u64::from(u32::from_le_bytes(it)));
-                start | end << (8 * (len - 4))
-            }
-            _ => [0, len / 2, len - 1]
-                .iter()
-                .fold(0, |all, &at| all | u64::from(text[at]) << (8 * at)),
-        };
+    pub fn parse(CellText { rest, len }: CellText) -> Option<Self> {
+        let is_negative = *rest.first()? == b'-';
+        let rest = &rest[usize::from(is_negative)..];
+        let len = Some(len.wrapping_sub(is_negative.into())).filter(|len| (1..=8).contains(len))?;
+        let bytes = rest
+            .first_chunk()
+            .map_or_else(|| low_bytes(&rest[..len]), |it| u64::from_le_bytes(*it));
+        let first = Some(bytes as u8).filter(u8::is_ascii_digit)?;
         let digits = (bytes ^ (ONES * u64::from(b'0'))) << (8 * (8 - len));
         // A carry can only come from a byte that is marked already.
         let others = (digits.wrapping_add(ONES * (0x80 - 10)) | digits) & (ONES * 0x80);
@@ -77,6 +89,19 @@ impl ShortNumber {
     }
 }
 
+/// One to seven bytes, as the low ones of a word. Where the parts overlap, they have the same.
+#[inline(always)]
+fn low_bytes(text: &[u8]) -> u64 {
+    let len = text.len();
+    match (text.first_chunk(), text.last_chunk()) {
+        (Some(&start), Some(&end)) => {
+            let [start, end] = [start, end].map(|it| u64::from(u32::from_le_bytes(it)));
+            start | end << (8 * (len - 4))
+        }
+        _ => [0, len / 2, len - 1].iter().fold(0, |all, &at| all | u64::from(text[at]) << (8 * at)),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -91,7 +116,8 @@ mod tests {
             let among = &BYTES[..if round % 2 == 0 { 17 } else { BYTES.len() }];
             let text = Vec::from_iter((0..rng.below(11)).map(|_| among[rng.below(among.len())]));
             let is_short = text.strip_prefix(b"-").unwrap_or(&text).len() <= 8;
-            let found = ShortNumber::parse(&text);
+            let rest = [&text[..], &b"-1.,9999999"[..rng.below(11)]].concat();
+            let found = ShortNumber::parse(CellText { rest: &rest, len: text.len() });
             assert_eq!(found.is_some(), is_short && pattern.is_match(&text), "{text:?}");
             let (Some(number), Ok(text)) = (found, str::from_utf8(&text)) else { continue };
             let (dividend, divisor) = number.to_ratio();

@@ -2,6 +2,7 @@
 
 mod header;
 mod inspect;
+mod plain_rows;
 mod read;
 mod records;
 mod resolve;

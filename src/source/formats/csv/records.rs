@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::plain_rows::{PlainRows, RowLimits};
 use super::settings::CsvOptions;
 use super::shape::CsvShape;
 use super::skipped::{Reason, Skipped};
@@ -52,6 +53,7 @@ pub(super) struct CsvRecords {
     settings: Arc<CsvOptions>,
     /// The length of the current row, which starts the input.
     len: usize,
+    plain_starts: Vec<u32>,
 }
 
 impl CsvRecords {
@@ -71,6 +73,7 @@ impl CsvRecords {
             shape: Arc::clone(shape),
             settings: Arc::clone(settings),
             len: 0,
+            plain_starts: Vec::new(),
         }
     }
 
@@ -127,6 +130,25 @@ impl CsvRecords {
             memchr::memrchr(b'\n', &rest[..quote.unwrap_or(rest.len())]).map_or(0, |at| at + 1);
         self.len += len;
         (start, &self.input.bytes()[self.len - len..self.len])
+    }
+
+    /// Passes over the plain rows that follow the current one and start before `end`, and gives
+    /// them with the input that they are in.
+    pub fn plain_rows(&mut self, end: u64, limits: RowLimits) -> (PlainRows<'_>, &TextInput) {
+        let (shape, start) = (&*self.shape, self.input.position() + self.len as u64);
+        let limits = RowLimits { bytes: limits.bytes.min(end.saturating_sub(start)), ..limits };
+        let delimiter = shape.dialect.delimiter.bytes();
+        // Whatever `judge` might pass over is left to it.
+        let is_usual = |row: &[u8], first: &[u8]| {
+            !row.iter().all(|byte| byte.is_ascii_whitespace() || delimiter.first() == Some(byte))
+                && shape.header.first().is_none_or(|name| first.trim_ascii() != name)
+                && !self.settings.is_comment(row)
+        };
+        let (window, layout) =
+            ((&self.input.bytes()[self.len..], start), (shape.dialect, shape.names.len()));
+        let rows = PlainRows::split(window, layout, limits, is_usual, &mut self.plain_starts);
+        self.len += rows.text().len();
+        (rows, &self.input)
     }
 
     fn count_blanks(&mut self) {

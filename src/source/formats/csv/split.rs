@@ -2,7 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::byte_mask::{MASK_BYTES, byte_mask, set_bits};
 use crate::source::schema::MAX_COLUMNS;
 
 pub(super) const MAX_DELIMITER_BYTES: usize = 16;
@@ -93,57 +92,8 @@ impl Dialect {
         let Delimiter::Byte(byte) = self.delimiter else {
             return self.split_unusual(bytes, is_last, fields);
         };
-        if let Some(len) = self.split_unquoted(bytes, byte, fields) {
-            return Split::Record(len);
-        }
-        self.split_at_byte(bytes, byte, is_last, fields)
-    }
-
-    #[inline(never)]
-    fn split_at_byte(
-        &self,
-        bytes: &[u8],
-        byte: u8,
-        is_last: bool,
-        fields: &mut Vec<FieldSpan>,
-    ) -> Split {
         let past = |at| if bytes.get(at) == Some(&byte) { Ok(at + 1) } else { Err(at) };
         self.split_by(bytes, 0, is_last, fields, byte != b' ', |at| find_end(bytes, at, byte), past)
-    }
-
-    /// The length of a record that has no quote, and ends well inside `bytes`.
-    #[inline(always)]
-    fn split_unquoted(
-        &self,
-        bytes: &[u8],
-        delimiter: u8,
-        fields: &mut Vec<FieldSpan>,
-    ) -> Option<usize> {
-        fields.clear();
-        let (mut start, quote) = (0, self.quote.unwrap_or(b'\n'));
-        let mut field_to = |end: usize| {
-            let start = std::mem::replace(&mut start, end + 1) as u32;
-            FieldSpan { start, end: end as u32, is_quoted: false, has_escapes: false }
-        };
-        for (number, block) in bytes.as_chunks::<MASK_BYTES>().0.iter().enumerate() {
-            let (at, stops) = (number * MASK_BYTES, byte_mask(block, [b'\n', b'\r', quote]));
-            let before_stop = stops.wrapping_sub(1) & !stops;
-            for place in set_bits(byte_mask(block, [delimiter]) & before_stop) {
-                fields.push(field_to(at + place));
-            }
-            if fields.len() >= MAX_COLUMNS {
-                return None;
-            } else if stops != 0 {
-                let end = at + stops.trailing_zeros() as usize;
-                fields.push(field_to(end));
-                return match bytes[end..] {
-                    [b'\r', b'\n', ..] => Some(end + 2),
-                    [b'\n', ..] | [b'\r', _, ..] => Some(end + 1),
-                    _ => None,
-                };
-            }
-        }
-        None
     }
 
     #[inline(never)]
@@ -289,31 +239,4 @@ fn find_end(bytes: &[u8], mut at: usize, delimiter: u8) -> usize {
         }
     }
     at + bytes[at..].iter().take_while(|byte| ![delimiter, b'\n', b'\r'].contains(byte)).count()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::random::Rng;
-
-    #[test]
-    fn a_record_with_no_quote_is_split_as_any_other_would_be() {
-        const BYTES: &[u8] =
-            b"\r\n\"  ,,,,\taaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa";
-        let (mut rng, mut taken) = (Rng::new("test", &[]), 0);
-        let spans = |fields: &[FieldSpan]| {
-            Vec::from_iter(fields.iter().map(|it| (it.start, it.end, it.is_quoted)))
-        };
-        for round in 0..20_000 {
-            let text = Vec::from_iter((0..rng.below(200)).map(|_| BYTES[rng.below(BYTES.len())]));
-            let (byte, quote) = (b", \t"[round % 3], (round % 5 > 0).then_some(b'"'));
-            let dialect = Dialect { delimiter: Delimiter::Byte(byte), quote, escape: None };
-            let (mut found, mut expected) = (Vec::new(), Vec::new());
-            let Some(len) = dialect.split_unquoted(&text, byte, &mut found) else { continue };
-            let split = dialect.split_at_byte(&text, byte, round % 2 == 0, &mut expected);
-            assert_eq!((Split::Record(len), spans(&found)), (split, spans(&expected)));
-            taken += 1;
-        }
-        assert!(taken > 5000);
-    }
 }

@@ -6,6 +6,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::plain_rows::{PlainRows, RowLimits};
 use super::records::{CsvFault, CsvRecords, NextRecord};
 use super::sample::lines;
 use super::settings::CsvOptions;
@@ -55,6 +56,22 @@ impl ColumnSurvey {
         } else if before != self.evidence && self.example.is_none() && own.may_be_doubted() {
             self.example = Some((position, shown(value)));
         }
+    }
+
+    /// As [`Self::see`] for each of `rows`, with a short way for a value that shows nothing new.
+    fn see_all(&mut self, rows: &PlainRows, column: usize, settings: &CsvOptions) {
+        let has_options = settings.null_values.is_some() || settings.date_format.is_some();
+        let (mut numbers, mut words) = (0, 0);
+        for (row, text) in rows.column(column, 0).enumerate() {
+            let own = Evidence::of_usual(text);
+            match own.filter(|&own| !has_options && self.evidence.includes(own)) {
+                Some(Evidence::WORD) if self.first_word.is_some() => words += 1,
+                Some(own) if own != Evidence::WORD => numbers += 1,
+                _ => self.see(text.bytes(), rows.row(row).0, settings),
+            }
+        }
+        self.numbers += numbers;
+        self.words += words;
     }
 
     pub fn add(&mut self, later: Self) {
@@ -204,11 +221,26 @@ impl Survey {
             if !is_start && undeclared.is_empty() && shape.dialect.quote.is_some() {
                 let passed = records.pass_unquoted_lines(end.min(checkpoint));
                 survey.see_bytes(passed.1, passed.0);
+            } else if !is_start {
+                let limits = RowLimits { bytes: u64::MAX, rows: usize::MAX };
+                let (plain, _) = records.plain_rows(end.min(checkpoint), limits);
+                survey.see_plain_rows(&plain, &undeclared, settings);
+                rows += plain.count();
             }
         }
         records.input.handle.file.monitor().add_rows(rows);
         survey.range = start..records.input.position();
         Ok(Self { skipped: records.skipped, ..survey })
+    }
+
+    fn see_plain_rows(&mut self, rows: &PlainRows, columns: &[usize], settings: &CsvOptions) {
+        let Some(last) = rows.count().checked_sub(1) else { return };
+        if self.beyond_ascii.is_none() && !rows.text().is_ascii() {
+            (0..=last).map(|row| rows.row(row)).for_each(|(at, text)| self.see_bytes(text, at));
+        }
+        let first_field = rows.column(0, last).next().filter(|it| is_total(it.bytes()));
+        self.total_row = first_field.map(|_| rows.row(last).0);
+        columns.iter().for_each(|&column| self.columns[column].see_all(rows, column, settings));
     }
 
     #[inline]
@@ -222,11 +254,7 @@ impl Survey {
     #[inline]
     fn see_row(&mut self, row: &[u8], fields: &[FieldSpan], position: u64, shape: &CsvShape) {
         self.see_bytes(row, position);
-        let first = fields[0].raw(row).trim_ascii();
-        let is_total = ["total", "totals", "total:", "grand total", "sum"]
-            .iter()
-            .any(|it| it.as_bytes().eq_ignore_ascii_case(first));
-        self.total_row = is_total.then_some(position);
+        self.total_row = is_total(fields[0].raw(row)).then_some(position);
         if memchr::memchr(b'"', row).is_none() {
             return;
         }
@@ -259,6 +287,11 @@ impl Survey {
             self.has_lone_quotes |= width > 1 && lone_quotes >= 2;
         }
     }
+}
+
+fn is_total(field: &[u8]) -> bool {
+    let words = ["total", "totals", "total:", "grand total", "sum"];
+    words.iter().any(|it| it.as_bytes().eq_ignore_ascii_case(field.trim_ascii()))
 }
 
 /// Whether the survey must see every row: for types, or to find where a large file may be cut.
