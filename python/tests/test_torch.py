@@ -202,12 +202,6 @@ def test_our_data_loader_takes_a_dataset_s_options_and_explains_torch_s():
             loader.load_state_dict(state)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-def test_cuda(epochs):
-    batches = list(Dataset(SHUFFLED, batch=16, device="cuda"))
-    assert batches[0]["id"].is_cuda and ids(batches) == epochs[0]
-
-
 def test_wrong_options_say_why():
     with pytest.raises(SettingError, match="no tensor 'z'"):
         list(Dataset(MIXED, label="z"))

@@ -137,6 +137,15 @@ def test_a_bad_image_is_named(reader, contents, words):
     assert "wrong.png" in message and words in message
 
 
+@pytest.mark.parametrize("kind", ["jpeg", "progressive"])
+def test_a_jpeg_that_is_cut_anywhere_is_found(reader, tmp_path, kind):
+    whole = FILES[kind][0]
+    files = [whole, *(whole[:end] for end in range(0, len(whole) - 16, 23))]
+    pq.write_table(pa.table({"file": files}), tmp_path / "t.parquet")
+    found = reader.columns("SELECT image_info(file).ok AS ok FROM 't.parquet'")
+    assert found["ok"] == [True] + [False] * (len(files) - 1)
+
+
 def test_a_bad_image_in_a_table_is_named_by_its_row(reader, tmp_path):
     files = [FILES["png"][0], b"text"]
     structs = [{"bytes": file, "path": f"{at}.png"} for at, file in enumerate(files)]

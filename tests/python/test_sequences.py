@@ -45,6 +45,7 @@ def contents(batches):
 @pytest.mark.parametrize(
     ("flags", "least"),
     [
+        (["--batch=1024"], 0.15),
         (["--bucket-by=items", "--batch=1024"], 0.9),
         (["--bucket-by=items", "--max-tokens=8192"], 0.9),
         (["--pack=1024", "--batch=32"], 0.98),
@@ -55,6 +56,7 @@ def test_real_tokens_fill_the_tensors(batches, sessions, tmp_path, flags, least)
     masks = batches("-c", SHUFFLED, "--tensors=items__mask", "--stats=stats", *flags)
     masks = [batch["items__mask"] for batch in masks]
     fill = lengths.sum() / sum(mask.size for mask in masks)
+    print(f"\n{flags}: {fill:.1%}")
     assert sum(mask.sum() for mask in masks) == lengths.sum() and fill >= least
     assert json.loads((tmp_path / "stats").read_text())["padding_share"] == pytest.approx(1 - fill)
 

@@ -7,6 +7,8 @@ import torch
 from sql_loader import Error, Loader
 
 RANK, WORLD = int(os.environ.get("TEST_RANK", 0)), int(os.environ.get("TEST_WORLD", 1))
+# One rank trains on a GPU where there is one.
+ON_CPU = WORLD > 1 or not torch.cuda.is_available()
 # No batch size here divides it, and two ranks end with batches of different sizes.
 ROWS = 43
 ROW = "SELECT value AS id, [value / 43.0, value % 3] AS x, value % 5 / 2.0 AS labels"

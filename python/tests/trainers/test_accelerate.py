@@ -4,6 +4,7 @@ import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
 from ranks import (
+    ON_CPU,
     ORDERED,
     ROWS,
     SETTINGS,
@@ -24,7 +25,7 @@ class Run:
 
     def __init__(self, settings=SETTINGS):
         torch.manual_seed(0)
-        self.accelerator = Accelerator(cpu=True, gradient_accumulation_steps=4)
+        self.accelerator = Accelerator(cpu=ON_CPU, gradient_accumulation_steps=4)
         model = torch.nn.Sequential(torch.nn.Dropout(0.3), torch.nn.Linear(2, 1))
         self.model, self.optimizer, self.loader = self.accelerator.prepare(
             model, torch.optim.Adam(model.parameters()), DataLoader(SHUFFLED, epochs=3, **settings)
@@ -82,7 +83,7 @@ def test_a_run_resumes_from_every_saved_state(settings):
 
 
 def test_batches_can_be_skipped_with_no_state():
-    accelerator = Accelerator(cpu=True)
+    accelerator = Accelerator(cpu=ON_CPU)
     loader = accelerator.prepare(DataLoader(SHUFFLED, **SETTINGS))
     loader.set_epoch(2)
     rest = [batch["id"].tolist() for batch in accelerator.skip_first_batches(loader, 3)]
@@ -93,7 +94,7 @@ def test_batches_can_be_skipped_with_no_state():
     "settings", [{"batch": 4}, {"batch": 4, "last": "pad"}, {"batch": 1, "last": "pad"}]
 )
 def test_evaluation_gathers_each_row_once(settings):
-    accelerator = Accelerator(cpu=True)
+    accelerator = Accelerator(cpu=ON_CPU)
     loader = accelerator.prepare(DataLoader(ORDERED, tensors="id, x", **settings))
     ids, xs, names = [], [], []
     for batch in loader:
@@ -106,7 +107,7 @@ def test_evaluation_gathers_each_row_once(settings):
 
 
 def test_a_loop_that_is_broken_off_leaves_the_outer_one_active():
-    accelerator = Accelerator(cpu=True)
+    accelerator = Accelerator(cpu=ON_CPU)
     outer, inner = accelerator.prepare(*(DataLoader(SHUFFLED, **SETTINGS) for _ in range(2)))
     ends = []
     for _ in outer:
@@ -123,19 +124,19 @@ def test_batches_go_to_the_accelerator_s_device(monkeypatch):
         loader = accelerator.prepare(loader or DataLoader(ORDERED), **options)
         return next(iter(loader))["x"].device.type
 
-    assert device(Accelerator(cpu=True)) == "meta"
-    assert device(Accelerator(cpu=True), device_placement=[False]) == "cpu"
-    assert device(Accelerator(cpu=True, device_placement=False)) == "cpu"
-    assert device(Accelerator(cpu=True), DataLoader(ORDERED, device="cpu")) == "cpu"
+    assert device(Accelerator(cpu=ON_CPU)) == "meta"
+    assert device(Accelerator(cpu=ON_CPU), device_placement=[False]) == "cpu"
+    assert device(Accelerator(cpu=ON_CPU, device_placement=False)) == "cpu"
+    assert device(Accelerator(cpu=ON_CPU), DataLoader(ORDERED, device="cpu")) == "cpu"
 
 
 def test_an_epoch_of_unknown_length_is_refused():
     with pytest.raises(SettingError, match="steps_per_epoch"):
-        Accelerator(cpu=True).prepare(DataLoader(SHUFFLED, shuffle="streaming", world=1))
+        Accelerator(cpu=ON_CPU).prepare(DataLoader(SHUFFLED, shuffle="streaming", world=1))
 
 
 def prepared(dataset, batch_size=None, **config):
-    accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**config))
+    accelerator = Accelerator(cpu=ON_CPU, dataloader_config=DataLoaderConfiguration(**config))
     return accelerator.prepare(torch.utils.data.DataLoader(dataset, batch_size=batch_size))
 
 

@@ -12,6 +12,7 @@ from ranks import (
     BUDGETED,
     EARLY,
     INTERLEAVED,
+    ON_CPU,
     ORDERED,
     PROGRESSIVE,
     RANK,
@@ -80,7 +81,7 @@ def llama():
 def arguments(kind=transformers.TrainingArguments, **options):
     usual = {"output_dir": "out", "num_train_epochs": 3, "save_strategy": "no", "bf16": False}
     quiet = {"disable_tqdm": True, "report_to": [], "dataloader_pin_memory": False}
-    return kind(use_cpu=True, learning_rate=0.01, **usual | quiet | options)
+    return kind(use_cpu=ON_CPU, learning_rate=0.01, **usual | quiet | options)
 
 
 def line_trainer(spec=SHUFFLED, settings=SETTINGS, callbacks=None, **options):

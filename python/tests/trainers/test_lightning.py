@@ -6,6 +6,7 @@ from ranks import (
     BUDGET,
     BUDGETED,
     EARLY,
+    ON_CPU,
     ORDERED,
     PROGRESSIVE,
     ROW,
@@ -25,6 +26,7 @@ from sql_loader.torch import DataLoader, Dataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::sql_loader.LoaderWarning")
+ACCELERATOR = "cpu" if ON_CPU else "cuda"
 STEPS = {1: 11, 2: 6}[WORLD]
 
 
@@ -61,7 +63,7 @@ class Model(lightning.LightningModule):
 
 def trainer(*callbacks, devices=WORLD, **options):
     return lightning.Trainer(
-        accelerator="cpu",
+        accelerator=ACCELERATOR,
         devices=devices,
         strategy="ddp" if devices > 1 else "auto",
         callbacks=list(callbacks),
@@ -247,7 +249,7 @@ def test_fabric_counts_on_from_a_loaded_state():
     next(iter(stopped))
     loader.load_state_dict(stopped.state_dict())
     fabric = lightning.Fabric(
-        accelerator="cpu", strategy="ddp" if WORLD > 1 else "auto", devices=WORLD
+        accelerator=ACCELERATOR, strategy="ddp" if WORLD > 1 else "auto", devices=WORLD
     )
     fabric.launch()
     batches = fabric.setup_dataloaders(loader)

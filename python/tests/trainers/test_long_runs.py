@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from accelerate import Accelerator
-from ranks import ORDERED, RANK, ROWS, SETTINGS, SHUFFLED, WORLD, epochs, from_all
+from ranks import ON_CPU, ORDERED, RANK, ROWS, SETTINGS, SHUFFLED, WORLD, epochs, from_all
 from sql_loader.torch import DataLoader
 
 PRETRAIN = Path(__file__).parents[3] / "queries/pretrain.sql"
@@ -55,7 +55,7 @@ def test_the_loss_curve_is_the_same_on_one_rank_on_two_and_moved_from_two_to_one
 
 
 def test_metrics_leave_skipped_rows_out():
-    accelerator, skipped = Accelerator(cpu=True), [0, 5, 6, 8, 9, 10, 11, 42]
+    accelerator, skipped = Accelerator(cpu=ON_CPU), [0, 5, 6, 8, 9, 10, 11, 42]
     loader = accelerator.prepare(DataLoader(ORDERED, skip_rows=skipped, last="pad", **SETTINGS))
     ids = [id for batch in loader for id in accelerator.gather_for_metrics(batch["id"]).tolist()]
     assert ids == [id for id in range(ROWS) if id not in skipped]
