@@ -5,7 +5,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 from common import (
@@ -90,7 +90,9 @@ def main() -> None:
         *("Later epoch", "Reading", "Writing", "Ratio"),
     )
     for name in args.names:
-        delivered = tensor_bytes(name)
+        # In a process of its own, since a child's peak size starts from its parent's.
+        with ProcessPoolExecutor(1) as pool:
+            delivered = pool.submit(tensor_bytes, name).result()
         run = medians(measure(name, delivered) for _ in range(args.repeats))
         cells = [f"`{name}`", f"{run['peak']:.0f} MiB"]
         for ours, *floors in [("first", "decoding"), ("later", "reading", "writing")]:

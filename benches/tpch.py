@@ -29,7 +29,8 @@ def write(folder: Path) -> None:
         subprocess.run([sys.executable, *install, requirements], check=True, stdout=sys.stderr)
         paths = [packages, str(tests), str(ROOT / "benches"), os.environ.get("PYTHONPATH", "")]
         variables = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
-        subprocess.run([sys.executable, "-c", WRITE, folder], env=variables, check=True)
+        command = [sys.executable, "-c", WRITE, str(folder)]
+        subprocess.run(command, env=variables, check=True, stdout=sys.stderr)
 
 
 def with_views(query: str, folder: Path) -> str:
