@@ -213,18 +213,21 @@ def indexed_files(workload: str) -> Path:
     return generated(f"{workload}-litdata", write)
 
 
-def litdata(workload: str) -> Callable[[], Batches]:
-    """It gives a row at a time, so two workers gather them into Arrow again."""
-    import litdata
+def collated(rows: list[dict[str, Any]]) -> dict[str, Any]:
     import pyarrow as pa
-    from litdata.streaming.item_loader import ParquetLoader
 
-    def collate(rows: list[dict[str, Any]]) -> dict[str, Any]:
-        return next(from_arrow([featured(pa.RecordBatch.from_pylist(rows))]))
+    return next(from_arrow([featured(pa.RecordBatch.from_pylist(rows))]))
+
+
+def litdata(workload: str) -> Callable[[], Batches]:
+    """It gives a row at a time, so two workers gather them into Arrow again. It refuses to fork."""
+    import litdata
+    from litdata.streaming.item_loader import ParquetLoader
 
     folder, reader = str(indexed_files(workload)), ParquetLoader(low_memory=False)
     rows = litdata.StreamingDataset(folder, item_loader=reader, shuffle=True)
-    loader = litdata.StreamingDataLoader(rows, batch_size=BATCH, num_workers=2, collate_fn=collate)
+    workers = {"num_workers": 2, "multiprocessing_context": "spawn"}
+    loader = litdata.StreamingDataLoader(rows, batch_size=BATCH, collate_fn=collated, **workers)
     return lambda: iter(loader)
 
 
