@@ -4,6 +4,7 @@ Each entrant yields shuffled, padded batches of 1,024 rows as dicts of arrays, i
 that its own documentation gives. Imports are inside the functions, so that start-up is counted.
 """
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -190,6 +191,8 @@ def lance(workload: str) -> Callable[[], Batches]:
     import lancedb
     from lancedb.permutation import Permutation, permutation_builder
 
+    # Its sort of the permutation fails in the default of 100 MiB.
+    os.environ["LANCEDB_PERM_BUILDER_MEMORY_LIMIT"] = str(16 << 30)
     stored = lancedb.connect(lance_table(workload)).open_table("t")
 
     def epoch() -> Batches:
