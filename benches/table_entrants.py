@@ -54,9 +54,11 @@ def from_arrow(chunks: Iterable[Any]) -> Batches:
 
 def featured(rows: Any) -> Any:
     """The logarithms of `clicks`, on an Arrow table or batch. Other tables pass unchanged."""
+    import pyarrow as pa
+
     for name in set(COUNTS) & set(rows.schema.names):
         logarithm = np.log1p(rows[name].fill_null(0).to_numpy().astype(np.float32))
-        rows = rows.set_column(rows.schema.get_field_index(name), name, [logarithm])
+        rows = rows.set_column(rows.schema.get_field_index(name), name, pa.array(logarithm))
     return rows
 
 
