@@ -12,7 +12,7 @@ EVERY_KIND = f"""SELECT {", ".join(f"arrow_cast(value, '{it}') AS {it}" for it i
     ragged(range(value * 0)) AS empty, 'row ' || value AS text
 FROM range(100) ORDER BY random()"""
 # Batches of 8 MiB, whose copies take far longer than it takes to queue a kernel.
-LARGE = "SELECT value AS id FROM range(16 * 1048576)"
+LARGE = "SELECT value AS id FROM range(16777216)"
 ROWS = 1 << 20
 
 
@@ -20,7 +20,7 @@ def keep_busy(cycles=20_000_000):
     torch.cuda._sleep(cycles)
 
 
-@pytest.mark.parametrize("float", ["f64", "f32", "f16", "bf16"])
+@pytest.mark.parametrize("float", [None, "f32", "f16", "bf16"])
 def test_every_tensor_arrives_as_it_was(float):
     moved, kept = (DataLoader(EVERY_KIND, batch=7, float=float, device=it) for it in ("cuda", None))
     for on_gpu, on_cpu in zip(moved, kept, strict=True):

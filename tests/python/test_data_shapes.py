@@ -1,7 +1,7 @@
 """The memory limit holds whatever the shape of the files, with 64 descriptors.
 
 By default each table is just large enough to break the limit if it were held whole.
-FULL_SIZE=1 runs them at the sizes in docs/benchmarks.md, and `pytest -s` shows the peaks.
+FULL_SIZE=1 runs them at full size, and `pytest -s` shows the peaks.
 """
 
 import json
