@@ -12,12 +12,8 @@ EVERY_KIND = f"""SELECT {", ".join(f"arrow_cast(value, '{it}') AS {it}" for it i
     ragged(range(value * 0)) AS empty, 'row ' || value AS text
 FROM range(100) ORDER BY random()"""
 # Batches of 8 MiB, whose copies take far longer than it takes to queue a kernel.
-LARGE = "SELECT value AS id FROM range(16777216)"
 ROWS = 1 << 20
-
-
-def keep_busy(cycles=20_000_000):
-    torch.cuda._sleep(cycles)
+LARGE = f"SELECT value AS id FROM range({16 * ROWS})"
 
 
 @pytest.mark.parametrize("float", [None, "f32", "f16", "bf16"])
@@ -46,7 +42,7 @@ def test_a_kernel_sees_its_batch_neither_early_nor_overwritten(is_behind, stream
     with torch.cuda.stream(getattr(torch.cuda, stream)()):
         for _ in range(3):
             for batch in loader:
-                keep_busy(20_000_000 * is_behind)
+                torch.cuda._sleep(20_000_000 * is_behind)
                 sums.append(batch["id"].sum())
         found = torch.stack(sums).tolist()
     assert found == 3 * torch.arange(16 * ROWS).view(16, ROWS).sum(1).tolist()
@@ -58,7 +54,7 @@ def test_the_next_batch_does_not_wait_for_queued_kernels():
     list(loader)
     batches = iter(loader)
     next(batches)
-    keep_busy(5_000_000_000)
+    torch.cuda._sleep(5_000_000_000)
     next(batches)
     assert not torch.cuda.current_stream().query()
 
