@@ -25,19 +25,22 @@ pub(super) fn overflow() -> Error {
 
 /// For the built-in function `name`, where it gives `data_type`.
 pub(super) fn grouped(name: &str, data_type: &DataType) -> Option<Box<dyn GroupsAccumulator>> {
-    fn sum<T: ArrowPrimitiveType>(data_type: &DataType) -> Box<dyn GroupsAccumulator> {
-        Folds::<T, _>::boxed(data_type, |sum, next| sum.add_checked(next).ok())
+    fn sum<T: ArrowPrimitiveType>(
+        data_type: &DataType,
+        add: impl Fn(T::Native, T::Native) -> Option<T::Native> + Send + 'static,
+    ) -> Box<dyn GroupsAccumulator> {
+        Folds::<T, _>::boxed(data_type, true, add)
     }
     fn extreme<T: ArrowPrimitiveType>(name: &str) -> Box<dyn GroupsAccumulator> {
         let is_max = name == "max";
-        Folds::<T, _>::boxed(&T::DATA_TYPE, move |kept, next| {
+        Folds::<T, _>::boxed(&T::DATA_TYPE, false, move |kept, next| {
             Some(if next.is_gt(kept) == is_max { next } else { kept })
         })
     }
     Some(match (name, data_type) {
-        ("sum", DataType::Int64) => sum::<Int64Type>(data_type),
-        ("sum", DataType::UInt64) => sum::<UInt64Type>(data_type),
-        ("sum", DataType::Decimal128(..)) => sum::<Decimal128Type>(data_type),
+        ("sum", DataType::Int64) => sum::<Int64Type>(data_type, i64::checked_add),
+        ("sum", DataType::UInt64) => sum::<UInt64Type>(data_type, u64::checked_add),
+        ("sum", DataType::Decimal128(..)) => sum::<Decimal128Type>(data_type, i128::checked_add),
         ("min" | "max", DataType::Float16) => extreme::<Float16Type>(name),
         ("min" | "max", DataType::Float32) => extreme::<Float32Type>(name),
         ("min" | "max", DataType::Float64) => extreme::<Float64Type>(name),
@@ -57,6 +60,8 @@ struct Folds<T: ArrowPrimitiveType, F> {
     values: Vec<T::Native>,
     seen: BooleanBufferBuilder,
     data_type: DataType,
+    /// Whether a first value can be folded into zero, as any other is.
+    starts_from_zero: bool,
     step: F,
 }
 
@@ -65,9 +70,9 @@ where
     T: ArrowPrimitiveType,
     F: Fn(T::Native, T::Native) -> Option<T::Native> + Send + 'static,
 {
-    fn boxed(data_type: &DataType, step: F) -> Box<dyn GroupsAccumulator> {
+    fn boxed(data_type: &DataType, starts_from_zero: bool, step: F) -> Box<dyn GroupsAccumulator> {
         let (seen, data_type) = (BooleanBufferBuilder::new(0), data_type.clone());
-        Box::new(Self { values: Vec::new(), seen, data_type, step })
+        Box::new(Self { values: Vec::new(), seen, data_type, starts_from_zero, step })
     }
 }
 
@@ -88,6 +93,16 @@ where
         let values = arguments[0].as_primitive::<T>();
         let filter = filter.map(|passes| NullBuffer::new(passes.values().clone()));
         let wanted = NullBuffer::union(values.nulls(), filter.as_ref());
+        if self.starts_from_zero && wanted.as_ref().is_none_or(|it| it.null_count() == 0) {
+            for (&group, &value) in groups.iter().zip(values.values()) {
+                self.values[group] = (self.step)(self.values[group], value).ok_or_else(overflow)?;
+            }
+            // With few groups, setting a bit would wait each time for the last write to its byte.
+            if count > groups.len() || (0..count).any(|group| !self.seen.get_bit(group)) {
+                groups.iter().for_each(|&group| self.seen.set_bit(group, true));
+            }
+            return Ok(());
+        }
         for (row, (&group, &value)) in groups.iter().zip(values.values()).enumerate() {
             if wanted.as_ref().is_some_and(|wanted| wanted.is_null(row)) {
                 continue;

@@ -16,6 +16,7 @@ use datafusion::physical_expr::{PhysicalExpr, create_physical_expr};
 
 use super::allowance::{self, charge};
 use super::lookup_table::LookupTable;
+use super::predicate::Predicate;
 use super::scalar;
 use crate::error::{Error, Result};
 use crate::memory::{Kind, Pool};
@@ -111,6 +112,11 @@ impl Exprs {
                 && !field.data_type().is_primitive()
                 && field.data_type() != &DataType::Boolean
         })
+    }
+
+    /// The short way to run the first as a condition, if there is one.
+    pub(super) fn predicate(&self, input: &Schema) -> Option<Predicate> {
+        Predicate::of(self.exprs.first().filter(|_| !self.is_extended())?, input)
     }
 
     pub fn is_random(&self) -> bool {

@@ -11,6 +11,7 @@ use datafusion::physical_expr::PhysicalSortExpr;
 use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
 use datafusion::physical_plan::aggregates::order::GroupOrdering;
 
+use super::integer_keys;
 use super::order::{all_canonical, canonical};
 use crate::error::Result;
 use crate::rows::CHUNK_ROWS;
@@ -20,6 +21,11 @@ pub(super) fn key_table<'a>(
     types: impl Iterator<Item = &'a DataType>,
 ) -> Result<Box<dyn GroupValues>> {
     let fields: Vec<_> = types.map(|data_type| Field::new("", data_type.clone(), true)).collect();
+    if let [only] = &fields[..]
+        && let Some(table) = integer_keys::table(only.data_type())
+    {
+        return Ok(table);
+    }
     Ok(new_group_values(Arc::new(Schema::new(fields)), &GroupOrdering::None)?)
 }
 

@@ -61,6 +61,9 @@ impl<'a> Lowering<'a> {
                 let columns = fields.iter().map(|field| new_null_array(field.data_type(), rows));
                 Ok(Relation::of_batch(untyped(columns.collect(), rows)?))
             }
+            LogicalPlan::Projection(select) if matches!(*select.input, LogicalPlan::Filter(_)) => {
+                self.filtered_columns(step, &select.input)
+            }
             _ => {
                 let compiled = self.compile(step)?;
                 let inputs = step.inputs().into_iter().map(|input| self.relation(input));
@@ -70,6 +73,24 @@ impl<'a> Lowering<'a> {
         }?;
         rows.row_wise.iter_mut().for_each(|row_wise| row_wise.step = Arc::new(step.clone()));
         Ok(rows)
+    }
+
+    /// Where `select` only chooses columns, those that `filter` alone reads are not copied.
+    fn filtered_columns(&mut self, select: &LogicalPlan, filter: &LogicalPlan) -> Result<Relation> {
+        let compiled = self.compile(select)?;
+        let chosen = match &compiled {
+            CompiledStep::Project(exprs) => exprs.passed_columns().map(|it| (it, &exprs.schema)),
+            _ => None,
+        };
+        let Some((columns, schema)) = chosen else {
+            let rows = self.relation(filter)?;
+            return self.apply(compiled, select, vec![rows]);
+        };
+        let CompiledStep::Filter(predicate) = self.compile(filter)? else {
+            return Err(Error::internal("a filter compiles to something else"));
+        };
+        let rows = self.relation(filter.inputs()[0])?;
+        Ok(row_wise(rows, select, |rows| rows.filter_columns(predicate, columns, schema)))
     }
 
     /// Runs `step` over `rows`, in place of its own input.

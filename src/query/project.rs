@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{AsArray, UInt64Array};
 use arrow::compute::{cast, filter_record_batch};
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, SchemaRef};
 use serde::{Deserialize, Serialize};
 
 use super::compiled::Compiled;
@@ -26,7 +26,18 @@ impl Relation {
     }
 
     pub(super) fn filter(self, predicate: Compiled<Exprs>) -> Self {
-        self.pipe(|input| FilterRows { input, predicate })
+        let columns = Vec::from_iter(0..self.schema.fields().len());
+        self.pipe(|input| FilterRows { input, predicate, columns })
+    }
+
+    /// As `filter` and then `project`, where that computes nothing and keeps `columns`.
+    pub(super) fn filter_columns(
+        self,
+        predicate: Compiled<Exprs>,
+        columns: Vec<usize>,
+        schema: &SchemaRef,
+    ) -> Self {
+        self.then(schema, |input| FilterRows { input, predicate, columns })
     }
 
     /// Appends a column that counts the rows of each partition up from `start`, with the
@@ -86,15 +97,22 @@ impl Operator for SelectColumns {
 struct FilterRows {
     input: Relation,
     predicate: Compiled<Exprs>,
+    columns: Vec<usize>,
 }
 
 #[typetag::serde]
 impl Operator for FilterRows {
     fn run(&self, partition: usize, context: &TaskContext, sink: Sink) -> Flow {
+        let short = self.predicate.predicate(&self.input.schema);
         self.input.run_numbered(partition, context, |batch, first| {
-            let keep =
-                cast(self.predicate.evaluate(&batch, first..)?.column(0), &DataType::Boolean)?;
-            sink(filter_record_batch(&batch, keep.as_boolean())?)
+            let keep = match &short {
+                Some(predicate) => predicate.passing(&batch)?,
+                None => {
+                    let keep = self.predicate.evaluate(&batch, first..)?;
+                    cast(keep.column(0), &DataType::Boolean)?.as_boolean().clone()
+                }
+            };
+            sink(filter_record_batch(&batch.project(&self.columns)?, &keep)?)
         })
     }
 }

@@ -5,8 +5,10 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, FixedSizeListArray, Float32Array, ListArray};
+use arrow::buffer::ScalarBuffer;
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
+use bytes::Bytes;
 use rubato::audioadapter_buffers::direct::InterleavedSlice;
 use rubato::{Fft, FixedSync, Resampler};
 
@@ -17,7 +19,8 @@ use crate::functions::definition::Definition;
 use crate::functions::kernel::Kernel;
 use crate::functions::lists;
 use crate::functions::signature::{Takes, Timing, parameter};
-use crate::memory::{Kind, Pool, Reservation};
+use crate::memory::{Buffer, Kind, Pool, Reservation};
+use crate::task::HelperThreads;
 
 pub(in crate::functions) const DEFINITION: Definition = Definition {
     name: "decode_audio",
@@ -58,6 +61,7 @@ FROM read_files('data/speech/0.wav');
             seconds: seconds.transpose()?,
             has_id: site.expressions > 1,
             pool: Arc::clone(&site.shared.threads.pool),
+            helpers: HelperThreads::new(&site.shared.threads),
         }))
     },
 };
@@ -71,21 +75,15 @@ struct DecodeAudio {
     seconds: Option<f64>,
     has_id: bool,
     pool: Arc<Pool>,
+    helpers: HelperThreads,
 }
 
 /// By the rate that they take, each with what covers it.
 type Resamplers = HashMap<u32, (Fft<f32>, Reservation)>;
 
 impl DecodeAudio {
-    /// Adds the channels of one clip to `samples`, which `memory` covers, and says how long each
-    /// is.
-    fn decode(
-        &self,
-        bytes: &[u8],
-        resamplers: &mut Resamplers,
-        samples: &mut Vec<f32>,
-        memory: &mut Reservation,
-    ) -> Result<usize> {
+    /// The samples of one clip with its channels interleaved, and what covers them.
+    fn decode(&self, bytes: &[u8], resamplers: &mut Resamplers) -> Result<(Vec<f32>, Reservation)> {
         let clip = Clip::open(bytes)?;
         let (rate, own, channels) = (clip.rate, clip.channels, self.channels);
         if own != channels && own.min(channels) > 1 {
@@ -102,7 +100,9 @@ impl DecodeAudio {
             let what = format_args!("decoding {:.0} s of audio", count as f64 / f64::from(rate));
             held.cover_value(bytes as usize, 2, what)
         };
-        cover(clip.frames.unwrap_or(0).min(most))?;
+        let stated = clip.frames.unwrap_or(0).min(most);
+        cover(stated)?;
+        frames.reserve_exact(stated as usize * channels);
         let count = clip.decode(most, |packet| {
             cover((frames.len() / channels + packet.len() / own) as u64)?;
             match channels {
@@ -123,13 +123,10 @@ impl DecodeAudio {
         }
         let wanted =
             self.seconds.map_or(usize::MAX, |it| (it * f64::from(self.rate)).round() as usize);
-        let len = wanted.min(frames.len() / channels);
-        // The vector doubles as it grows.
-        memory.cover(8 * (samples.len() + len * channels), "the samples of a batch")?;
-        for channel in 0..channels {
-            samples.extend(frames.iter().skip(channel).step_by(channels).take(len));
-        }
-        Ok(len)
+        frames.truncate(wanted.min(frames.len() / channels) * channels);
+        frames.shrink_to_fit();
+        held.resize(size_of_val(&frames[..]), "the samples of a batch")?;
+        Ok((frames, held))
     }
 
     fn resampler<'a>(&self, rate: u32, known: &'a mut Resamplers) -> Result<&'a mut Fft<f32>> {
@@ -154,28 +151,45 @@ impl DecodeAudio {
         Ok(&mut entry.insert((resampler.map_err(Error::internal)?, memory)).0)
     }
 
-    fn clips(&self, files: &ArrayRef, rows: &[usize], arguments: &[ArrayRef]) -> Result<ArrayRef> {
-        let (files, mut memory) =
-            (cast(files, &DataType::Binary)?, self.pool.nothing(Kind::Prefetch));
-        let (mut samples, mut lengths, mut resamplers) =
-            (Vec::new(), Vec::new(), Resamplers::new());
-        for (file, &row) in files.as_binary::<i32>().iter().zip(rows) {
-            let decode = |file| {
-                files::guarded(|| self.decode(file, &mut resamplers, &mut samples, &mut memory))
-                    .map_err(|error| {
-                        files::in_file(
-                            error,
-                            "audio",
-                            file,
-                            self.has_id.then(|| (&arguments[1], row)),
-                        )
-                    })
-            };
-            lengths.extend(std::iter::repeat_n(file.map_or(Ok(0), decode)?, self.channels));
+    /// Lays the channels of all `clips` end to end.
+    fn channels_in_turn(&self, clips: &[&[f32]]) -> Result<Float32Array> {
+        let count = clips.iter().map(|clip| clip.len()).sum();
+        let bytes = count * size_of::<f32>();
+        let mut buffer = Buffer::new(&self.pool, Kind::Prefetch, bytes, "the samples of a batch")?;
+        let mut rest = bytemuck::cast_slice_mut::<u8, f32>(&mut buffer);
+        for clip in clips.iter().filter(|clip| !clip.is_empty()) {
+            let own;
+            (own, rest) = rest.split_at_mut(clip.len());
+            if self.channels == 1 {
+                own.copy_from_slice(clip);
+                continue;
+            }
+            for (channel, out) in own.chunks_mut(clip.len() / self.channels).enumerate() {
+                let samples = clip[channel..].iter().step_by(self.channels);
+                out.iter_mut().zip(samples).for_each(|(it, &sample)| *it = sample);
+            }
         }
-        samples.shrink_to_fit();
+        // The caller counts what a function gives.
+        let bytes = Bytes::from_owner(buffer.uncounted()?).into();
+        Ok(Float32Array::new(ScalarBuffer::new(bytes, 0, count), None))
+    }
+
+    fn clips(&self, files: &ArrayRef, rows: &[usize], arguments: &[ArrayRef]) -> Result<ArrayRef> {
+        let files = cast(files, &DataType::Binary)?;
+        let clips = files.as_binary::<i32>().iter().zip(rows).map(|(file, &row)| (file, row, None));
+        let mut clips = Vec::from_iter(clips);
+        self.helpers.for_each(&mut clips, |&mut (file, row, ref mut clip), resamplers| {
+            let Some(file) = file else { return Ok(()) };
+            let id = self.has_id.then(|| (&arguments[1], row));
+            let decoded = files::guarded(|| self.decode(file, resamplers));
+            *clip = Some(decoded.map_err(|error| files::in_file(error, "audio", file, id))?);
+            Ok(())
+        })?;
+        let clips = clips.iter().map(|(.., clip)| clip.as_ref().map_or(&[][..], |it| &it.0));
+        let clips = Vec::from_iter(clips);
+        let lengths = clips.iter().flat_map(|it| vec![it.len() / self.channels; self.channels]);
         let (item, nulls) = (lists::item(DataType::Float32), files.nulls().cloned());
-        let samples = Arc::new(Float32Array::from(samples));
+        let (lengths, samples) = (Vec::from_iter(lengths), Arc::new(self.channels_in_turn(&clips)?));
         let own_nulls = nulls.clone().filter(|_| self.channels == 1);
         let array =
             Arc::new(ListArray::try_new(item, lists::offsets(lengths)?, samples, own_nulls)?);

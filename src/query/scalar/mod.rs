@@ -1,6 +1,7 @@
 //! Corrections to DataFusion's compiled expressions: overflow is an error, floats compare as SQL
 //! says, each item of a list has its own draw, and large values are charged before they are built.
 
+mod decimal;
 mod interval;
 mod lambda;
 mod size;
@@ -29,7 +30,10 @@ use datafusion::physical_expr::{HigherOrderFunctionExpr, ScalarFunctionExpr};
 use super::builtin::is_builtin;
 use super::order::{canonical, has_floats};
 use crate::error::Result;
-use step::{ExprNode, ExprStep};
+pub(super) use step::ExprNode;
+use step::ExprStep;
+
+const CANONICAL: &str = "canonical";
 
 /// The functions that compare their arguments, or the items of them.
 const COMPARING: &[&str] = &[
@@ -73,6 +77,9 @@ fn correction(node: &ExprNode, schema: &Schema, draws: &[usize]) -> Result<Optio
         let children = node.children().into_iter().map(comparable).collect::<Result<_>>()?;
         Ok(Arc::clone(node).with_new_children(children)?)
     };
+    if let Some(arithmetic) = decimal::arithmetic(node, schema)? {
+        return Ok(Some(arithmetic));
+    }
     if let Some(binary) = node.downcast_ref::<BinaryExpr>() {
         use Operator::*;
         return Ok(match binary.op() {
@@ -154,7 +161,13 @@ fn comparable(node: &ExprNode, schema: &Schema) -> Result<ExprNode> {
         let value = ScalarValue::try_from_array(&canonical(&constant.value().to_array()?)?, 0)?;
         return Ok(Arc::new(Literal::new(value)));
     }
-    ExprStep::around("canonical", node, schema, canonical)
+    ExprStep::around(CANONICAL, node, schema, canonical)
+}
+
+/// What [`comparable`] was given.
+pub(super) fn before_canonical(node: &ExprNode) -> &ExprNode {
+    let is_wrapped = node.downcast_ref::<ExprStep>().is_some_and(|step| step.is_named(CANONICAL));
+    if is_wrapped { node.children()[0] } else { node }
 }
 
 /// `IN` takes an item for a constant if it gives a scalar for no rows, as a `CASE` or an `OR` does.

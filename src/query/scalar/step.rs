@@ -143,4 +143,4 @@ impl Hash for ExprStep {
     }
 }
 
-pub(super) type ExprNode = Arc<dyn PhysicalExpr>;
+pub(in crate::query) type ExprNode = Arc<dyn PhysicalExpr>;

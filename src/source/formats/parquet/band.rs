@@ -16,7 +16,7 @@ use parquet::file::metadata::{ParquetMetaData, RowGroupMetaData};
 
 use super::footer::FileLayout;
 use super::leaf::{LeafReader, PageFeed};
-use super::no_nulls;
+use super::{flat, no_nulls};
 use crate::error::Result;
 use crate::memory::Reservation;
 use crate::source::file::Handle;
@@ -37,7 +37,7 @@ pub(super) struct Band {
     group: Arc<Group>,
     /// With its index in the schema, in that order.
     leaves: Vec<(usize, Arc<Mutex<LeafReader>>)>,
-    /// For each leaf, while it is decoded by [`no_nulls`]: its place among the band's columns.
+    /// For each leaf, while [`flat`] or [`no_nulls`] decodes it: its place among the band's columns.
     direct: Vec<Option<(usize, FieldRef)>>,
     rows: Range<u64>,
     target_bytes: u64,
@@ -57,15 +57,12 @@ impl Band {
         target_bytes: u64,
     ) -> Result<Self> {
         let FileLayout { fields, leaves: ranges, .. } = &*group.layout;
-        let (mut columns, group_rows) = (0, group.metadata.row_group(0).num_rows() as u64);
-        // Over a whole row group, the crate is as quick with plain numbers.
-        let is_slice = rows.end - rows.start < group_rows;
+        let mut columns = 0;
         let direct = leaves.iter().map(|(index, leaf)| {
             let field = ranges.partition_point(|range| range.end <= *index);
             columns += usize::from(ranges[field].start == *index);
             let (data_type, leaf) = (fields[field].data_type(), &leaf.pages.leaf);
-            let suits = no_nulls::items_of(data_type, leaf).is_some()
-                || is_slice && no_nulls::is_number(data_type, leaf);
+            let suits = flat::takes(data_type, leaf) || no_nulls::items_of(data_type, leaf).is_some();
             suits.then(|| (columns - 1, Arc::clone(&fields[field])))
         });
         Ok(Self {

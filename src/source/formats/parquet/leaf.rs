@@ -11,9 +11,11 @@ use parquet::basic::{Encoding, Type as Physical};
 use parquet::column::page::{Page, PageIterator, PageMetadata, PageReader};
 use parquet::errors::ParquetError;
 
+use super::flat::{self, RowMark};
 use super::no_nulls;
 use super::pages::{ChunkPages, PageHeader};
 use super::sizes::{Entries, PageSegment, measure, uses_dictionary};
+use super::values::TextDictionary;
 use crate::error::{Error, Result};
 use crate::memory::Reservation;
 
@@ -47,6 +49,8 @@ struct LoadedPage {
     rows: Range<u64>,
     /// Found when [`LeafReader::decode_directly`] first needs them.
     bounds: Option<(Vec<u32>, Reservation)>,
+    /// Where [`flat`] has come to.
+    mark: RowMark,
 }
 
 struct Dictionary {
@@ -54,6 +58,8 @@ struct Dictionary {
     /// Held only until the decoder has made its copy.
     page: Option<Page>,
     entries: Entries,
+    /// Made when [`flat`] first needs it.
+    texts: Option<(TextDictionary, Reservation)>,
     is_served: bool,
     /// What the decoder's copy takes, and its reservation once there is one.
     copy_bytes: u64,
@@ -123,21 +129,29 @@ impl LeafReader {
         }
     }
 
-    /// Decodes `rows`, which have been measured, if [`no_nulls`] can.
+    /// Decodes `rows`, which have been measured, if [`flat`] or [`no_nulls`] can.
     pub fn decode_directly(
         &mut self,
         rows: Range<u64>,
         data_type: &DataType,
     ) -> Result<Option<ArrayRef>> {
         let (leaf, mut pages) = (&*self.pages.leaf, Vec::new());
+        if leaf.physical_type() == Physical::BYTE_ARRAY
+            && let Some(Dictionary { page: Some(page), texts: texts @ None, .. }) =
+                &mut self.dictionary
+        {
+            let memory = self.pages.reserve(TextDictionary::bytes_for(page), "a page")?;
+            *texts = TextDictionary::of(page).map(|texts| (texts, memory));
+        }
         let dictionary = self.dictionary.as_ref().and_then(|it| it.page.as_ref());
         let needed = self
             .loaded
             .iter_mut()
             .filter(|it| it.rows.start < rows.end && it.rows.end > rows.start);
-        if no_nulls::is_number(data_type, leaf) {
-            let pages = needed.map(|it| (&it.page, it.rows.clone()));
-            return Ok(no_nulls::numbers(pages, dictionary, rows.clone(), (data_type, leaf)));
+        if leaf.max_rep_level() == 0 {
+            let texts = self.dictionary.as_ref().and_then(|it| Some(&it.texts.as_ref()?.0));
+            let pages = needed.map(|it| (&it.page, it.rows.clone(), &mut it.mark));
+            return Ok(flat::column(pages, (dictionary, texts), rows.clone(), (data_type, leaf)));
         }
         for loaded in needed {
             if loaded.bounds.is_none() {
@@ -209,7 +223,7 @@ impl LeafReader {
             .ok_or_else(|| self.pages.damaged("a page cannot be read"))?;
         self.next = PageMark { offset: header.range.end, rows: first + row_sizes.rows };
         let rows = first - u64::from(row_sizes.continues)..self.next.rows;
-        self.loaded.push_back(LoadedPage { page, rows, bounds: None });
+        self.loaded.push_back(LoadedPage { page, rows, bounds: None, mark: RowMark::default() });
         self.segments.extend(row_sizes.segments);
         Ok(true)
     }
@@ -227,6 +241,7 @@ impl LeafReader {
             header,
             page: Some(page),
             entries,
+            texts: None,
             is_served: false,
             copy_bytes,
             copy: None,
@@ -246,7 +261,7 @@ impl LeafReader {
                 if dictionary.copy.is_none() {
                     dictionary.copy = Some(self.pages.reserve(dictionary.copy_bytes, "a page")?);
                 }
-                dictionary.is_served = true;
+                (dictionary.is_served, dictionary.texts) = (true, None);
                 dictionary
                     .page
                     .take()

@@ -1,11 +1,12 @@
 //! Parquet, page by page.
 //!
-//! The parquet crate decompresses and decodes. This module feeds it: it reserves each page from its
-//! header, measures rows before they are decoded, and reads a very wide row group in bands of
-//! columns, of which those that do not fit wait on disk.
+//! The parquet crate decompresses, and decodes all but the commonest columns. This module feeds it:
+//! it reserves each page from its header, measures rows before they are decoded, and reads a very
+//! wide row group in bands of columns, of which those that do not fit wait on disk.
 
 mod band;
 mod dictionaries;
+mod flat;
 mod footer;
 mod leaf;
 mod no_nulls;
@@ -15,6 +16,7 @@ mod runs;
 mod sizes;
 mod spool;
 mod thrift;
+mod values;
 
 use std::collections::HashMap;
 use std::sync::Arc;

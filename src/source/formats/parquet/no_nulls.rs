@@ -1,21 +1,21 @@
-//! A short way to decode numbers, and lists of them, where nothing is null or empty. Whatever is
-//! unusual gives `None`, and is left to the parquet crate.
+//! A short way to decode lists of numbers, where nothing is null or empty. Whatever is unusual
+//! gives `None`, and is left to the parquet crate.
 //!
-//! For lists, that crate expands both levels of every value, which takes longer than decompressing
-//! them. For a slice of a row group, it copies each dictionary, which may be far the larger.
+//! That crate expands both levels of every value, which takes longer than decompressing them.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayData, ArrayRef, FixedSizeListArray, ListArray, make_array};
-use arrow::buffer::{MutableBuffer, OffsetBuffer};
+use arrow::array::{ArrayRef, FixedSizeListArray, ListArray};
+use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{DataType, FieldRef};
-use parquet::basic::{Encoding, Type as Physical};
+use parquet::basic::Type as Physical;
 use parquet::column::page::Page;
 use parquet::schema::types::ColumnDescriptor;
 
 use super::runs::Hybrid;
-use super::sizes::{level_width, sections, uses_dictionary};
+use super::sizes::{level_width, sections};
+use super::values::{self, PageValues, ValueMark};
 
 /// The items of `data_type`, if it is a list that `leaf` stores as they are.
 pub(super) fn items_of<'a>(
@@ -24,10 +24,6 @@ pub(super) fn items_of<'a>(
 ) -> Option<&'a FieldRef> {
     let (DataType::List(item) | DataType::FixedSizeList(item, _)) = data_type else { return None };
     (is_stored_as_it_is(item.data_type(), leaf) && leaf.max_rep_level() == 1).then_some(item)
-}
-
-pub(super) fn is_number(data_type: &DataType, leaf: &ColumnDescriptor) -> bool {
-    is_stored_as_it_is(data_type, leaf) && leaf.max_rep_level() == 0
 }
 
 fn is_stored_as_it_is(data_type: &DataType, leaf: &ColumnDescriptor) -> bool {
@@ -62,21 +58,6 @@ pub(super) fn row_bounds(page: &Page, leaf: &ColumnDescriptor) -> Option<Vec<u32
 /// A page, the rows that it has some of, and their [`row_bounds`].
 pub(super) type BoundedPage<'a> = (&'a Page, Range<u64>, &'a [u32]);
 
-/// `pages` come with their rows.
-pub(super) fn numbers<'a>(
-    pages: impl Iterator<Item = (&'a Page, Range<u64>)>,
-    dictionary: Option<&Page>,
-    rows: Range<u64>,
-    (data_type, leaf): (&DataType, &ColumnDescriptor),
-) -> Option<ArrayRef> {
-    let stretches = pages.map(|(page, own)| {
-        let place = |row: u64| (row.clamp(own.start, own.end) - own.start) as usize;
-        has_no_nulls(page, leaf).map(|()| (page, place(rows.start)..place(rows.end)))
-    });
-    let numbers = values(stretches.collect::<Option<_>>()?, dictionary, data_type, leaf)?;
-    (numbers.len() as u64 == rows.end - rows.start).then_some(numbers)
-}
-
 pub(super) fn lists(
     pages: &[BoundedPage],
     dictionary: Option<&Page>,
@@ -100,7 +81,13 @@ pub(super) fn lists(
     if lengths.contains(&0) || count > i32::MAX as usize {
         return None;
     }
-    let (item, items) = (Arc::clone(item), values(stretches, dictionary, item.data_type(), leaf)?);
+    let mut starts = vec![ValueMark::default(); stretches.len()];
+    let stretches = stretches.into_iter().zip(&mut starts).map(|((page, own), mark)| {
+        Some(PageValues { page, bytes: sections(page, leaf)?[2], mark, skipped: own.start, count: own.len() })
+    });
+    let mut stretches = stretches.collect::<Option<Vec<_>>>()?;
+    let items = values::numbers(&mut stretches, dictionary, None, (item.data_type(), leaf))?;
+    let item = Arc::clone(item);
     Some(match data_type {
         DataType::FixedSizeList(_, size) => {
             lengths.iter().all(|&length| length == *size as usize).then_some(())?;
@@ -110,46 +97,4 @@ pub(super) fn lists(
             ListArray::try_new(item, OffsetBuffer::from_lengths(lengths), items, None).ok()?,
         ),
     })
-}
-
-/// Some of the values of each page.
-fn values(
-    stretches: Vec<(&Page, Range<usize>)>,
-    dictionary: Option<&Page>,
-    data_type: &DataType,
-    leaf: &ColumnDescriptor,
-) -> Option<ArrayRef> {
-    let width = data_type.primitive_width()?;
-    let count = stretches.iter().map(|(_, stretch)| stretch.len()).sum();
-    let mut values = MutableBuffer::new(count * width);
-    for (page, stretch) in stretches {
-        let stored = sections(page, leaf)?[2];
-        if page.encoding() == Encoding::PLAIN {
-            values.extend_from_slice(stored.get(stretch.start * width..stretch.end * width)?);
-            continue;
-        }
-        let (&bits, indices) = stored.split_first().filter(|_| uses_dictionary(page))?;
-        let mut indices = Hybrid::new(indices, bits.into());
-        indices.pass(stretch.start)?;
-        match width {
-            4 => look_up::<4>(dictionary?, indices, stretch.len(), &mut values),
-            _ => look_up::<8>(dictionary?, indices, stretch.len(), &mut values),
-        }?;
-    }
-    let data = ArrayData::builder(data_type.clone()).len(count).add_buffer(values.into());
-    data.build().ok().map(make_array)
-}
-
-fn look_up<const WIDTH: usize>(
-    dictionary: &Page,
-    indices: Hybrid,
-    count: usize,
-    values: &mut MutableBuffer,
-) -> Option<()> {
-    let entries =
-        dictionary.buffer().as_chunks::<WIDTH>().0.get(..dictionary.num_values() as usize)?;
-    let start = values.len();
-    values.resize(start + count * WIDTH, 0);
-    indices
-        .map_into(values[start..].as_chunks_mut().0, |index| entries.get(index as usize).copied())
 }

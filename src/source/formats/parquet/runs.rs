@@ -2,15 +2,27 @@
 
 use std::ops::Range;
 
+use arrow::array::BooleanBufferBuilder;
+
 use super::thrift::Thrift;
 
 /// The values of the hybrid of run lengths and bit packing.
 pub(super) struct Hybrid<'a> {
+    bytes: &'a [u8],
     input: Thrift<'a>,
-    end: usize,
     width: usize,
     run: HybridRun<'a>,
+    /// Where the run's header is, and the values of the run.
+    start: usize,
+    len: usize,
     left: usize,
+}
+
+/// A place among the values of a [`Hybrid`].
+#[derive(Clone, Copy, Default)]
+pub(super) struct HybridMark {
+    run_start: usize,
+    read: usize,
 }
 
 enum HybridRun<'a> {
@@ -21,11 +33,22 @@ enum HybridRun<'a> {
 
 impl<'a> Hybrid<'a> {
     pub fn new(bytes: &'a [u8], width: usize) -> Self {
-        let run = HybridRun::Repeated(0);
-        Self { input: Thrift::new(bytes), end: bytes.len(), width: width.min(32), run, left: 0 }
+        let (input, run) = (Thrift::new(bytes), HybridRun::Repeated(0));
+        Self { bytes, input, width: width.min(32), run, start: 0, len: 0, left: 0 }
+    }
+
+    pub fn resume(bytes: &'a [u8], width: usize, mark: HybridMark) -> Option<Self> {
+        let mut values = Self::new(bytes, width);
+        (values.input.position, values.start) = (mark.run_start, mark.run_start);
+        values.pass(mark.read).map(|()| values)
+    }
+
+    pub fn mark(&self) -> HybridMark {
+        HybridMark { run_start: self.start, read: self.len - self.left }
     }
 
     fn next_run(&mut self) -> Option<()> {
+        self.start = self.input.position;
         let header = self.input.varint()?;
         let count = u32::try_from(header >> 1).ok()? as usize;
         (self.run, self.left) = if header & 1 == 0 {
@@ -39,9 +62,10 @@ impl<'a> Hybrid<'a> {
             )
         } else {
             // Some writers leave out the padding of the last group.
-            let len = (count * self.width).min(self.end - self.input.position);
+            let len = (count * self.width).min(self.bytes.len() - self.input.position);
             (HybridRun::Packed(self.input.take(len)?, 0), count * 8)
         };
+        self.len = self.left;
         Some(())
     }
 
@@ -129,25 +153,61 @@ impl<'a> Hybrid<'a> {
         Some(())
     }
 
-    /// Fills `out` with what `change` makes of the next values.
-    pub fn map_into<T: Copy>(
-        mut self,
-        mut out: &mut [T],
-        change: impl Fn(u64) -> Option<T>,
-    ) -> Option<()> {
+    /// Appends the next `count` values, which have one bit each.
+    pub fn read_bits(&mut self, mut count: usize, out: &mut BooleanBufferBuilder) -> Option<()> {
+        while count > 0 {
+            let places = self.advance(count)?;
+            count -= places.len();
+            match self.run {
+                HybridRun::Repeated(value) => out.append_n(places.len(), value == 1),
+                HybridRun::Packed(bytes, _) => out.append_packed_range(places, bytes),
+            }
+        }
+        Some(())
+    }
+
+    pub fn read_into(&mut self, mut out: &mut [u32]) -> Option<()> {
         while !out.is_empty() {
             let places = self.advance(out.len())?;
             let now = out.split_off_mut(..places.len())?;
             match self.run {
-                HybridRun::Repeated(value) => now.fill(change(value)?),
-                HybridRun::Packed(bytes, _) => {
-                    for (slot, at) in now.iter_mut().zip(places) {
-                        *slot = change(unpack(bytes, at, self.width))?;
-                    }
+                HybridRun::Repeated(value) => now.fill(value as u32),
+                // With the runs after it, so that whole words can be read at its end.
+                HybridRun::Packed(own, _) => {
+                    let bytes = &self.bytes[self.input.position - own.len()..];
+                    unpack_into(bytes, places.start, self.width, now);
                 }
             }
         }
         Some(())
+    }
+}
+
+/// Fills `out` with the values from `first` on, which `bytes` has.
+fn unpack_into(bytes: &[u8], first: usize, width: usize, out: &mut [u32]) {
+    /// Says how many groups of eight it has filled. A constant width makes each shift a constant.
+    fn eights<const WIDTH: usize>(bytes: &[u8], out: &mut [[u32; 8]]) -> usize {
+        let count = out.len().min(bytes.len().saturating_sub(8) / WIDTH);
+        for (group, out) in out[..count].iter_mut().enumerate() {
+            let bytes = &bytes[group * WIDTH..][..WIDTH + 8];
+            *out = std::array::from_fn(|at| unpack(bytes, at, WIDTH) as u32);
+        }
+        count
+    }
+    let lead = (first.next_multiple_of(8) - first).min(out.len());
+    let rest = bytes.get(first.div_ceil(8) * width..).unwrap_or_default();
+    let groups = out[lead..].as_chunks_mut().0;
+    macro_rules! by_width {
+        ($($width:literal)*) => {
+            match width {
+                $($width => eights::<$width>(rest, groups),)*
+                _ => 0,
+            }
+        };
+    }
+    let done = 8 * by_width!(1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20);
+    for at in (0..lead).chain(lead + done..out.len()) {
+        out[at] = unpack(bytes, first + at, width) as u32;
     }
 }
 
@@ -164,7 +224,7 @@ impl Iterator for Hybrid<'_> {
 }
 
 /// The value at `index` of those packed in `width` bits each, which is at most 32.
-#[inline]
+#[inline(always)]
 fn unpack(bytes: &[u8], index: usize, width: usize) -> u64 {
     let bytes = bytes.get(index * width / 8..).unwrap_or(&[]);
     let word = match bytes.first_chunk() {

@@ -56,7 +56,7 @@ impl Entries {
     }
 }
 
-fn plain_lengths(mut bytes: &[u8]) -> impl Iterator<Item = u32> {
+pub(super) fn plain_lengths(mut bytes: &[u8]) -> impl Iterator<Item = u32> {
     std::iter::from_fn(move || {
         let (len, rest) = bytes.split_first_chunk()?;
         bytes = rest.get(u32::from_le_bytes(*len) as usize..)?;
