@@ -116,8 +116,10 @@ pub(super) fn pack_columns(
             .with_help("select the tokens, as in tokenize(text, 'gpt2') AS ids"));
     }
     fields.push(Field::new(LENGTHS, numbers(), true));
-    let added: [(&str, Numbering); 2] =
-        [(POSITIONS, |_, place| place), ("__segments", |row, _| row + 1)];
+    let added: [(&str, Numbering); 2] = [
+        (POSITIONS, |_, length, out| out.extend(0..length)),
+        ("__segments", |row, length, out| out.resize(out.len() + length as usize, row + 1)),
+    ];
     for (name, number) in added {
         let padding = Padding { lengths: vec![Some(length)], bare: true, ..Padding::default() };
         columns.push(OutputColumn::new(name.into(), Layout::Pad(padding), None));
@@ -133,8 +135,8 @@ pub(super) fn pack_columns(
     Ok(Packing { length, names, rows, sequences })
 }
 
-/// A token's number, from its row's place in the sequence and its own in the row.
-type Numbering = fn(i64, i64) -> i64;
+/// Appends the numbers of a row's tokens, from its place in the sequence and its length.
+type Numbering = fn(i64, i64, &mut Vec<i64>);
 
 /// The number of each token of each sequence.
 fn numbered(lengths: &ArrayRef, number: Numbering) -> Result<ArrayRef> {
@@ -144,7 +146,7 @@ fn numbered(lengths: &ArrayRef, number: Numbering) -> Result<ArrayRef> {
     let mut ends = vec![0];
     for rows in offsets.windows(2) {
         for (row, &length) in (0..).zip(&lengths[rows[0] as usize..rows[1] as usize]) {
-            values.extend((0..length).map(|place| number(row, place)));
+            number(row, length, &mut values);
         }
         ends.push(values.len() as i32);
     }

@@ -3,6 +3,7 @@
 use std::cmp::Ordering;
 
 use arrow::array::{Array, ArrayRef, AsArray, DynComparator, make_comparator};
+use arrow::buffer::ScalarBuffer;
 use arrow::compute::{SortOptions, cast};
 use arrow::datatypes::DataType;
 use arrow::row::{RowConverter, SortField};
@@ -50,6 +51,17 @@ impl Keys {
             }
         }
         Ok(hashes)
+    }
+
+    /// The bits of each, if they are one column of 32 or 64.
+    pub fn numbers(&self) -> Option<ScalarBuffer<i64>> {
+        let [only] = &self.0[..] else { return None };
+        let (data, len) = (only.to_data(), only.len());
+        match only.data_type().primitive_width()? {
+            4 => Some(data.buffer::<i32>(0)[..len].iter().map(|&it| it.into()).collect()),
+            8 => Some(ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), len)),
+            _ => None,
+        }
     }
 
     /// Whether no two of these keys can have one hash, which holds since `mix` is a bijection.

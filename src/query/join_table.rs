@@ -1,6 +1,4 @@
-//! A hash table over one side of a join, and the pairs of rows that it matches.
-
-use std::hint::select_unpredictable;
+//! A table over one side of a join, and the pairs of rows that it matches.
 
 use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
 use arrow::buffer::NullBuffer;
@@ -11,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::compiled::Compiled;
 use super::exprs::Exprs;
 use super::hash::Keys;
+use super::join_index::{JoinIndex, NONE, usable_rows};
 use super::range_index::{Inequalities, RangeIndex};
 use super::relation::Flow;
 use crate::error::Result;
@@ -18,7 +17,6 @@ use crate::memory::Reservation;
 use crate::rows::{CHUNK_BYTES, CHUNK_ROWS, row_bytes, untyped};
 use crate::task::CancelToken;
 
-const NONE: u32 = u32::MAX;
 /// Up to so many rows with one key are tried one by one, with no index of their ranges.
 const SHORT_CHAIN: usize = 16;
 
@@ -59,14 +57,8 @@ impl Condition {
 pub(super) struct JoinTable {
     pub rows: RecordBatch,
     keys: Keys,
-    hashes: Vec<u64>,
-    /// The first row of each slot, and for each row the next in its slot.
-    heads: Vec<u32>,
-    next: Vec<u32>,
-    /// Eight bits for each slot, of which each row sets one. It tells most keys that are not here.
-    filter: Vec<u8>,
-    /// No two rows that can match have one hash.
-    is_unique: bool,
+    index: JoinIndex,
+    /// The bytes of each row, or only of the first if all have the same.
     sizes: Vec<u32>,
     ranges: Option<RangeIndex>,
     _memory: Reservation,
@@ -74,74 +66,33 @@ pub(super) struct JoinTable {
 
 impl JoinTable {
     pub fn new(rows: RecordBatch, mut memory: Reservation, condition: &Condition) -> Result<Self> {
-        let count = rows.num_rows();
-        let slots = (2 * count).next_power_of_two();
-        memory.grow(slots * (size_of::<u32>() + 1), "the table of a join")?;
-        let keys = Keys::new(condition.build_keys.columns(&rows, 0..)?)?;
-        let (hashes, usable) = (keys.hashes(count)?, condition.usable(&keys));
-        let (mut heads, mut next) = (vec![NONE; slots], vec![NONE; count]);
-        let usable = || (0..count).filter(|&row| usable.as_ref().is_none_or(|it| it.is_valid(row)));
-        let (mut filter, mut is_unique) = (vec![0; slots], true);
-        // From the end, so that matches come in the order of their rows.
-        for row in usable().rev() {
-            let (hash, slot) = (hashes[row], hashes[row] as usize & (slots - 1));
-            if is_unique && filter[slot] & filter_bit(hash) != 0 {
-                is_unique = chain(&next, heads[slot]).all(|other| hashes[other as usize] != hash);
-            }
-            filter[slot] |= filter_bit(hash);
-            next[row] = std::mem::replace(&mut heads[slot], row as u32);
-        }
-        let is_long = |&head: &u32| chain(&next, head).nth(SHORT_CHAIN).is_some();
+        let (count, keys) =
+            (rows.num_rows(), Keys::new(condition.build_keys.columns(&rows, 0..)?)?);
+        let usable = condition.usable(&keys);
+        let by_rank = match condition.inequalities {
+            None => JoinIndex::by_rank(&keys, usable.as_ref(), &mut memory)?,
+            Some(_) => None,
+        };
+        let index = by_rank
+            .map_or_else(|| JoinIndex::by_hash(&keys, count, usable.as_ref(), &mut memory), Ok)?;
         let mut ranges = None;
-        if let Some(own) = condition.inequalities.as_ref().filter(|_| heads.iter().any(is_long)) {
+        if let (Some(own), Some(hashes)) = (&condition.inequalities, index.hashes())
+            && index.has_chain_over(SHORT_CHAIN)
+        {
             let encoded = own.encode(&own.build, &rows)?;
             memory.grow(RangeIndex::bytes(&encoded), "the table of a join")?;
-            ranges = Some(RangeIndex::new(&own.tests, encoded, usable(), &hashes));
+            let usable = usable_rows(count, usable.as_ref());
+            ranges = Some(RangeIndex::new(&own.tests, encoded, usable, hashes));
         }
-        let sizes = row_bytes(rows.columns(), count);
-        Ok(Self {
-            rows,
-            keys,
-            hashes,
-            heads,
-            next,
-            filter,
-            is_unique,
-            sizes,
-            ranges,
-            _memory: memory,
-        })
+        let mut sizes = row_bytes(rows.columns(), count);
+        if sizes.windows(2).all(|pair| pair[0] == pair[1]) {
+            sizes = sizes[..count.min(1)].to_vec();
+        }
+        Ok(Self { rows, keys, index, sizes, ranges, _memory: memory })
     }
 
     pub fn matches_nothing(&self) -> bool {
-        self.heads.iter().all(|&head| head == NONE)
-    }
-
-    /// For each of `hashes`, the first row that has it, or [`NONE`].
-    ///
-    /// All go down their chains in step. No branch depends on what is read, so that the cache
-    /// misses overlap, and a key that is not here costs no misprediction.
-    fn first_rows(&self, hashes: &[u64]) -> Vec<u32> {
-        let (mask, mut firsts) = (self.heads.len() - 1, vec![NONE; hashes.len()]);
-        let (mut open, mut count) = (vec![(0, NONE); hashes.len()], 0);
-        for (row, &hash) in (0u32..).zip(hashes) {
-            open[count].0 = row;
-            count += usize::from(self.filter[hash as usize & mask] & filter_bit(hash) != 0);
-        }
-        for (row, other) in &mut open[..count] {
-            *other = self.heads[hashes[*row as usize] as usize & mask];
-        }
-        while count > 0 {
-            for place in 0..std::mem::take(&mut count) {
-                let (row, other) = open[place];
-                let is_same = self.hashes[other as usize] == hashes[row as usize];
-                firsts[row as usize] = select_unpredictable(is_same, other, NONE);
-                let next = self.next[other as usize];
-                open[count] = (row, next);
-                count += usize::from(!is_same & (next != NONE));
-            }
-        }
-        firsts
+        self.index.is_empty()
     }
 
     /// Gives `found` the matching pairs of probe and build rows, about a chunk's worth at a time,
@@ -156,10 +107,12 @@ impl JoinTable {
         mut found: impl FnMut(UInt32Array, UInt32Array) -> Flow,
     ) -> Flow {
         let keys = Keys::new(condition.probe_keys.columns(batch, 0..)?)?;
-        let (hashes, usable) = (keys.hashes(batch.num_rows())?, condition.usable(&keys));
-        let is_exact = keys.have_distinct_hashes() && self.keys.have_distinct_hashes();
-        let compare = keys.equality(&self.keys)?;
-        let equal = |row: usize, other: u32| is_exact || compare(row, other as usize);
+        let (own_hashes, compare) = (self.index.hashes(), keys.equality(&self.keys)?);
+        let hashes = own_hashes.map(|_| keys.hashes(batch.num_rows())).transpose()?;
+        let hashes = hashes.unwrap_or_default();
+        let is_exact =
+            own_hashes.is_none() || keys.have_distinct_hashes() && self.keys.have_distinct_hashes();
+        let equal = |row: u32, other: u32| is_exact || compare(row as usize, other as usize);
         let sizes = row_bytes(batch.columns(), batch.num_rows());
         let mut flush = |pairs: &mut Vec<(u32, u32)>, matched: &mut [bool]| -> Flow {
             cancel.check()?;
@@ -175,27 +128,29 @@ impl JoinTable {
             (Some(index), Some(own)) => Some((index, own.encode(&own.probe, batch)?)),
             _ => None,
         };
-        let firsts = if ranges.is_none() { self.first_rows(&hashes) } else { Vec::new() };
-        let (mut open, mut count) = (vec![0; hashes.len()], 0);
-        for (row, &is_matched) in matched.iter().enumerate() {
-            open[count] = row;
-            let is_usable = usable.as_ref().is_none_or(|usable| usable.is_valid(row));
-            let may_match = firsts.get(row).is_none_or(|&first| first != NONE);
-            count += usize::from(is_usable & may_match & !(once & is_matched));
+        let mut open = match ranges {
+            None => self.index.candidates(&keys, &hashes),
+            Some(_) => (0..batch.num_rows() as u32).map(|row| (row, NONE)).collect(),
+        };
+        if let Some(usable) = condition.usable(&keys) {
+            open.retain(|&(row, _)| usable.is_valid(row as usize));
         }
-        open.truncate(count);
-        let (mut pairs, mut bytes, mut others) = (Vec::with_capacity(count), 0, Vec::new());
+        if once {
+            open.retain(|&(row, _)| !matched[row as usize]);
+        }
+        let (mut pairs, mut bytes, mut others) = (Vec::with_capacity(open.len()), 0, Vec::new());
         // Says whether the pairs are now to be given.
-        let mut add = |row: usize, other: u32, pairs: &mut Vec<_>| {
-            pairs.push((row as u32, other));
-            bytes += sizes[row] as usize + self.sizes[other as usize] as usize;
+        let mut add = |row: u32, other: u32, pairs: &mut Vec<_>| {
+            pairs.push((row, other));
+            let own = self.sizes[(other as usize).min(self.sizes.len() - 1)];
+            bytes += sizes[row as usize] as usize + own as usize;
             let is_full = bytes >= CHUNK_BYTES || pairs.len() == CHUNK_ROWS;
             bytes *= usize::from(!is_full);
             is_full
         };
-        if self.is_unique && ranges.is_none() {
-            for row in open.into_iter().filter(|&row| equal(row, firsts[row])) {
-                if add(row, firsts[row], &mut pairs) {
+        if self.index.is_unique && ranges.is_none() {
+            for (row, first) in open.into_iter().filter(|&(row, first)| equal(row, first)) {
+                if add(row, first, &mut pairs) {
                     flush(&mut pairs, matched)?;
                 }
             }
@@ -205,22 +160,24 @@ impl JoinTable {
         let (mut tried, mut most) = (0, if once { 1 } else { usize::MAX });
         while !open.is_empty() {
             let mut unfinished = Vec::new();
-            for &row in &open {
+            for &(row, first) in &open {
                 others.clear();
                 let mut visit = |other: u32| {
-                    if self.hashes[other as usize] == hashes[row] && equal(row, other) {
+                    let is_like = |own: &[u64]| own[other as usize] == hashes[row as usize];
+                    if own_hashes.is_none_or(is_like) && equal(row, other) {
                         others.push(other);
                     }
                     others.len() < most
                 };
                 match &ranges {
                     Some((index, keys)) => {
-                        index.search((keys, row, hashes[row]), &self.hashes, &mut visit)
+                        let probe = (keys, row as usize, hashes[row as usize]);
+                        index.search(probe, own_hashes.unwrap_or_default(), &mut visit)
                     }
-                    None => _ = chain(&self.next, firsts[row]).all(visit),
+                    None => _ = self.index.rows_from(first).all(visit),
                 }
                 if others.len() == most {
-                    unfinished.push(row);
+                    unfinished.push((row, first));
                 } else if ranges.is_some() && !once {
                     others.sort_unstable();
                 }
@@ -231,7 +188,7 @@ impl JoinTable {
                 }
             }
             flush(&mut pairs, matched)?;
-            unfinished.retain(|&row| !matched[row]);
+            unfinished.retain(|&(row, _)| !matched[row as usize]);
             (open, tried, most) = (unfinished, most, most.saturating_mul(8));
         }
         Ok(())
@@ -255,16 +212,6 @@ impl JoinTable {
         pairs.retain(|_| passes.next() == Some(Some(true)));
         Ok(())
     }
-}
-
-fn filter_bit(hash: u64) -> u8 {
-    1 << (hash >> 61)
-}
-
-/// The rows of one slot, from its first.
-fn chain(next: &[u32], head: u32) -> impl Iterator<Item = u32> {
-    let row = |row: u32| Some(row).filter(|&row| row != NONE);
-    std::iter::successors(row(head), move |&last| row(next[last as usize]))
 }
 
 fn indices(pairs: &[(u32, u32)]) -> (UInt32Array, UInt32Array) {

@@ -7,14 +7,14 @@ use arrow::array::UInt32Array;
 use arrow::compute::take_arrays;
 use serde::{Deserialize, Serialize};
 
+use super::bucket_writer::BucketWriter;
 use super::hash::Keys;
 use super::keys::{ColumnKeys, KeySource};
 use super::relation::{Halt, Relation, settle};
-use super::stored::{BucketedRun, SPILL, StoredRows};
+use super::stored::{BucketedRun, StoredRows};
 use crate::error::{Error, Result};
-use crate::memory::Kind;
 use crate::random::mix;
-use crate::rows::{Arena, Codec, ROW_OVERHEAD_BYTES, Run, sent, untyped};
+use crate::rows::{Codec, sent, untyped};
 use crate::task::{Driver, Stage, TaskContext, register_stage};
 use crate::tuning::Tuning;
 use crate::wire::{self, InlineBatch};
@@ -164,21 +164,13 @@ impl Stage for HashRows {
         let (Unsplit { inputs, hot_key }, KeyedSide { keys, codec }) =
             (&self.unsplit[index], &self.sides[side]);
         let hot_key = hot_key.as_ref().map(|key| Keys(key.0.columns().into()));
-        let mut arena = Arena::new(codec, Kind::Query, context.tuning.run_bytes, &context.pool);
-        let (mut runs, mut buckets) = (Vec::new(), Vec::new());
+        let mut writer = BucketWriter::new(codec, HOT_BUCKET + 1, context);
         inputs[side].read(partition, context, |batch| {
             let keys = Keys::new(keys.keys(&batch, 0)?)?;
-            buckets.extend(buckets_of(&keys, batch.num_rows(), self.level, hot_key.as_ref())?);
-            arena.extend(&batch, None, |full| {
-                runs.push(write_run(full, &buckets[..full.rows()], context)?);
-                buckets.drain(..full.rows());
-                Ok(())
-            })
+            writer
+                .write(&batch, &buckets_of(&keys, batch.num_rows(), self.level, hot_key.as_ref())?)
         })?;
-        if arena.rows() > 0 {
-            runs.push(write_run(&arena, &buckets, context)?);
-        }
-        Ok(runs)
+        writer.finish()
     }
 }
 
@@ -190,35 +182,6 @@ fn buckets_of(keys: &Keys, rows: usize, level: u64, hot_key: Option<&Keys>) -> R
         _ => (mix(hash ^ mix(level + 1)) % HASH_BUCKETS as u64) as u16,
     };
     Ok(keys.hashes(rows)?.iter().enumerate().map(bucket).collect())
-}
-
-fn write_run(arena: &Arena, buckets: &[u16], context: &TaskContext) -> Result<BucketedRun> {
-    let (order, bounds) =
-        super::groups::sort_by_group(buckets.iter().map(|&b| b as usize), HOT_BUCKET + 1);
-    let rows = arena.in_order(&order);
-    // A full bucket is usually one block. A hot one is cut, so that it can be read a little at a
-    // time.
-    let max_footprint = 4 * context.tuning.block_bytes;
-    let (mut cuts, mut starts) = (Vec::new(), vec![0]);
-    for bucket in bounds.windows(2) {
-        let mut footprint = 0;
-        for index in bucket[0] as usize..bucket[1] as usize {
-            footprint += rows.row(index).len() + ROW_OVERHEAD_BYTES;
-            if footprint >= max_footprint || index + 1 == bucket[1] as usize {
-                cuts.push(index + 1);
-                footprint = 0;
-            }
-        }
-        starts.push(cuts.len() as u32);
-    }
-    let run = Run::write(
-        #[inline(always)]
-        move |place| rows.row(place),
-        &cuts,
-        &SPILL,
-        context,
-    )?;
-    Ok(BucketedRun { run, starts: starts.into() })
 }
 
 /// Joins neighbouring buckets for as long as they fit.

@@ -1,11 +1,13 @@
 //! Rows gathered in memory until they make a run.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::row::Rows;
 
-use super::codec::Codec;
+use super::codec::{Codec, RowEncoder};
+use super::prefetch_item;
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, Kind, Pool, Reservation};
 
@@ -54,6 +56,13 @@ impl Arena {
         &bytes[self.bounds[index] as usize..self.bounds[index + 1] as usize]
     }
 
+    /// Rows that lie end to end.
+    #[inline(always)]
+    pub fn stretch(&self, rows: &Range<u32>) -> &[u8] {
+        let bytes = self.buffer.as_deref().unwrap_or_default();
+        &bytes[self.bounds[rows.start as usize] as usize..self.bounds[rows.end as usize] as usize]
+    }
+
     pub fn in_order<'a>(&'a self, order: &'a [u32]) -> InOrder<'a> {
         let first = self.bounds.get(1).copied().unwrap_or(0);
         let are_alike = self.fixed_bytes.is_some()
@@ -88,17 +97,55 @@ impl Arena {
         let mut next = 0;
         while next < batch.num_rows() {
             let (first, first_bound) = (next, self.rows());
-            while next < batch.num_rows() && self.admit(encoder.size(next))? {
-                next += 1 + self.admit_alike(batch.num_rows() - next - 1)?;
-            }
-            let out = self.buffer.as_deref_mut().unwrap_or_default();
-            encoder.write(first, &self.bounds[first_bound..], out);
+            next = self.admit_from(&encoder, first..batch.num_rows())?;
+            let bounds = &self.bounds[first_bound..];
+            encoder.write(first, bounds, bounds, self.buffer.as_deref_mut().unwrap_or_default());
             if next < batch.num_rows() {
                 full(self)?;
                 self.clear();
             }
         }
         Ok(())
+    }
+
+    /// Adds as many rows of `batch` from `first` on as fit, and says how many. `order` is told that
+    /// number, and gives the order to put them in, counted from `first`, unless they keep their own.
+    pub fn extend_in_order(
+        &mut self,
+        batch: &RecordBatch,
+        first: usize,
+        order: impl FnOnce(usize) -> Option<Vec<u32>>,
+    ) -> Result<usize> {
+        let (codec, first_bound) = (Arc::clone(&self.codec), self.rows());
+        let encoder = codec.encoder(batch, None)?;
+        let count = self.admit_from(&encoder, first..batch.num_rows())? - first;
+        let out = self.buffer.as_deref_mut().unwrap_or_default();
+        let new_bounds = &mut self.bounds[first_bound..];
+        let (bounds, mut starts) = (new_bounds.to_vec(), new_bounds.to_vec());
+        if let Some(order) = order(count) {
+            // The processor cannot foresee scattered writes.
+            out[bounds[0] as usize..bounds[count] as usize]
+                .iter()
+                .step_by(64)
+                .for_each(prefetch_item);
+            let mut end = bounds[0];
+            for (&row, bound) in order.iter().zip(&mut new_bounds[1..]) {
+                starts[row as usize] = end;
+                end += bounds[row as usize + 1] - bounds[row as usize];
+                *bound = end;
+            }
+        }
+        encoder.write(first, &bounds, &starts, out);
+        Ok(count)
+    }
+
+    /// Makes room for as many of `rows` as fit, and gives the first that does not.
+    fn admit_from(&mut self, encoder: &RowEncoder, rows: Range<usize>) -> Result<usize> {
+        let mut next = rows.start;
+        while next < rows.end && self.admit(encoder.size(next))? {
+            next += 1 + self.admit_alike(rows.end - next - 1)?;
+        }
+        Ok(next)
     }
 
     /// Adds a row that is already encoded, if it fits. An empty arena takes any row.

@@ -172,7 +172,7 @@ impl Codec {
             bounds.push(end.map_err(|_| Error::data("a chunk of rows is over 4 GiB"))?);
         }
         let mut bytes = vec![0; bounds[batch.num_rows()] as usize];
-        encoder.write(0, &bounds, &mut bytes);
+        encoder.write(0, &bounds, &bounds, &mut bytes);
         Ok((bytes, bounds))
     }
 
@@ -267,30 +267,29 @@ impl RowEncoder<'_> {
         self.codec.head_bytes + varying + key
     }
 
-    /// Writes the rows from `first` on between neighbouring `bounds`, which follow [`Self::size`].
-    pub fn write(&self, first: usize, bounds: &[u32], out: &mut [u8]) {
+    /// Writes the rows from `first` on at `starts`. In their own order, they would lie between
+    /// neighbouring `bounds`, which follow [`Self::size`].
+    pub fn write(&self, first: usize, bounds: &[u32], starts: &[u32], out: &mut [u8]) {
         let codec = self.codec;
         let count = bounds.len() - 1;
         for from in (0..count).step_by(TILE_ROWS) {
             let to = count.min(from + TILE_ROWS);
             for index in from..to {
-                self.write_rest(
-                    first + index,
-                    &mut out[bounds[index] as usize..bounds[index + 1] as usize],
-                );
+                let len = (bounds[index + 1] - bounds[index]) as usize;
+                self.write_rest(first + index, &mut out[starts[index] as usize..][..len]);
             }
             for (slot, (values, _)) in codec.slots.iter().zip(&self.fixed) {
                 let values =
                     &values[(first + from) * slot.full_width..(first + to) * slot.full_width];
                 // SAFETY: `write_rest` has just split `head_bytes` off each of these rows of `out`,
                 // and `values` was sliced to one value for each.
-                unsafe { slot.scatter(values, &bounds[from..to], out) };
+                unsafe { slot.scatter(values, &starts[from..to], out) };
             }
         }
         for (index, (_, nulls)) in self.fixed.iter().enumerate() {
             let Some(nulls) = nulls else { continue };
             for row in (!&nulls.inner().slice(first, count)).set_indices() {
-                out[bounds[row] as usize + codec.nulls_at + index / 8] |= 1 << (index % 8);
+                out[starts[row] as usize + codec.nulls_at + index / 8] |= 1 << (index % 8);
             }
         }
     }

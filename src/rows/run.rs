@@ -73,16 +73,24 @@ impl Run {
         target: &Target,
         context: &TaskContext,
     ) -> Result<Arc<Self>> {
+        Self::write_stretches(row, cuts, cuts, target, context)
+    }
+
+    /// As [`Self::write`], for stretches of rows. Each of `cuts` comes after that of `rows` rows.
+    pub fn write_stretches<'a>(
+        stretch: impl Fn(usize) -> &'a [u8],
+        cuts: &[usize],
+        rows: &[usize],
+        target: &Target,
+        context: &TaskContext,
+    ) -> Result<Arc<Self>> {
         let (mut ends, mut largest) = (Vec::with_capacity(cuts.len()), 0);
-        let mut end = BlockEnd::default();
-        for &cut in cuts {
-            let bytes =
-                (end.1 as usize..cut).map(|index| row(index).len()).sum::<usize>() + CHECKSUM_BYTES;
-            largest = largest.max(bytes);
-            end = BlockEnd(end.0 + bytes as u32, cut as u32);
-            ends.push(end);
+        let (mut total, mut count) = (0, 0);
+        for (&cut, &rows) in cuts.iter().zip(rows) {
+            let bytes = (count..cut).map(|it| stretch(it).len()).sum::<usize>() + CHECKSUM_BYTES;
+            (largest, total, count) = (largest.max(bytes), total + bytes, cut);
+            ends.push(BlockEnd(total as u32, rows as u32));
         }
-        let (total, rows) = (end.0 as usize, end.1 as usize);
         let kind = if let Target::Temporary(kind) = target { *kind } else { Kind::Shuffle };
         let index = reserve_index(&ends, kind, &context.pool)?;
         let mut place = choose_place(total, target, context)?;
@@ -96,7 +104,7 @@ impl Run {
             )?),
         };
 
-        let ahead = (PREFETCH_BYTES * rows / total.max(1)).clamp(8, 48);
+        let ahead = (PREFETCH_BYTES * count / total.max(1)).clamp(8, 48);
         let (mut digest, mut flushed, mut start) = (0, 0, BlockEnd::default());
         for (block, &end) in ends.iter().enumerate() {
             let range = start.0 as usize..end.0 as usize;
@@ -113,11 +121,11 @@ impl Run {
                 (_, None) => unreachable!("a run on disk has a staging buffer"),
             };
             let mut filled = 0;
-            for index in start.1 as usize..end.1 as usize {
-                prefetch(row((index + ahead).min(rows - 1)));
-                let row = row(index);
-                copy_row(row, &mut out[filled..filled + row.len()]);
-                filled += row.len();
+            for index in block.checked_sub(1).map_or(0, |earlier| cuts[earlier])..cuts[block] {
+                prefetch(stretch((index + ahead).min(count - 1)));
+                let own = stretch(index);
+                copy_row(own, &mut out[filled..filled + own.len()]);
+                filled += own.len();
             }
             let checksum = checksum(block, &out[..filled]);
             out[filled..].copy_from_slice(&checksum.to_le_bytes());

@@ -189,7 +189,8 @@ impl DecodeAudio {
         let clips = Vec::from_iter(clips);
         let lengths = clips.iter().flat_map(|it| vec![it.len() / self.channels; self.channels]);
         let (item, nulls) = (lists::item(DataType::Float32), files.nulls().cloned());
-        let (lengths, samples) = (Vec::from_iter(lengths), Arc::new(self.channels_in_turn(&clips)?));
+        let (lengths, samples) =
+            (Vec::from_iter(lengths), Arc::new(self.channels_in_turn(&clips)?));
         let own_nulls = nulls.clone().filter(|_| self.channels == 1);
         let array =
             Arc::new(ListArray::try_new(item, lists::offsets(lengths)?, samples, own_nulls)?);

@@ -5,7 +5,7 @@ use std::ops::Range;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::Result;
-use crate::memory::{Kind, MIB, Reservation};
+use crate::memory::{Buffer, Kind, MIB, Reservation};
 use crate::random::GOLDEN;
 use crate::rows::prefetch_item;
 use crate::task::Threads;
@@ -14,19 +14,20 @@ use crate::task::Threads;
 const MAX_WORD_BYTES: usize = 256;
 
 pub(super) struct WordCache {
-    /// Looked at first.
-    short: Vec<ShortWords>,
+    /// [`ShortWords`], which are looked at first. They are read at random, so huge pages help.
+    short: Buffer,
     pieces: PieceCache,
     _memory: Reservation,
 }
 
 /// The latest two with one hash, in one line of the processor's cache.
-#[derive(Clone, Copy, Default)]
-#[repr(align(64))]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
 struct ShortWords([ShortWord; 2]);
 
 /// A word of up to 15 bytes and 3 ids.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
 struct ShortWord {
     /// From [`short_key`], or 0.
     key: u128,
@@ -56,9 +57,12 @@ impl WordCache {
     pub fn new(threads: &Threads, most_bytes: usize) -> Option<Self> {
         let share = threads.pool.budget().pool_bytes / 12 / threads.affordable();
         let bytes = share.min(24 * MIB).min(most_bytes).max(4096);
-        let _memory = threads.pool.reserve(Kind::Query, bytes, "a tokenizer's known words").ok()?;
-        let short = vec![ShortWords::default(); bytes / 2 / size_of::<ShortWords>()];
-        Some(Self { short, pieces: PieceCache::new(bytes / 2), _memory })
+        let (half, what) = (bytes / 2, "a tokenizer's known words");
+        let _memory = threads.pool.reserve(Kind::Query, half, what).ok()?;
+        let whole_slots = half - half % size_of::<ShortWords>();
+        let mut short = Buffer::new(&threads.pool, Kind::Query, whole_slots, what).ok()?;
+        short.fill(0);
+        Some(Self { short, pieces: PieceCache::new(half), _memory })
     }
 
     /// Appends the ids of each of `words`. `encode` appends those of one that is not known.
@@ -71,6 +75,7 @@ impl WordCache {
     ) -> Result<()> {
         /// So many slots are asked for before any is read.
         const TILE_WORDS: usize = 32;
+        let short = bytemuck::cast_slice_mut::<u8, ShortWords>(&mut self.short);
         let mut tile = [(0, 0, LONG, 0); TILE_WORDS];
         loop {
             let mut count = 0;
@@ -78,13 +83,13 @@ impl WordCache {
                 && let Some(Range { start, end }) = words.next()
             {
                 let key = short_key(text.as_bytes(), start, end - start);
-                let slot = self.slot_of(key);
-                prefetch_item(&self.short[slot]);
+                let slot = slot_of(key, short.len());
+                prefetch_item(&short[slot]);
                 tile[count] = (start, end, key, slot);
                 count += 1;
             }
             for &(start, end, key, slot) in &tile[..count] {
-                let (ShortWords(pair), before) = (&mut self.short[slot], ids.len());
+                let (ShortWords(pair), before) = (&mut short[slot], ids.len());
                 let known = &pair[usize::from(pair[1].key == key)];
                 if known.key == key {
                     // All three, since a copy of a fixed length needs no branch.
@@ -104,13 +109,13 @@ impl WordCache {
             }
         }
     }
+}
 
-    #[inline(always)]
-    fn slot_of(&self, key: u128) -> usize {
-        let product = u128::from(key as u64 ^ GOLDEN) * u128::from((key >> 64) as u64 ^ !GOLDEN);
-        let hash = (product as u64 ^ (product >> 64) as u64).wrapping_mul(GOLDEN);
-        ((u128::from(hash) * self.short.len() as u128) >> 64) as usize
-    }
+#[inline(always)]
+fn slot_of(key: u128, slots: usize) -> usize {
+    let product = u128::from(key as u64 ^ GOLDEN) * u128::from((key >> 64) as u64 ^ !GOLDEN);
+    let hash = (product as u64 ^ (product >> 64) as u64).wrapping_mul(GOLDEN);
+    ((u128::from(hash) * slots as u128) >> 64) as usize
 }
 
 /// Words of any length, and pieces of words. It starts afresh when it is full.

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, Decimal128Array, Datum, Scalar};
+use arrow::array::{Array, ArrayRef, AsArray, Datum, Decimal128Array, Scalar};
 use arrow::compute::kernels::numeric;
 use arrow::datatypes::{DataType, Decimal128Type, Schema};
 use arrow::error::ArrowError;
@@ -46,7 +46,9 @@ pub(super) fn arithmetic(node: &ExprNode, schema: &Schema) -> Result<Option<Expr
             (Operator::Multiply, _) => of_short([&left, &right], are_constant, product),
             (_, Some((first, second))) => {
                 let second = if op == Operator::Minus { -second } else { second };
-                of_short([&left, &right], are_constant, |a, b| product(a, first) + product(b, second))
+                of_short([&left, &right], are_constant, |a, b| {
+                    product(a, first) + product(b, second)
+                })
             }
             _ => None,
         };

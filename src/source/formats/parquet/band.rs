@@ -62,7 +62,8 @@ impl Band {
             let field = ranges.partition_point(|range| range.end <= *index);
             columns += usize::from(ranges[field].start == *index);
             let (data_type, leaf) = (fields[field].data_type(), &leaf.pages.leaf);
-            let suits = flat::takes(data_type, leaf) || no_nulls::items_of(data_type, leaf).is_some();
+            let suits =
+                flat::takes(data_type, leaf) || no_nulls::items_of(data_type, leaf).is_some();
             suits.then(|| (columns - 1, Arc::clone(&fields[field])))
         });
         Ok(Self {

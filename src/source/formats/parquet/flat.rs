@@ -76,7 +76,11 @@ pub(super) fn column<'a>(
 }
 
 /// Says how many of the `rows` have a value.
-fn read_levels(levels: &mut Hybrid, rows: usize, valid: &mut BooleanBufferBuilder) -> Option<usize> {
+fn read_levels(
+    levels: &mut Hybrid,
+    rows: usize,
+    valid: &mut BooleanBufferBuilder,
+) -> Option<usize> {
     let start = valid.len();
     levels.read_bits(rows, valid)?;
     Some(UnalignedBitChunk::new(valid.as_slice(), start, rows).count_ones())

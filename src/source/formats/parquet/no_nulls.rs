@@ -83,7 +83,13 @@ pub(super) fn lists(
     }
     let mut starts = vec![ValueMark::default(); stretches.len()];
     let stretches = stretches.into_iter().zip(&mut starts).map(|((page, own), mark)| {
-        Some(PageValues { page, bytes: sections(page, leaf)?[2], mark, skipped: own.start, count: own.len() })
+        Some(PageValues {
+            page,
+            bytes: sections(page, leaf)?[2],
+            mark,
+            skipped: own.start,
+            count: own.len(),
+        })
     });
     let mut stretches = stretches.collect::<Option<Vec<_>>>()?;
     let items = values::numbers(&mut stretches, dictionary, None, (item.data_type(), leaf))?;

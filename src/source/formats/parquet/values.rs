@@ -115,11 +115,13 @@ fn spread<T: ArrowNativeType>(values: &mut Vec<T>, nulls: &NullBuffer) {
     let mut left = values.len();
     values.resize(nulls.len(), T::default());
     let words = Vec::from_iter(nulls.inner().bit_chunks().iter_padded());
-    for (place, mut word) in words.into_iter().enumerate().rev() {
+    for (place, word) in words.into_iter().enumerate().rev() {
+        // The lowest bit is much quicker to find and to clear than the highest.
+        let mut word = word.reverse_bits();
         while word != 0 {
-            let bit = word.ilog2();
-            (word, left) = (word ^ (1 << bit), left - 1);
-            values[place * 64 + bit as usize] = values[left];
+            left -= 1;
+            values[place * 64 + 63 - word.trailing_zeros() as usize] = values[left];
+            word &= word - 1;
         }
     }
 }
@@ -149,14 +151,6 @@ impl TextDictionary {
         }
         (starts.len() == count + 1).then_some(Self { bytes, starts })
     }
-
-    /// The text and all that follows it, and the length of the text.
-    #[inline(always)]
-    fn get(&self, index: u32) -> (&[u8], usize) {
-        let bounds = &self.starts[index as usize..][..2];
-        let start = bounds[0] as usize + LENGTH_BYTES;
-        (&self.bytes[start..], bounds[1] as usize - start)
-    }
 }
 
 pub(super) fn texts(
@@ -169,31 +163,51 @@ pub(super) fn texts(
     ends.push(0);
     for stretch in stretches {
         if stretch.is_plain() {
-            let mut start = stretch.mark.plain_bytes;
-            let span = |start: usize, count: usize| {
-                let lengths = plain_lengths(stretch.bytes.get(start..)?).take(count);
-                let (found, sum) = lengths.fold((0, 0), |(n, sum), len| (n + 1, sum + len as usize));
-                (found == count).then_some(sum)
-            };
-            start += span(start, stretch.skipped)? + LENGTH_BYTES * stretch.skipped;
-            bytes.reserve_exact(span(start, stretch.count)? + SHORT_TEXT_BYTES);
-            for len in plain_lengths(&stretch.bytes[start..]).take(stretch.count) {
-                append(&stretch.bytes[start + LENGTH_BYTES..], len as usize, &mut bytes);
-                ends.push(bytes.len() as i32);
-                start += LENGTH_BYTES + len as usize;
+            let input = stretch.bytes.get(stretch.mark.plain_bytes..)?;
+            let (mut lengths, mut from) = (plain_lengths(input), 0);
+            for _ in 0..stretch.skipped {
+                from += LENGTH_BYTES + lengths.next()? as usize;
             }
-            stretch.mark.plain_bytes = start;
+            let (first, mut end) = (ends.len() - 1, bytes.len());
+            ends.extend(lengths.take(stretch.count).map(|len| {
+                end += len as usize;
+                end as i32
+            }));
+            (ends.len() == first + 1 + stretch.count && end <= i32::MAX as usize).then_some(())?;
+            bytes.reserve_exact(end + SHORT_TEXT_BYTES - bytes.len());
+            bytes.resize(end + SHORT_TEXT_BYTES, 0);
+            for bounds in ends[first..].windows(2) {
+                let len = (bounds[1] - bounds[0]) as usize;
+                copy_text(&input[from + LENGTH_BYTES..], len, &mut bytes[bounds[0] as usize..]);
+                from += LENGTH_BYTES + len;
+            }
+            bytes.truncate(end);
+            stretch.mark.plain_bytes += from;
             continue;
         }
         let dictionary = dictionary?;
-        stretch.indices(dictionary.starts.len() - 1, |indices| {
-            let wanted: usize = indices.iter().map(|&index| dictionary.get(index).1).sum();
-            bytes.reserve(wanted + SHORT_TEXT_BYTES);
+        let (starts, entries) = (&dictionary.starts[..], &dictionary.bytes[..]);
+        // The text and all that follows it, and the length of the text.
+        let entry = move |index: u32| {
+            let bounds = &starts[index as usize..][..2];
+            let start = bounds[0] as usize + LENGTH_BYTES;
+            (&entries[start..], bounds[1] as usize - start)
+        };
+        stretch.indices(starts.len() - 1, |indices| {
+            let mut end = bytes.len();
             ends.extend(indices.iter().map(|&index| {
-                let (text, len) = dictionary.get(index);
-                append(text, len, &mut bytes);
-                bytes.len() as i32
+                end += entry(index).1;
+                end as i32
             }));
+            let mut start = bytes.len();
+            bytes.resize(end + SHORT_TEXT_BYTES, 0);
+            let out = &mut bytes[..];
+            for &index in indices {
+                let (text, len) = entry(index);
+                copy_text(text, len, &mut out[start..]);
+                start += len;
+            }
+            bytes.truncate(end);
         })?;
     }
     i32::try_from(bytes.len()).ok()?;
@@ -208,15 +222,11 @@ pub(super) fn texts(
     Some(Arc::new(StringArray::try_new(offsets, Buffer::from_vec(bytes), nulls).ok()?))
 }
 
-/// Appends the first `len` of `from`.
+/// Copies the first `len` of `from`, and perhaps more.
 #[inline(always)]
-fn append(from: &[u8], len: usize, out: &mut Vec<u8>) {
-    let end = out.len() + len;
-    match from.first_chunk::<SHORT_TEXT_BYTES>().filter(|_| len <= SHORT_TEXT_BYTES) {
-        Some(more) => {
-            out.extend_from_slice(more);
-            out.truncate(end);
-        }
-        None => out.extend_from_slice(&from[..len]),
+fn copy_text(from: &[u8], len: usize, out: &mut [u8]) {
+    match (from.first_chunk::<SHORT_TEXT_BYTES>(), out.first_chunk_mut()) {
+        (Some(from), Some(out)) if len <= SHORT_TEXT_BYTES => *out = *from,
+        _ => out[..len].copy_from_slice(&from[..len]),
     }
 }
