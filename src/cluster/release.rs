@@ -4,7 +4,7 @@ use crate::error::{Error, Result};
 use crate::tuning::Tuning;
 
 /// Raised whenever stages, or their messages, change.
-const PROTOCOL: u64 = 4;
+const PROTOCOL: u64 = 5;
 
 pub(crate) fn release_name(tuning: &Tuning) -> String {
     format!("{} (protocol {})", env!("CARGO_PKG_VERSION"), PROTOCOL + tuning.later_protocol)

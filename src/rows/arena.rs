@@ -7,7 +7,6 @@ use arrow::array::RecordBatch;
 use arrow::row::Rows;
 
 use super::codec::{Codec, RowEncoder};
-use super::prefetch_item;
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, Kind, Pool, Reservation};
 
@@ -123,11 +122,8 @@ impl Arena {
         let new_bounds = &mut self.bounds[first_bound..];
         let (bounds, mut starts) = (new_bounds.to_vec(), new_bounds.to_vec());
         if let Some(order) = order(count) {
-            // The processor cannot foresee scattered writes.
-            out[bounds[0] as usize..bounds[count] as usize]
-                .iter()
-                .step_by(64)
-                .for_each(prefetch_item);
+            // Writing in order brings it into the cache far sooner than scattered writes would.
+            out[bounds[0] as usize..bounds[count] as usize].fill(0);
             let mut end = bounds[0];
             for (&row, bound) in order.iter().zip(&mut new_bounds[1..]) {
                 starts[row as usize] = end;

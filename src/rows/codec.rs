@@ -209,7 +209,7 @@ impl Codec {
         });
         let (outs, mut items) = (&mut outs.enumerate().collect::<Vec<_>>(), items.map(<[_]>::iter));
         let read = |mut rest: &[u8]| match items.as_mut().and_then(Iterator::next) {
-            None => builders.iter_mut().try_for_each(|it| it.read(1, &mut rest)),
+            None => builders.iter_mut().try_for_each(|it| it.read_row(&mut rest)),
             Some(own) => builders.iter_mut().try_for_each(|it| it.read_slice(own, &mut rest)),
         };
         let any_nulls =

@@ -59,7 +59,7 @@ fn prefetch_start(bytes: &[u8]) {
 
 /// For an item that lies within one line of the cache.
 #[inline(always)]
-pub(crate) fn prefetch_item<T: ?Sized>(item: &T) {
+pub(crate) fn prefetch_item<T>(item: &T) {
     prefetch_line(std::ptr::from_ref(item).cast());
 }
 

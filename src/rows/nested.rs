@@ -122,9 +122,21 @@ impl ValueSource {
         Some((count, &values[range.start * width..range.end * width]))
     }
 
-    /// As [`size`](Self::size) for one value, with a short way for the usual lists.
+    /// The text or bytes of `row`, where no row is null.
+    #[inline(always)]
+    fn text(&self, row: usize) -> Option<&[u8]> {
+        let (None, Body::Bytes { offsets, values }) = (&self.nulls, &self.body) else {
+            return None;
+        };
+        Some(&values[covered(offsets, &(row..row + 1))])
+    }
+
+    /// As [`size`](Self::size) for one value, with a short way for the usual texts and lists.
     #[inline(always)]
     pub fn row_size(&self, row: usize) -> usize {
+        if let Some(text) = self.text(row) {
+            return 5 + text.len();
+        }
         match self.flat_row(row) {
             Some((count, numbers)) => 2 + count.map_or(0, |_| 4) + numbers.len(),
             None => self.size(row..row + 1),
@@ -134,6 +146,11 @@ impl ValueSource {
     /// As [`write`](Self::write) for one value, with the same short way.
     #[inline(always)]
     pub fn write_row(&self, row: usize, out: &mut &mut [u8]) {
+        if let Some(text) = self.text(row) {
+            let [a, b, c, d] = (text.len() as u32).to_le_bytes();
+            put(out, &[0, a, b, c, d]);
+            return put(out, text);
+        }
         let Some((count, numbers)) = self.flat_row(row) else {
             return self.write(row..row + 1, out);
         };
@@ -237,6 +254,20 @@ impl ColumnBuilder {
                 .collect(),
             shape,
         }
+    }
+
+    /// As [`read`](Self::read) for one value, with a short way for a text that is not null.
+    #[inline(always)]
+    pub fn read_row(&mut self, input: &mut &[u8]) -> Option<()> {
+        let (ValueShape::Bytes, &[0, a, b, c, d, ref rest @ ..]) = (self.shape, *input) else {
+            return self.read(1, input);
+        };
+        let len = u32::from_le_bytes([a, b, c, d]);
+        self.nulls.append_non_null();
+        self.offsets.push(self.offsets.last()?.checked_add_unsigned(len)?);
+        *input = rest;
+        self.values.extend_from_slice(take(input, len as usize)?);
+        Some(())
     }
 
     /// Reads `count` values, and moves `input` past them. `None` if they are not all there.
