@@ -1,6 +1,7 @@
 """decode_audio against soundfile, and under a real speech model."""
 
 import ctypes
+import hashlib
 import io
 import struct
 
@@ -74,6 +75,21 @@ def test_clips_of_other_lengths_are_padded_and_one_channel_fills_two():
     assert batch["x__lengths"].tolist() == [160, 320, 0, 0] and batch["x"].shape == (4, 320)
     [[left, right]] = batch_of("decode_audio(b, channels => 2)", files[0])["x"]
     assert (left == right).all() and (left == batch["x"][0, :160]).all()
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+def test_threads_that_share_a_batch_change_no_sample_and_no_error(channels):
+    rates = [8000, 16000, 22050]
+    files = [saved(tones(rates[n % 3], n / 100, 1 + n % 2), rates[n % 3]) for n in range(1, 13)]
+    call = f"decode_audio(b, channels => {channels}, seconds => 0.1)"
+    together = batch_of(call, *files, threads=4)["x"]
+    for file, padded in zip(files, together, strict=True):
+        [alone] = batch_of(call, file, threads=1)["x"]
+        assert np.array_equal(padded[..., : alone.shape[-1]], alone)
+        assert not padded[..., alone.shape[-1] :].any()
+    files[4], files[5], files[9] = files[4][:-40], b"no audio", b"nor this"
+    with pytest.raises(sql_loader.DataError, match=hashlib.md5(files[4]).hexdigest()):
+        batch_of(call, *files, threads=4)
 
 
 @pytest.mark.parametrize(("format", "subtype"), [KINDS[1], *KINDS[-3:]])

@@ -152,6 +152,16 @@ def test_any_number_of_executors_give_the_batches_of_none(client, clusters, name
     assert assert_as_local(client, SPECS[name], cache)
 
 
+@pytest.mark.parametrize("name", ["join", "fitted"])
+def test_a_run_on_a_cluster_s_snapshot_resumes_with_it_and_without(client, clusters, name):
+    cache = ["--cache", f"s3://bucket/resumed-{name}"]
+    succeed(client, prepare(client, SPECS[name], cache[1], clusters[3]))
+    flags = ["-c", SPECS[name], "--out", "-", *SMALL]
+    first = client.run(*flags, *cache, "--steps=5", "--save-state=state.json")
+    for rest in (cache, []):
+        assert first + client.run(*flags, *rest, "--resume=state.json") == client.run(*flags)
+
+
 @pytest.mark.parametrize(
     "flags",
     [

@@ -1,5 +1,7 @@
 """The short ways that make common data quick give what pyarrow and NumPy give."""
 
+import decimal
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -71,6 +73,66 @@ def test_slices_of_numbers_with_and_without_a_late_null(reader, seed, shuffle):
     found = reader.columns("SELECT * FROM 't.parquet' ORDER BY random()", *flags)
     order = np.argsort(found["id"])
     assert_same({name: [it[at] for at in order] for name, it in found.items()}, leaves(table))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_flat_columns_of_every_kind_with_nulls_in_runs_and_at_random(reader, seed):
+    random, rows = np.random.default_rng(seed), np.arange(ROWS)
+    numbers = random.integers(-(2**17), 2**17, ROWS) >> random.integers(18, size=ROWS)
+    cents = [decimal.Decimal(int(it)).scaleb(-2) for it in numbers]
+    words = ["", "é", "a" * 31, "b" * 32, "c" * 33, "日本語" * 40]
+    kinds = {
+        "int32": pa.array(numbers, "int32"),
+        "uint32": pa.array(numbers.astype("uint32")),
+        "uint64": pa.array(numbers.astype("uint64")),
+        "float32": pa.array(numbers / 8, "float32"),
+        "date": pa.array(numbers.astype("int32"), pa.date32()),
+        "time": pa.array(numbers, pa.timestamp("ms", "UTC")),
+        "short_decimal": pa.array(cents, pa.decimal128(9, 2)),
+        "long_decimal": pa.array(cents, pa.decimal128(18, 2)),
+        "few_texts": pa.array([words[it % len(words)] for it in numbers]),
+        "many_texts": pa.array([f"{it}{words[it % len(words)]}" for it in numbers]),
+    }
+    masks = [rows < 0, random.random(ROWS) < 0.3, rows // 3000 % 2 == 0, rows != ROWS // 2]
+    columns = {"id": pa.array(rows)}
+    for at, (name, values) in enumerate(kinds.items()):
+        columns[name] = values.take(pa.array(rows, mask=masks[(seed + at) % len(masks)]))
+    fields = [pa.field(name, it.type, it.null_count > 0) for name, it in columns.items()]
+    table = pa.table(columns, pa.schema(fields))
+    options = {
+        "data_page_version": ["1.0", "2.0"][seed % 2],
+        "data_page_size": [300, 5000, 1 << 20][seed % 3],
+        "use_dictionary": seed not in (4, 7),
+        "dictionary_pagesize_limit": [1 << 20, 10_000][seed // 2 % 2],
+        "store_decimal_as_integer": True,
+    }
+    pq.write_table(table, reader.folder / "t.parquet", **options)
+    # The streaming shuffle starts its reads inside pages.
+    flags = ["--shuffle=streaming", "--tuning", "run_bytes=500000,partition_bytes=500000"]
+    found = reader.columns("SELECT * FROM 't.parquet' ORDER BY random()", *flags[: seed // 4 * 3])
+    order = np.argsort(found["id"])
+    assert_same({name: [it[at] for at in order] for name, it in found.items()}, leaves(table))
+
+
+@pytest.mark.parametrize("use_dictionary", [False, True])
+def test_a_text_that_is_not_utf8_is_an_error(reader, use_dictionary):
+    """The two texts together would be sound."""
+    table = pa.table({"s": ["first", "second"] * 50})
+    options = {"compression": "none", "use_dictionary": use_dictionary, "write_statistics": False}
+    pq.write_table(table, path := reader.folder / "t.parquet", **options)
+    path.write_bytes(path.read_bytes().replace(b"first", b"firs\xc3").replace(b"sec", b"\xa9ec"))
+    assert "t.parquet" in reader.error("'t.parquet'")
+
+
+def test_an_index_past_the_end_of_its_dictionary_is_an_error(reader):
+    for values in ([10, 20, 30], ["a", "b", "c"]):
+        table = pa.table({"x": values + values[2:] * 45})
+        pq.write_table(table, path := reader.folder / "t.parquet", compression="none")
+        # A run of 40 times the last of three entries.
+        run = bytes([40 << 1, 2])
+        assert path.read_bytes().count(run) == 1
+        path.write_bytes(path.read_bytes().replace(run, bytes([40 << 1, 3])))
+        assert "t.parquet" in reader.error("'t.parquet'")
 
 
 def test_whole_numbers_at_the_edge_of_each_width(reader):

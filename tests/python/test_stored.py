@@ -62,6 +62,16 @@ def test_a_snapshot_of_version_2_still_opens(reader):
     assert json.loads(Path("stats").read_text())["cache_hit"]
 
 
+@pytest.mark.parametrize("name", ["nulls", "groups", "joins"])
+def test_a_state_of_version_2_finds_the_same_rows_when_they_are_built_again(reader, name):
+    """A state holds the snapshot's checksums. They cover the order of rows, the rounding of sums,
+    and the bytes under nulls."""
+    shutil.copytree(SAMPLES / "v2/rebuilt", ".", dirs_exist_ok=True)
+    tuning = "run_bytes=65536,block_bytes=256,part_bytes=65536,partition_bytes=131072"
+    reader.run(f"{name}.sql", "--resume", f"{name}.json", "--nulls=mask", "--tuning", tuning)
+    assert "warning" not in reader.messages
+
+
 def test_shards_of_version_2_still_serve_copies_of_their_files(reader):
     shutil.copytree(SAMPLES / "v2/files", ".", dirs_exist_ok=True)
     assert " 200 " in reader.run("cache", "list", "kept").decode()
