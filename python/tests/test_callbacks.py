@@ -111,6 +111,18 @@ def test_a_function_stands_wherever_sql_takes_one():
     assert column(Loader(sql, functions=functions)) == [0, 1, 2, 7]
 
 
+def test_list_runs_a_query_once_although_it_asks_for_the_length_too():
+    seen = []
+
+    def counted(x):
+        seen.append(len(x))
+        return x
+
+    functions = {"f": function(counted, returns="int64")}
+    assert len(list(Loader("SELECT f(value) AS y FROM range(2000)", functions=functions))) == 2
+    assert sum(seen) == 2000
+
+
 def test_one_that_is_stored_runs_once_and_a_late_one_on_each_batch_with_its_own_draws():
     seen = []
 

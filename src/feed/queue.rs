@@ -40,6 +40,7 @@ struct QueueState {
     /// The caller is asleep for [`NAP`], and is woken sooner only to make room.
     is_napping: bool,
     last_was_small: bool,
+    was_asked: bool,
     ended: Option<Result<()>>,
     waker: Option<Waker>,
 }
@@ -72,6 +73,11 @@ impl Queue {
             }
             self.room.wait_for(&mut state, STOP_POLL);
         }
+    }
+
+    /// Waits until the caller first asks for a batch, but no longer than `most`.
+    pub fn wait_for_caller(&self, most: Duration) {
+        self.room.wait_while_for(&mut self.state.lock(), |it| !it.was_asked && !it.halted, most);
     }
 
     pub(super) fn fill(&self, slot: u64, made: Made) {
@@ -125,6 +131,9 @@ impl Queue {
     /// The next batch, if it comes by `deadline`. If not, `waker` is woken when it does.
     pub fn take(&self, deadline: Option<Instant>, waker: Option<&Waker>) -> Taken {
         let mut state = self.state.lock();
+        if !std::mem::replace(&mut state.was_asked, true) {
+            self.room.notify_all();
+        }
         if let Some(deadline) = deadline
             && state.last_was_small
             && state.ended.is_none()

@@ -26,6 +26,9 @@ use crate::task::{TaskContext, guarded, on_own_thread, thread};
 
 /// A long wait is counted in slices, each under the stage that the loader was then in.
 const WAIT_SLICE: Duration = Duration::from_millis(50);
+/// Python's `list` starts a pass and then asks for its length, which builds the snapshot. A pass that
+/// had set out without one would run the query a second time, so it waits this long to be asked.
+const WAIT_FOR_CALLER: Duration = Duration::from_millis(250);
 
 /// The batches of one epoch. Dropping it stops the work.
 ///
@@ -431,12 +434,19 @@ impl EpochProducer {
         let from_start = self.earlier.is_empty()
             && self.start == Cursor::default()
             && !core.position.lock().must_compare_rows;
+        let lacks_snapshot = || {
+            if !build.has_snapshot() {
+                self.queue.wait_for_caller(WAIT_FOR_CALLER);
+            }
+            !build.has_snapshot()
+        };
         // A second pass shows that there will be more, so it stores the rows.
         if !(streams
             || self.known.unstored.load(Ordering::Relaxed)
             || once
                 && from_start
-                && !build.has_snapshot()
+                && !core.counters.streamed.load(Ordering::Relaxed)
+                && lacks_snapshot()
                 && !core.counters.streamed.swap(true, Ordering::Relaxed))
         {
             return Ok(None);

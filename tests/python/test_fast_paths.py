@@ -124,14 +124,16 @@ def test_a_text_that_is_not_utf8_is_an_error(reader, use_dictionary):
     assert "t.parquet" in reader.error("'t.parquet'")
 
 
-def test_an_index_past_the_end_of_its_dictionary_is_an_error(reader):
+@pytest.mark.parametrize("index", [3, 6])
+def test_an_index_past_the_end_of_its_dictionary_is_an_error(reader, index):
+    """The second is too wide for its two bits, and would pass if it were cut to them."""
     for values in ([10, 20, 30], ["a", "b", "c"]):
         table = pa.table({"x": values + values[2:] * 45})
         pq.write_table(table, path := reader.folder / "t.parquet", compression="none")
         # A run of 40 times the last of three entries.
         run = bytes([40 << 1, 2])
         assert path.read_bytes().count(run) == 1
-        path.write_bytes(path.read_bytes().replace(run, bytes([40 << 1, 3])))
+        path.write_bytes(path.read_bytes().replace(run, bytes([40 << 1, index])))
         assert "t.parquet" in reader.error("'t.parquet'")
 
 

@@ -62,10 +62,7 @@ pub(super) fn column<'a>(
             mark.levels = levels.mark();
         }
         mark.rows = end;
-        // A page of nulls alone may have no dictionary, nor the width of its indices.
-        if skipped + count > 0 {
-            stretches.push(PageValues { page, bytes, mark: &mut mark.values, skipped, count });
-        }
+        stretches.push(PageValues { page, bytes, mark: &mut mark.values, skipped, count });
     }
     (valid.len() == len).then_some(())?;
     let nulls = Some(NullBuffer::new(valid.finish())).filter(|it| it.null_count() > 0);

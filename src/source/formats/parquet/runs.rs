@@ -52,14 +52,8 @@ impl<'a> Hybrid<'a> {
         let header = self.input.varint()?;
         let count = u32::try_from(header >> 1).ok()? as usize;
         (self.run, self.left) = if header & 1 == 0 {
-            (
-                HybridRun::Repeated(unpack(
-                    self.input.take(self.width.div_ceil(8))?,
-                    0,
-                    self.width,
-                )),
-                count,
-            )
+            // With any bits past the width, which only damage sets.
+            (HybridRun::Repeated(unpack(self.input.take(self.width.div_ceil(8))?, 0, 32)), count)
         } else {
             // Some writers leave out the padding of the last group.
             let len = (count * self.width).min(self.bytes.len() - self.input.position);
@@ -159,6 +153,7 @@ impl<'a> Hybrid<'a> {
             let places = self.advance(count)?;
             count -= places.len();
             match self.run {
+                HybridRun::Repeated(2..) => return None,
                 HybridRun::Repeated(value) => out.append_n(places.len(), value == 1),
                 HybridRun::Packed(bytes, _) => out.append_packed_range(places, bytes),
             }
