@@ -137,6 +137,23 @@ def test_an_index_past_the_end_of_its_dictionary_is_an_error(reader, index):
         assert "t.parquet" in reader.error("'t.parquet'")
 
 
+@pytest.mark.parametrize(
+    ("values", "levels", "damaged"),
+    [
+        ([7] * 41, [41 << 1, 1], [41 << 1, 2]),
+        ([[7]] * 41, [41 << 1, 3], [41 << 1, 255]),
+        # One more value than the page says, for which its indices have padding.
+        ([7, None, 8, None, 9, 7, None, 8], [3, 0b10110101], [3, 0b10110111]),
+    ],
+)
+def test_damaged_levels_are_an_error(reader, values, levels, damaged):
+    path = reader.folder / "t.parquet"
+    pq.write_table(pa.table({"x": values}), path, compression="none", data_page_version="2.0")
+    assert path.read_bytes().count(bytes(levels)) == 1
+    path.write_bytes(path.read_bytes().replace(bytes(levels), bytes(damaged)))
+    assert "t.parquet is damaged" in reader.error("'t.parquet'")
+
+
 def test_whole_numbers_at_the_edge_of_each_width(reader):
     edges = [0, 255, 256, 65_535, 65_536, 2**32 - 1, 2**32, -1]
     columns = {f"n{at}": [1, edge, None] for at, edge in enumerate(edges)}

@@ -22,6 +22,8 @@ use super::values::{self, PageValues, TextDictionary, ValueMark};
 #[derive(Default)]
 pub(super) struct RowMark {
     rows: usize,
+    /// How many of those have a value.
+    present: usize,
     levels: HybridMark,
     values: ValueMark,
 }
@@ -61,7 +63,10 @@ pub(super) fn column<'a>(
             count = read_levels(&mut levels, count, &mut valid)?;
             mark.levels = levels.mark();
         }
-        mark.rows = end;
+        (mark.rows, mark.present) = (end, mark.present + skipped + count);
+        if let Page::DataPageV2 { num_values, num_nulls, .. } = *page {
+            (mark.present <= num_values.checked_sub(num_nulls)? as usize).then_some(())?;
+        }
         stretches.push(PageValues { page, bytes, mark: &mut mark.values, skipped, count });
     }
     (valid.len() == len).then_some(())?;

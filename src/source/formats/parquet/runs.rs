@@ -102,6 +102,17 @@ impl<'a> Hybrid<'a> {
         Some(true)
     }
 
+    /// Whether a run among the first `count` values repeats one that is over `most`.
+    pub fn repeats_over(mut self, most: u64, mut count: usize) -> bool {
+        while count > 0 && self.next_run().is_some() {
+            if matches!(self.run, HybridRun::Repeated(value) if value > most && self.left > 0) {
+                return true;
+            }
+            count = count.saturating_sub(self.left);
+        }
+        false
+    }
+
     /// Where the zeros are among the first `count` values, which have one bit each.
     pub fn places_of_zeros(mut self, count: usize) -> Option<Vec<u32>> {
         let (mut places, mut start) = (Vec::new(), 0);
@@ -153,7 +164,6 @@ impl<'a> Hybrid<'a> {
             let places = self.advance(count)?;
             count -= places.len();
             match self.run {
-                HybridRun::Repeated(2..) => return None,
                 HybridRun::Repeated(value) => out.append_n(places.len(), value == 1),
                 HybridRun::Packed(bytes, _) => out.append_packed_range(places, bytes),
             }

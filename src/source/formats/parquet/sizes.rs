@@ -108,6 +108,11 @@ pub(super) fn measure(
 ) -> Option<RowSizes> {
     let [repetitions, definitions, values] = sections(page, leaf)?;
     let (count, width) = (u64::from(page.num_values()), value_bytes(leaf));
+    // The parquet crate would take such a level for a value, or for a null.
+    let deepest = leaf.max_def_level();
+    if Hybrid::new(definitions, level_width(deepest)).repeats_over(deepest as u64, count as usize) {
+        return None;
+    }
     let is_flat = leaf.max_rep_level() == 0;
     let repetitions = || Hybrid::new(repetitions, level_width(leaf.max_rep_level()));
     let rows = if is_flat { count } else { repetitions().zeros(count as usize)? as u64 };

@@ -46,14 +46,15 @@ impl PageValues<'_> {
 
     /// Gives `take` the indices into a dictionary, some at a time. All are below `entries`.
     fn indices(&mut self, entries: usize, mut take: impl FnMut(&[u32])) -> Option<()> {
-        let (&width, bytes) = self.bytes.split_first().filter(|_| uses_dictionary(self.page))?;
+        let (&width, bytes) = self.bytes.split_first()?;
+        (uses_dictionary(self.page) && width <= 32).then_some(())?;
         let mut input = Hybrid::resume(bytes, width.into(), self.mark.indices)?;
         input.pass(self.skipped)?;
         let (mut indices, last) = ([0; INDICES_AT_ONCE], u32::try_from(entries).ok()?);
         for start in (0..self.count).step_by(INDICES_AT_ONCE) {
             let indices = &mut indices[..INDICES_AT_ONCE.min(self.count - start)];
             input.read_into(indices)?;
-            indices.iter().fold(width <= 32, |all, &index| all & (index < last)).then_some(())?;
+            indices.iter().fold(true, |all, &index| all & (index < last)).then_some(())?;
             take(indices);
         }
         self.mark.indices = input.mark();
