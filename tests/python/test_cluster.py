@@ -478,9 +478,9 @@ def test_another_version_is_named(client, cluster, tmp_path):
     later = ["--tuning", "later_protocol=1"]
     cluster.add(1, *later)
     message = fail(client, prepare(client, "SELECT 1 AS x", tmp_path, cluster), 2)
-    assert re.search(r"the executor \S+ runs loader .*5\), and the client runs .*4\)", message)
+    assert re.search(r"the executor \S+ runs loader .*6\), and the client runs .*5\)", message)
     message = fail(client, prepare(client, "SELECT 1 AS x", tmp_path, cluster, *later), 2)
-    assert re.search(r"the scheduler runs loader .*4\), and the client runs .*5\)", message)
+    assert re.search(r"the scheduler runs loader .*5\), and the client runs .*6\)", message)
 
 
 def test_what_an_executor_cannot_see_is_named(client, cluster, tmp_path):
