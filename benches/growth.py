@@ -5,7 +5,17 @@ import os
 import tempfile
 import time
 
-from common import LOADER, MIB, QUERIES, print_heading, print_row, run_loader, with_tables
+from common import (
+    LOADER,
+    MIB,
+    QUERIES,
+    print_heading,
+    print_row,
+    run_loader,
+    table,
+    warm,
+    with_tables,
+)
 
 
 def disk_seconds_per_byte(folder: str, size: int = 2048 * MIB) -> tuple[float, float]:
@@ -35,6 +45,7 @@ def main() -> None:
     print_heading("Rows", "Peak", "Spilled", "Time", "Per row", "The disk alone, per row")
     for scale in (1, args.scale):
         sql = f"{with_tables(QUERIES['clicks'], scale)} ORDER BY random()"
+        warm([table("clicks", scale)])
         stats = run_loader(sql, "--memory", "256MiB", "--spill-dir", folder)
         rows, spilled = stats["rows"], stats["memory"]["spilled_bytes"]
         print_row(
