@@ -100,6 +100,11 @@ class _Batches(keras.utils.PyDataset):
             self._loader.load_state_dict(self._start)
         self._batches, self._start = iter(()), None
 
+    def on_epoch_end(self) -> None:
+        # Keras never asks for a batch past the last. A pass left open would keep its memory, and
+        # a batch that the caller takes next would count as a look from inside it.
+        self._batches = iter(())
+
     def __getitem__(self, index: int) -> Any:
         batch = next(self._batches, None)
         if batch is None:
